@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,jax,dev]'
+	touch $@
+
+demo: setup
+	mkdir -p build
+	$(BIN)/shardwright plan google-t5/t5-small --devices 2xcpu --pp 2 --batch 8 --seq 64 --target-seq 16 -o build/t5-small.plan.json
+	$(BIN)/shardwright verify google-t5/t5-small --plan build/t5-small.plan.json
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

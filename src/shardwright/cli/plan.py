@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardwright.cli.options import Flags, Json, Model, plan_from_flags, with_flags
+from shardwright.cli.terminal import FAILED, progress, show
+from shardwright.report.plan import render_plan
+
+
+@with_flags
+def plan(
+    model: Model,
+    flags: Flags,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the plan here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Choose the split, and predict its time and memory."""
+    with progress() as say:
+        result = plan_from_flags(model, flags, say)
+    if as_json:
+        print(result.to_json(), end="")
+    else:
+        show(render_plan(result))
+    if output:
+        result.save(output)
+    if not result.estimate.fits:
+        raise typer.Exit(FAILED)

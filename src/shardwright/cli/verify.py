@@ -1,0 +1,52 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardwright.cli.options import Flags, Json, Model, plan_from_flags, with_flags
+from shardwright.cli.terminal import FAILED, progress, show
+from shardwright.core.errors import InputError
+from shardwright.core.files import format_json
+from shardwright.core.plan import Plan
+from shardwright.report.verification import render_verification
+
+
+@with_flags
+def verify(
+    model: Model,
+    flags: Flags,
+    plan_file: Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Verify this plan.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the model split and unsplit, and compare loss, gradients, time and memory."""
+    with progress() as say:
+        plan = Plan.load(plan_file) if plan_file else plan_from_flags(model, flags, say)
+        from shardwright.torch.verify.launch import verify as run
+
+        if plan_file:
+            _require_agreement(flags, plan)
+        result = run(model, plan, say)
+    if as_json:
+        print(format_json(result.to_dict()))
+    else:
+        show(render_verification(result))
+    if not result.passed:
+        raise typer.Exit(FAILED)
+
+
+def _require_agreement(flags: Flags, plan: Plan) -> None:
+    """Beside `--plan`, a flag may only repeat what the plan says."""
+    from shardwright.torch.api import find_cluster
+
+    if flags.devices and (processes := find_cluster(flags.devices).size) != plan.pp:
+        raise InputError(f"The plan is for {plan.pp} processes, but --devices {flags.devices} asks for {processes}.")
+    planned = asdict(plan.workload) | {"pp": plan.pp, "tp": 1, "dp": 1, "recompute": "none", "split": plan.split}
+    planned |= {
+        "microbatch": plan.microbatch,
+        "schedule": plan.schedule,
+        "stages_per_device": len(plan.stages) / plan.pp,
+    }
+    for name, value in asdict(flags).items():
+        if name != "devices" and value is not None and value != planned.get(name):
+            raise InputError(f"--{name.replace('_', '-')} {value} differs from the plan. Leave it out, or plan again.")

@@ -1,0 +1,78 @@
+"""Devices and the links between them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwright.core.errors import InputError
+
+MAX_DEVICES = 2**20
+
+
+def _require_positive(**figures: float) -> None:
+    for name, figure in figures.items():
+        if not 0 < figure < float("inf"):
+            raise InputError(f"{name} must be positive, not {figure}.")
+
+
+@dataclass(frozen=True)
+class Device:
+    """`count` identical devices. The rates are what ops sustain, not a data sheet's peaks."""
+
+    name: str
+    count: int
+    platform: Literal["cpu", "cuda"]
+    memory_bytes: int
+    fp32_flops_per_s: float
+    half_flops_per_s: float
+    memory_bytes_per_s: float
+    op_overhead_s: float
+
+    def __post_init__(self) -> None:
+        _require_positive(**{name: value for name, value in vars(self).items() if not isinstance(value, str)})
+
+
+@dataclass(frozen=True)
+class Link:
+    bytes_per_s: float
+    latency_s: float
+
+    def __post_init__(self) -> None:
+        _require_positive(**vars(self))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    devices: tuple[Device, ...]
+    devices_per_node: int
+    within_node: Link
+    between_nodes: Link
+
+    def __post_init__(self) -> None:
+        _require_positive(devices=self.size, devices_per_node=self.devices_per_node)
+        if self.size > MAX_DEVICES:
+            raise InputError(f"{self.size} devices are more than the limit of {MAX_DEVICES}.")
+        if len({device.platform for device in self.devices}) > 1:
+            raise InputError("A cluster is all cpu or all cuda.")
+
+    def __str__(self) -> str:
+        return " + ".join(f"{device.count}x{device.name}" for device in self.devices)
+
+    @property
+    def size(self) -> int:
+        return sum(device.count for device in self.devices)
+
+    @property
+    def platform(self) -> Literal["cpu", "cuda"]:
+        return self.devices[0].platform
+
+    def device(self, index: int) -> Device:
+        for device in self.devices:
+            if index < device.count:
+                return device
+            index -= device.count
+        raise IndexError(index)
+
+    def link(self, *devices: int) -> Link:
+        """The slowest link that traffic among these devices crosses."""
+        nodes = {device // self.devices_per_node for device in devices}
+        return self.within_node if len(nodes) == 1 else self.between_nodes

@@ -1,0 +1,82 @@
+"""A model's forward pass on one microbatch, described without any framework."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Call(NamedTuple):
+    """One run of a module. These outlast op names, so cuts are anchored on them.
+
+    A module that uses its own parameters in several places can be cut there too: such a use counts as a call, whose
+    path is the parameter's name.
+    """
+
+    path: str
+    number: int = 1
+
+    def __str__(self) -> str:
+        return self.path if self.number == 1 else f"{self.path}@{self.number}"
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one pass of one op asks of a device."""
+
+    flops: int = 0
+    moved_bytes: int = 0
+    kernels: int = 0
+    half: bool = False  # whether the FLOPs are on 16-bit values
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operation and its result. Ops refer to each other by their index in `Graph.ops`."""
+
+    kind: str
+    calls: tuple[Call, ...] = ()  # the calls in progress, outermost first
+    inputs: tuple[int, ...] = ()
+    parameters: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()  # tensors that the forward pass changes, and that this op reads or writes
+    recomputable: bool = False  # needs no parameter and no randomness, so each stage makes its own copy
+    sendable: bool = True  # a tensor whose shape every rank can work out from the batch
+    differentiable: bool = False
+
+    result_bytes: int = 0
+    view: bool = False  # the result lies in the memory of the first input, or of a parameter
+    saves: tuple[int, ...] = ()  # ops whose results the backward pass needs
+    saved_bytes: int = 0  # what else the backward pass needs
+    scratch_bytes: int = 0  # what the backward pass allocates, its results included
+    forward: Work = Work()
+    backward: Work = Work()
+
+    @property
+    def module(self) -> str:
+        return self.calls[-1].path if self.calls else ""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    shape: tuple[int, ...]
+    size_bytes: int
+    trained: bool = True  # neither frozen nor unused
+    aliases: tuple[str, ...] = ()  # its other names, if it is tied
+
+
+@dataclass(frozen=True)
+class Graph:
+    ops: tuple[Op, ...]  # in the order in which they run
+    loss: int
+    parameters: Mapping[str, Parameter]
+    modules: tuple[str, ...] = ()  # every module's path, whether it runs or not
+    buffer_bytes: int = 0
+    example_bytes: int = 0  # of one row of the batch
+    mixing: str | None = None  # why microbatching changes the result, if it does
+
+
+def fingerprint(parameters: Iterable[tuple[str, Iterable[int]]]) -> str:
+    """Identifies a model by the names and shapes of its distinct parameters."""
+    listing = json.dumps(sorted((name, list(shape)) for name, shape in parameters))
+    return hashlib.sha256(listing.encode()).hexdigest()[:16]

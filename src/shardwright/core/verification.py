@@ -1,0 +1,70 @@
+"""What `verify` found."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardwright.core.plan import Plan
+
+
+@dataclass(frozen=True)
+class RankResult:
+    loss: float
+    errors: dict[str, float]  # for each of the rank's parameters; infinite if only one side has a gradient
+    digests: dict[str, int]  # of those gradients, to compare the copies of tied ones
+    step_s: float
+    peak_bytes: int
+    device: str
+    backend: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    plan: Plan
+    weights: str
+    mixing: str | None
+    reference_loss: float
+    tolerance: float
+    ranks: tuple[RankResult, ...]
+
+    @property
+    def loss_error(self) -> float:
+        errors = (abs(rank.loss - self.reference_loss) / max(abs(self.reference_loss), 1e-3) for rank in self.ranks)
+        return max(error if error == error else float("inf") for error in errors)
+
+    @property
+    def worst(self) -> tuple[str, float]:
+        """The parameter with the largest gradient error, and that error."""
+        return max((item for rank in self.ranks for item in rank.errors.items()), key=lambda item: item[1])
+
+    @property
+    def unequal_copies(self) -> list[str]:
+        first: dict[str, int] = {}
+        return sorted(
+            {name for r in self.ranks for name, digest in r.digests.items() if first.setdefault(name, digest) != digest}
+        )
+
+    @property
+    def passed(self) -> bool:
+        return max(self.loss_error, self.worst[1]) <= self.tolerance and not self.unequal_copies
+
+    def to_dict(self) -> dict[str, Any]:
+        def finite(number: float) -> float | None:
+            return number if abs(number) < float("inf") else None
+
+        return {
+            "passed": self.passed,
+            "tolerance": self.tolerance,
+            "loss": {
+                "split": finite(self.ranks[0].loss),
+                "unsplit": self.reference_loss,
+                "error": finite(self.loss_error),
+            },
+            "worst_gradient": {"parameter": self.worst[0], "error": finite(self.worst[1])},
+            "unequal_copies": self.unequal_copies,
+            "loss_kind": self.plan.model.loss,
+            "mixing": self.mixing,
+            "step_s": {"predicted": self.plan.estimate.step_s, "measured": max(rank.step_s for rank in self.ranks)},
+            "peak_bytes": {"predicted": self.plan.estimate.peak_bytes, "measured": [r.peak_bytes for r in self.ranks]},
+            "device": self.ranks[0].device,
+            "backend": self.ranks[0].backend,
+        }

@@ -1,0 +1,37 @@
+"""The work that a plan is made for."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from shardwright.core.errors import InputError
+
+Optimizer = Literal["adamw", "adafactor", "sgd"]
+Precision = Literal["fp32"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One optimizer step. The lengths are recorded only when the example batch was made from them."""
+
+    batch: int
+    optimizer: Optimizer = "adamw"
+    precision: Precision = "fp32"
+    seq: int | None = None
+    target_seq: int | None = None
+
+    def __post_init__(self) -> None:
+        require_counts(batch=self.batch, seq=self.seq, target_seq=self.target_seq)
+        require_choice("optimizer", self.optimizer, Optimizer)
+        require_choice("precision", self.precision, Precision)
+
+
+def require_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise InputError(f"{name} must be a whole number from 1 up, not {count!r}.")
+
+
+def require_choice(name: str, value: str | None, choices: object) -> None:
+    """`choices` is a `Literal` type. `None` leaves the choice open."""
+    if value is not None and value not in get_args(choices):
+        raise InputError(f"{name} cannot be {value!r}. Use {' or '.join(get_args(choices))}.")

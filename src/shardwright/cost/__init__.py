@@ -1,0 +1,1 @@
+"""What devices there are, and how long work takes on them."""

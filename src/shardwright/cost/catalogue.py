@@ -1,0 +1,101 @@
+"""The kinds of device that `--devices COUNTxKIND` names."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwright.core.cluster import Cluster, Device, Link
+from shardwright.core.errors import InputError, suggestion
+from shardwright.core.files import read_json, validate
+
+
+class Card(NamedTuple):
+    """A GPU as its maker's data sheet gives it, in its usual node. Rates are dense, and links are one way."""
+
+    memory_gib: float  # what CUDA reports
+    fp32_tflops: float  # without TF32, which torch leaves off for matrix products
+    half_tflops: float  # accumulating in fp32
+    memory_gb_per_s: float
+    per_node: int
+    within_node_gb_per_s: float
+    between_nodes_gb_per_s: float
+
+
+CARDS = {
+    "t4": Card(14.6, 8.1, 65, 320, 4, 12, 3),
+    "v100-16gb": Card(15.7, 15.7, 125, 900, 8, 150, 6),
+    "v100-32gb": Card(31.7, 15.7, 125, 900, 8, 150, 6),
+    "rtx2080ti": Card(10.7, 13.4, 53.8, 616, 8, 12, 1.2),
+    "rtx3090": Card(23.6, 35.6, 71, 936, 8, 24, 1.2),
+    "rtx4090": Card(23.6, 82.6, 165, 1008, 8, 24, 1.2),
+    "l4": Card(22.0, 30.3, 121, 300, 8, 24, 1.5),
+    "l40s": Card(44.4, 91.6, 362, 864, 8, 24, 6),
+    "a100-40gb": Card(39.4, 19.5, 312, 1555, 8, 300, 25),
+    "a100-80gb": Card(79.1, 19.5, 312, 2039, 8, 300, 25),
+    "h100": Card(79.1, 67, 989, 3350, 8, 450, 50),
+    "h200": Card(139.8, 67, 989, 4800, 8, 450, 50),
+}
+ALIASES = {"v100": "v100-32gb", "a100": "a100-80gb", "h100-80gb": "h100"}
+
+# The share of a data sheet's rate that large ops sustain, and the host's time to launch one kernel from Python.
+# These are the same for every card; docs/planning.md says where they come from.
+FLOPS_EFFICIENCY = 0.75
+MEMORY_EFFICIENCY = 0.85
+LAUNCH_S = 6e-6
+CUDA_CONTEXT_BYTES = 2**29
+
+
+def parse_cluster(devices: str) -> Cluster:
+    """`COUNTxKIND`, or the path of a cluster file."""
+    match = re.fullmatch(r"([0-9]{1,9})\s*x\s*([\w -]+)", devices.strip().lower())
+    if match:
+        return cluster_of(int(match[1]), match[2])
+    if Path(devices).is_file():
+        return validate(Cluster, read_json(devices), devices)
+    raise InputError(
+        f"devices={devices!r} is not COUNTxKIND (such as 2xcpu or 8xh100), a count of this machine's devices, "
+        "or a cluster file."
+    )
+
+
+def cluster_of(count: int, kind: str) -> Cluster:
+    if count < 1:
+        raise InputError("The number of devices must be at least 1.")
+    if kind == "cpu":
+        return _cpu_cluster(count)
+    name = ALIASES.get(kind, kind)
+    if name not in CARDS:
+        kinds = ["cpu", *CARDS]
+        raise InputError(f"Unknown device {kind!r}.{suggestion(kind, kinds)} The kinds are {', '.join(kinds)}.")
+    card = CARDS[name]
+    device = Device(
+        name,
+        count,
+        "cuda",
+        memory_bytes=int(card.memory_gib * 2**30) - CUDA_CONTEXT_BYTES,
+        fp32_flops_per_s=card.fp32_tflops * 1e12 * FLOPS_EFFICIENCY,
+        half_flops_per_s=card.half_tflops * 1e12 * FLOPS_EFFICIENCY,
+        memory_bytes_per_s=card.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY,
+        op_overhead_s=LAUNCH_S,
+    )
+    within, between = Link(card.within_node_gb_per_s * 1e9, 2e-5), Link(card.between_nodes_gb_per_s * 1e9, 5e-5)
+    return Cluster((device,), card.per_node, within, between)
+
+
+def kind_of(product: str, memory_bytes: int) -> str:
+    """The catalogue's name for a GPU that calls itself `product`."""
+    words = re.findall(r"[a-z0-9]+", product.lower())
+    phrases = {"".join(words[start : start + length]) for start in range(len(words)) for length in (1, 2, 3)}
+    kinds = [kind for kind in CARDS if kind.split("-")[0] in phrases]
+    if not kinds:
+        raise InputError(f"This machine's {product} is not in the catalogue. Name a similar kind, or a cluster file.")
+    return min(kinds, key=lambda kind: abs(CARDS[kind].memory_gib * 2**30 - memory_bytes))
+
+
+def _cpu_cluster(count: int) -> Cluster:
+    """Processes of one thread each, as torchrun starts them, that share this machine's memory."""
+    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
+    device = Device("cpu", count, "cpu", max(memory_bytes, 1), 1e11, 1e11, 2e10, 5e-6)
+    loopback = Link(3e9, 1e-4)
+    return Cluster((device,), count, loopback, loopback)

@@ -1,0 +1,41 @@
+"""The memory and the work of torch's optimizers, with their default settings."""
+
+from collections.abc import Sequence
+
+from shardwright.core.graph import Parameter, Work
+from shardwright.core.workload import Optimizer
+
+# Kernels in one update, and how many times they read or write something of the parameter's size.
+_KERNELS_AND_PASSES = {"adamw": (8, 20), "adafactor": (16, 19), "sgd": (1, 3)}
+
+
+def state_bytes(parameter: Parameter, optimizer: Optimizer) -> int:
+    if not parameter.trained or optimizer == "sgd" or not parameter.size_bytes:
+        return 0
+    if optimizer == "adamw":
+        return 2 * parameter.size_bytes
+    if len(parameter.shape) < 2:
+        return parameter.size_bytes
+    rows, columns = parameter.shape[-2:]  # Adafactor keeps a mean for each row and each column
+    return parameter.size_bytes * (rows + columns) // (rows * columns)
+
+
+def scratch_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str) -> int:
+    """Temporaries during the update."""
+    sizes = [parameter.size_bytes for parameter in parameters if parameter.trained]
+    if optimizer == "sgd":
+        return 0
+    return sum(sizes) if updates_all_at_once(optimizer, platform) else 2 * max(sizes, default=0)
+
+
+def updates_all_at_once(optimizer: Optimizer, platform: str) -> bool:
+    """Whether torch picks its `foreach` implementation."""
+    return platform == "cuda" and optimizer != "adafactor"
+
+
+def update_work(parameter: Parameter, optimizer: Optimizer, platform: str) -> Work:
+    if not parameter.trained:
+        return Work()
+    kernels, passes = _KERNELS_AND_PASSES[optimizer]
+    launches = 1 if updates_all_at_once(optimizer, platform) else kernels
+    return Work(moved_bytes=passes * parameter.size_bytes, kernels=launches)

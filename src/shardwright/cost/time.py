@@ -1,0 +1,22 @@
+"""How long an op, a transfer and a collective take."""
+
+from shardwright.core.cluster import Device, Link
+from shardwright.core.graph import Work
+
+
+def work_s(work: Work, device: Device) -> float:
+    overhead_s = work.kernels * device.op_overhead_s
+    arithmetic_s = work.flops / (device.half_flops_per_s if work.half else device.fp32_flops_per_s)
+    memory_s = work.moved_bytes / device.memory_bytes_per_s
+    if device.platform == "cpu":  # one thread does each in turn
+        return overhead_s + arithmetic_s + memory_s
+    return max(overhead_s, arithmetic_s, memory_s)  # the host launches while the GPU computes and loads
+
+
+def transfer_s(size_bytes: int, messages: int, link: Link) -> float:
+    return messages * link.latency_s + size_bytes / link.bytes_per_s
+
+
+def all_reduce_s(size_bytes: int, ranks: int, link: Link) -> float:
+    """A ring: each rank passes on all but its own share, twice."""
+    return 2 * (ranks - 1) * transfer_s(size_bytes // ranks, 1, link)

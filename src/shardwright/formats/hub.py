@@ -1,0 +1,45 @@
+"""Files on the Hugging Face Hub, with failures explained."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shardwright.core.errors import InputError, summary
+
+_FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")
+
+
+def is_hub_id(source: str) -> bool:
+    """Whether a name that is not on disk is worth asking the Hub about."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII)) and not source.endswith(_FILE_SUFFIXES)
+
+
+@contextmanager
+def explaining(repository: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except InputError:
+        raise
+    except errors.GatedRepoError:
+        raise InputError(f"{repository} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{repository} is neither a path here nor a model on the Hub. If it is private, run `hf auth login`."
+        ) from None
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(f"{repository} on the Hub lacks a file that we need. {summary(error)}") from None
+    except Exception as error:
+        raise InputError(
+            f"{repository} is not a path here, and the Hub did not deliver it: {summary(error.__cause__ or error)} "
+            "Check the name and the connection, or give a local file or folder."
+        ) from None
+
+
+def download(repository: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with explaining(repository):
+        return Path(hf_hub_download(repository, name))

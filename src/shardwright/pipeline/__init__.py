@@ -1,0 +1,1 @@
+"""Cuts, schedules and the simulator: pure functions over a `Graph`."""

@@ -1,0 +1,36 @@
+"""Numbers and names as people read them."""
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that stays text: no markup is read, and control characters are spelled out."""
+    return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style=style)
+
+
+def size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size_bytes < 1000:
+            return f"{size_bytes:.3g} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:,.2f} TiB"
+
+
+def duration(time_s: float) -> str:
+    return f"{time_s:,.2f} s" if time_s >= 1 else f"{time_s * 1e3:.3g} ms"
+
+
+def counted(number: int, singular: str, plural: str = "") -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
+def table(*headers: str, left: tuple[str, ...] = ()) -> Table:
+    """Columns are figures, set to the right, unless they are named in `left`."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        result.add_column(
+            header, justify="left" if header in left else "right", overflow="fold", no_wrap=header not in left
+        )
+    return result

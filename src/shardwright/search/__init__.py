@@ -1,0 +1,1 @@
+"""Joins the choices into a `Plan`."""

@@ -1,0 +1,45 @@
+"""The choices that the user has made. The rest are searched."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwright.core.cluster import Cluster
+from shardwright.core.errors import InputError
+from shardwright.core.plan import Piece, require_every_device
+from shardwright.core.schedule import ScheduleName
+from shardwright.core.workload import Workload, require_choice, require_counts
+
+SplitName = Literal["contiguous", "even", "parameters"]
+Recompute = Literal["none"]
+
+
+@dataclass(frozen=True)
+class Pins:
+    pp: int | None = None
+    tp: int | None = None
+    dp: int | None = None
+    microbatch: int | None = None
+    schedule: ScheduleName | None = None
+    stages_per_device: int | None = None
+    recompute: Recompute | None = None
+    split: SplitName | None = None
+    stages: tuple[Piece, ...] | None = None
+
+    def check(self, cluster: Cluster, workload: Workload) -> None:
+        """Refuses what is wrong whatever the model, before any time goes into capturing it."""
+        require_counts(
+            pp=self.pp, tp=self.tp, dp=self.dp, microbatch=self.microbatch, stages_per_device=self.stages_per_device
+        )
+        require_choice("schedule", self.schedule, ScheduleName)
+        require_choice("recompute", self.recompute, Recompute)
+        require_choice("split", self.split, SplitName)
+        if (self.tp or 1, self.dp or 1) != (1, 1):
+            raise InputError("Only pipelines can be planned: tp and dp must be 1.")
+        if self.pp not in (None, cluster.size):
+            raise InputError(f"pp={self.pp}, but {cluster} is {cluster.size} devices. A pipeline uses them all.")
+        if self.microbatch and self.microbatch > workload.batch:
+            raise InputError(f"microbatch={self.microbatch} is larger than batch={workload.batch}.")
+        if self.stages is not None:
+            if self.split or self.stages_per_device:
+                raise InputError("stages gives the whole split, so it goes with neither split nor stages_per_device.")
+            require_every_device(self.stages, cluster.size)

@@ -1,0 +1,146 @@
+"""`plan` and `parallelize`: where capture, search and runtime meet."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.core.cluster import Cluster
+from shardwright.core.errors import InputError
+from shardwright.core.files import PathLike
+from shardwright.core.graph import Graph
+from shardwright.core.plan import ModelRecord, Plan
+from shardwright.core.schedule import ScheduleName
+from shardwright.core.workload import Optimizer, Precision, Workload
+from shardwright.cost.catalogue import cluster_of, kind_of, parse_cluster
+from shardwright.formats.stages import parse_stages, read_stages
+from shardwright.search.pins import Pins, Recompute, SplitName
+from shardwright.search.planner import make_plan
+from shardwright.torch.capture import capture
+from shardwright.torch.capture.costs import with_costs
+from shardwright.torch.models.examples import as_keywords
+from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
+from shardwright.torch.program import LossFunction
+from shardwright.torch.runtime.split import Split
+from shardwright.torch.state import Batch, model_fingerprint
+
+
+def plan(
+    model: nn.Module,
+    example: Mapping[str, Any],
+    *,
+    devices: str | int | PathLike,
+    loss: LossFunction | None = None,
+    batch: int | None = None,
+    optimizer: Optimizer = "adamw",
+    precision: Precision = "fp32",
+    pp: int | None = None,
+    tp: int | None = None,
+    dp: int | None = None,
+    microbatch: int | None = None,
+    schedule: ScheduleName | None = None,
+    stages_per_device: int | None = None,
+    recompute: Recompute | None = None,
+    split: SplitName | None = None,
+    stages: PathLike | Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+) -> Plan:
+    """Chooses how to split `model`, in its present mode, for batches like `example`.
+
+    The model may be on the meta device. This never communicates and is deterministic, so every rank may call it.
+    The keywords are the flags of `shardwright plan`; docs/reference.md describes them.
+    """
+    record = ModelRecord(type(model).__name__, model_fingerprint(model))
+    keywords = as_keywords(model, example)
+    workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision)
+    if isinstance(stages, str | os.PathLike):
+        pieces = read_stages(stages)
+    else:
+        pieces = None if stages is None else parse_stages(stages, "stages")
+    pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces)
+    return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins)
+
+
+def parallelize(
+    model: nn.Module,
+    plan: Plan,
+    *,
+    loss: LossFunction | None = None,
+    device: str | torch.device | None = None,
+    timeout_s: float = 1800,
+) -> Split:
+    """Keeps this rank's part of `model` and returns the object that trains it. Every rank must call this.
+
+    The model's other parameters move to the meta device. `device` defaults to this rank's GPU if the plan is for
+    GPUs, and to the CPU if not. A rank gives up after waiting `timeout_s` for another.
+    """
+    if not isinstance(plan, Plan):
+        raise InputError(f"Expected a Plan, not a {type(plan).__name__}. Use shardwright.Plan.load(path) for a file.")
+    if loss is None and plan.model.loss != "model":
+        reason = "with loss=fn" if plan.model.loss == "custom" else "with a stand-in, since the model returned no loss"
+        raise InputError(f"The plan was made {reason}. To train, pass loss=fn, where fn(model, **batch) is a scalar.")
+    if device is None and plan.cluster.platform == "cuda" and not torch.cuda.is_available():
+        warnings.warn(f"The plan is for {plan.cluster}, but there is no GPU here. Running on the CPU.", stacklevel=2)
+    where = local_device(plan) if device is None else torch.device(device)
+    if where.type == "cuda":
+        where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
+        torch.cuda.set_device(where)
+    return Split(
+        model, plan, partial(capture, model, loss or own_loss, device=where, any_length=True), where, timeout_s
+    )
+
+
+def local_device(plan: Plan) -> torch.device:
+    if plan.cluster.platform == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device(
+        "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % torch.cuda.device_count()
+    )
+
+
+def find_cluster(devices: str | int | PathLike) -> Cluster:
+    """Like `parse_cluster`, but a bare count means this machine's GPUs, or its CPU if it has none."""
+    if not str(devices).strip().isdecimal():
+        return parse_cluster(str(devices))
+    if not torch.cuda.is_available():
+        return cluster_of(int(str(devices)), "cpu")
+    card = torch.cuda.get_device_properties(0)
+    return cluster_of(int(str(devices)), kind_of(card.name, card.total_memory))
+
+
+def plan_model(
+    model: nn.Module,
+    example: Mapping[str, Any],
+    loss: LossFunction | None,
+    record: ModelRecord,
+    cluster: Cluster,
+    workload: Workload,
+    pins: Pins,
+) -> Plan:
+    pins.check(cluster, workload)
+    batch = Batch.of(example)
+    if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic
+        batch = batch.resized(2, batch.may_be_batched)
+    # Fake CPU tensors serve for any cluster: without CUDA, autograd aborts on fake CUDA tensors.
+    capture_on_cpu = partial(capture, model, device=torch.device("cpu"), any_length=False)
+    try:
+        program = capture_on_cpu(loss or own_loss, batch)
+        record = replace(record, loss="custom" if loss else "model")
+    except NoLossError:
+        loss, record = stand_in_loss, replace(record, loss="stand-in")
+        program = capture_on_cpu(loss, batch)
+
+    def graph_at(rows: int) -> Graph:
+        part = batch.resized(rows, program.signature.batched) if program.mixing and pins.microbatch else None
+        exact = (
+            program
+            if part is None or program.signature.bind(part) is not None
+            else capture_on_cpu(loss or own_loss, part)
+        )
+        return replace(with_costs(exact, rows, cluster.platform), mixing=program.graph.mixing)
+
+    return make_plan(graph_at, record, cluster, workload, pins)

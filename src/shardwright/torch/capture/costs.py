@@ -1,0 +1,220 @@
+"""Adds costs to a program's graph. Each distinct op runs once, forward and backward, on fake tensors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from shardwright.core.graph import Graph, Work
+from shardwright.torch.capture.nodes import is_random, op_name, producer
+from shardwright.torch.internals import FakeTensorMode, KernelObserver, arguments, tree_leaves
+from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, facts
+
+aten = torch.ops.aten
+_LOOKUPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # these read little of their table
+_NO_TRAFFIC = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    differentiable: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Cost:
+    forward: Work
+    backward: Work = Work()
+    saves: tuple[int, ...] = ()  # positions among the op's inputs; -1 is its result
+    saved_bytes: int = 0
+    scratch_bytes: int = 0
+
+
+def with_costs(program: Program, rows: int, platform: str) -> Graph:
+    """The graph of a microbatch of `rows` examples, with the kernels that `platform` would choose."""
+    sizes = _with_largest_selections(program, Sizes(program.signature.traced.symbols | {ROWS: rows, ALL_ROWS: rows}))
+    graph = program.graph
+    index = {node: position for position, node in enumerate(program.nodes)}
+
+    def value_of(node: fx.Node) -> Any:
+        known = facts(node)
+        if known.spec is None:
+            return sizes[known.source.key] if known.source and known.source.kind == "size" else 1
+        if node in index:
+            differentiable = graph.ops[index[node]].differentiable
+        else:
+            differentiable = bool(
+                known.source and known.source.kind == "parameter" and graph.parameters[known.source.key].trained
+            )
+        return Operand(sizes.shape(known.spec.shape), sizes.shape(known.spec.strides), known.spec.dtype, differentiable)
+
+    fan_out = Counter(operand for op in graph.ops if op.differentiable for operand in op.inputs)
+    costs: dict[Any, Cost] = {}
+    ops = []
+    for position, (node, op) in enumerate(zip(program.nodes, graph.ops, strict=True)):
+        result = value_of(node)
+        result_bytes = result.size_bytes if isinstance(result, Operand) else 0
+        if producer(node) is not node:
+            ops.append(replace(op, result_bytes=result_bytes))
+            continue
+        operands = [value_of(operand) for operand in node.all_input_nodes]
+        literals = repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
+        key = (node.target, literals, tuple(operands), facts(node).mode, op.differentiable)
+        if key not in costs:
+            costs[key] = _cost(node, operands, result, op.differentiable, platform)
+        cost = costs[key]
+        saved = [node.all_input_nodes[which] if which >= 0 else node for which in cost.saves]
+        # Gradients are added up: a parameter's over microbatches, a result's over its users.
+        summands = [graph.parameters[name].size_bytes for name in op.parameters if graph.parameters[name].trained]
+        summands = (summands + [result_bytes] * (fan_out[position] - 1)) * op.differentiable
+        backward = replace(
+            cost.backward,
+            moved_bytes=cost.backward.moved_bytes + 3 * sum(summands),
+            kernels=cost.backward.kernels + len(summands),
+        )
+        ops.append(
+            replace(
+                op,
+                result_bytes=result_bytes,
+                saves=tuple(index[value] for value in saved if value in index),
+                saved_bytes=cost.saved_bytes,
+                scratch_bytes=cost.scratch_bytes,
+                forward=cost.forward,
+                backward=backward,
+            )
+        )
+    return replace(graph, ops=tuple(ops))
+
+
+def _with_largest_selections(program: Program, sizes: Sizes) -> Sizes:
+    """A size that depends on values, as in `x[mask]`, is planned for as if every entry were selected."""
+    for node in program.nodes:
+        result = facts(node).spec
+        unknown = {s for size in result.shape + result.strides for s in size.free_symbols} if result else set()
+        for symbol in unknown - sizes.symbols.keys():
+            tensors = [tensor for operand in node.all_input_nodes if (tensor := facts(operand).spec)]
+            sizes.symbols[symbol] = max(prod(sizes.shape(tensors[-1].shape)), 1) if tensors else 1
+    return sizes
+
+
+def _cost(node: fx.Node, operands: Sequence[Any], result: Any, differentiable: bool, platform: str) -> Cost:
+    name, named = op_name(node), arguments(node)
+    by_node = dict(zip(node.all_input_nodes, operands, strict=True))
+    if "grouped_mm" in name:  # FlopCounterMode counts nothing for it
+        tokens = operands[0]
+        return _formula(operands, result, 2 * prod(result.shape) * tokens.shape[-1], 2 * differentiable)
+    if name == "scaled_dot_product_attention":
+        query, key, mask = by_node[named["query"]], by_node[named["key"]], by_node.get(named["attn_mask"])
+        if platform == "cuda" or not (is_random(node) or (mask and mask.differentiable)):
+            return _fused_attention(operands, result, query, key, mask, named["is_causal"], differentiable)
+    target = aten.native_dropout.default if node.target is aten.dropout.default and platform == "cuda" else node.target
+    try:
+        return _measure(node, target, operands, differentiable)
+    except Exception:  # no fake kernel, or sizes that depend on values: count the traffic alone
+        return _formula(operands, result, 0, 2 * differentiable)
+
+
+def _formula(operands: Sequence[Any], result: Any, flops: int, backward_ratio: float) -> Cost:
+    """One kernel that reads its operands, keeps them for the backward pass, and writes its result."""
+    tensors = [operand for operand in operands if isinstance(operand, Operand)]
+    moved_bytes = sum(tensor.size_bytes for tensor in [*tensors, result] if isinstance(tensor, Operand))
+    half = bool(tensors) and tensors[0].dtype.itemsize == 2
+    forward = Work(flops, moved_bytes, 1, half)
+    if not backward_ratio:
+        return Cost(forward)
+    backward = Work(int(backward_ratio * flops), 2 * moved_bytes, 2, half)
+    gradient_bytes = sum(tensor.size_bytes for tensor in tensors if tensor.differentiable)
+    return Cost(forward, backward, tuple(range(len(operands))), 0, gradient_bytes)
+
+
+def _fused_attention(
+    operands: Sequence[Any],
+    result: Operand,
+    query: Operand,
+    key: Operand,
+    mask: Operand | None,
+    causal: bool,
+    differentiable: bool,
+) -> Cost:
+    """Two products forward and five backward. The scores are never stored, and a causal mask skips half of them."""
+    scores = prod(query.shape[:-1]) * key.shape[-2] // (2 if causal else 1)
+    cost = _formula(operands, result, 2 * scores * (query.shape[-1] + result.shape[-1]), 2.5 * differentiable)
+    if not differentiable:
+        return cost
+    additive_mask_bytes = prod(mask.shape) * query.dtype.itemsize if mask and mask.dtype == torch.bool else 0
+    return replace(cost, saves=(*cost.saves, -1), saved_bytes=4 * prod(query.shape[:-1]) + additive_mask_bytes)
+
+
+class _Meter:
+    """Counts the kernels of one pass."""
+
+    def __init__(self) -> None:
+        self.kernels = self.moved_bytes = 0
+        self.allocations: list[int] = []
+        self.half = False
+
+    def observe(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
+        name = op.__name__.split(".")[0]
+        read, written = ([t for t in tree_leaves(tree) if torch.is_tensor(t)] for tree in ((args, kwargs), result))
+        if op.is_view or name in _NO_TRAFFIC or not written:
+            return
+        self.kernels += 1
+        self.half |= written[0].dtype in (torch.float16, torch.bfloat16)
+        touched = 2 * written if name in _LOOKUPS else read + written
+        self.moved_bytes += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
+        self.allocations += [tensor.nbytes for tensor in written if not any(tensor is other for other in read)]
+
+    def work(self, flops: int) -> Work:
+        return Work(flops, self.moved_bytes, max(self.kernels, 1), self.half)
+
+
+def _measure(node: fx.Node, target: Any, operands: Sequence[Any], differentiable: bool) -> Cost:
+    known = facts(node)
+    forward, backward, saved = _Meter(), _Meter(), []
+
+    def on_cpu(value: Any) -> Any:
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    with FakeTensorMode(), torch.enable_grad():
+        leaves = [
+            torch.empty_strided(o.shape, o.strides, dtype=o.dtype, requires_grad=o.differentiable and differentiable)
+            if isinstance(o, Operand)
+            else o
+            for o in operands
+        ]
+        inputs = [leaves[0].clone(), *leaves[1:]] if known.in_place else leaves
+        by_node = dict(zip(node.all_input_nodes, inputs, strict=True))
+        args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), by_node.__getitem__), on_cpu)
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+        )
+        with FlopCounterMode(display=False) as forward_flops, KernelObserver(forward.observe), hooks:
+            results = [t for t in tree_leaves(known.mode.apply(target)(*args, **kwargs)) if torch.is_tensor(t)]
+        roots = [result for result in results if result.requires_grad]
+        if not roots:
+            return Cost(forward.work(forward_flops.get_total_flops()))
+        seeds = [torch.empty_like(root) for root in roots]
+        wanted = [leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.requires_grad]
+        with FlopCounterMode(display=False) as backward_flops, KernelObserver(backward.observe):
+            torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
+
+    owners = {id(t.untyped_storage()): which for which, t in enumerate(inputs) if torch.is_tensor(t)}
+    owners |= {id(results[0].untyped_storage()): -1} if known.spec and not known.view else {}
+    storages = {id(tensor.untyped_storage()): tensor.untyped_storage().nbytes() for tensor in saved}
+    return Cost(
+        forward.work(forward_flops.get_total_flops()),
+        backward.work(backward_flops.get_total_flops()),
+        saves=tuple(owners[storage] for storage in storages if storage in owners),
+        saved_bytes=sum(size for storage, size in storages.items() if storage not in owners),
+        scratch_bytes=sum(sorted(backward.allocations)[-len(wanted) - 1 :]),
+    )

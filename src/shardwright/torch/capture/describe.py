@@ -1,0 +1,116 @@
+"""The framework-free `Graph` of a captured program, without costs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+
+from torch import fx, nn
+
+from shardwright.core.errors import CaptureError
+from shardwright.core.graph import Call, Graph, Op, Parameter
+from shardwright.torch.capture.nodes import from_batch_alone, op_name, operations
+from shardwright.torch.program import Mixing, Signature, facts
+from shardwright.torch.state import Slot
+
+
+def describe(
+    graph: fx.Graph,
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    trained: Collection[str],
+    signature: Signature,
+    mixing: Mixing | None,
+) -> tuple[tuple[fx.Node, ...], Graph]:
+    nodes, plain = operations(graph), from_batch_alone(graph)
+    loss = graph.output_node().all_input_nodes[0]
+    if loss in plain or loss.op == "placeholder":
+        raise CaptureError("The loss does not come from the model's parameters, so there is nothing to split.")
+    index = {node: position for position, node in enumerate(nodes)}
+    differentiable = _differentiable(graph, loss, trained)
+    strided = _read_by_strides(nodes)
+    ops = []
+    for node, calls in zip(nodes, _calls(nodes), strict=True):
+        known = facts(node)
+        ops.append(
+            Op(
+                op_name(node),
+                calls,
+                inputs=tuple(index[operand] for operand in node.all_input_nodes if operand in index),
+                parameters=_parameters(node),
+                updates=known.updates,
+                recomputable=node in plain,
+                sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
+                differentiable=node in differentiable,
+                view=known.view,
+            )
+        )
+    parameters = {
+        name: Parameter(
+            tuple(slot.get().shape), slot.get().nbytes, name in trained, tuple(p.path for p in slot.places[1:])
+        )
+        for name, slot in slots.items()
+        if slot.kind == "parameter"
+    }
+    rows = [spec for spec, batched in zip(signature.inputs, signature.batched, strict=True) if batched]
+    return tuple(nodes), Graph(
+        tuple(ops),
+        index[loss],
+        parameters,
+        modules=tuple(path for path, _ in model.named_modules(remove_duplicate=False) if path),
+        buffer_bytes=sum(slot.get().nbytes for slot in slots.values() if slot.kind != "parameter"),
+        example_bytes=sum(prod(signature.traced.shape(spec.shape[1:])) * spec.dtype.itemsize for spec in rows),
+        mixing=mixing.cause if mixing else None,
+    )
+
+
+def _parameters(node: fx.Node) -> tuple[str, ...]:
+    sources = (facts(operand).source for operand in node.all_input_nodes)
+    return tuple(source.key for source in sources if source and source.kind == "parameter")
+
+
+def _calls(nodes: Sequence[fx.Node]) -> list[tuple[Call, ...]]:
+    """Where a module is more than one op on its parameters, each use of a parameter counts as a call too."""
+    contents: dict[tuple[Call, ...], int] = defaultdict(int)
+    for node in nodes:
+        calls = facts(node).calls
+        contents[calls] += bool(_parameters(node))
+        for depth in range(len(calls)):
+            contents[calls[:depth]] += 1
+    uses: Counter[str] = Counter()
+    result = []
+    for node in nodes:
+        calls, names = facts(node).calls, _parameters(node)
+        uses.update(names)
+        apart = names and (not calls or contents[calls] > 1)
+        result.append((*calls, Call(names[0], uses[names[0]])) if apart else calls)
+    return result
+
+
+def _differentiable(graph: fx.Graph, loss: fx.Node, trained: Collection[str]) -> set[fx.Node]:
+    """The nodes that a gradient may pass through. One too many only costs a transfer of zeros."""
+    passes_to: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if node.op == "output":
+            continue
+        known = facts(node)
+        if known.source and known.source.kind == "parameter" and known.source.key in trained:
+            passes_to[node] = []
+        inexact = known.spec is None or known.spec.dtype.is_floating_point or known.spec.dtype.is_complex
+        operands = node.all_input_nodes[: int(known.in_place)] if known.mode.no_grad else node.all_input_nodes
+        operands = [operand for operand in operands if operand in passes_to]
+        if operands and inexact and op_name(node) != "detach":
+            passes_to[node] = operands
+    found = {loss} & passes_to.keys()
+    for node in reversed(passes_to):
+        if node in found:
+            found.update(passes_to[node])
+    return found
+
+
+def _read_by_strides(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """`as_strided` sees the memory behind a view, which a transfer would not bring along."""
+    found: set[fx.Node] = set()
+    for node in reversed(nodes):
+        if op_name(node).startswith("as_strided") or (node in found and facts(node).view):
+            found.add(node.all_input_nodes[0])
+    return found

@@ -1,0 +1,141 @@
+"""Runs `torch.export` on the loss, with fake tensors in place of the model's own."""
+
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+
+from shardwright.core.errors import CaptureError, ShardwrightError, summary
+from shardwright.torch.capture.lines import model_line
+from shardwright.torch.capture.pitfalls import refusing_side_effects, trained_parameters
+from shardwright.torch.internals import FakeTensorMode
+from shardwright.torch.program import LossFunction
+from shardwright.torch.state import Batch, Slot
+
+
+@dataclass(frozen=True)
+class Trace:
+    exported: ExportedProgram  # returns the loss, and then the new value of each reassigned tensor
+    reassigned: tuple[str, ...]
+    trained: frozenset[str]
+
+
+def export(
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    loss: LossFunction,
+    batch: Batch,
+    device: torch.device,
+    any_length: bool,
+) -> Trace:
+    reassigned: list[str] = []
+    trained: set[str] = set()
+    first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
+
+    class Loss(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+            def run() -> torch.Tensor:
+                return _scalar(loss(self.model, **batch.keywords(tensors)))
+
+            before = {name: slot.get() for name, slot in slots.items()}
+            with refusing_side_effects(model):
+                value = run()
+            # Export forgets `self.buffer = new`, so the new values are returned.
+            after = {name: slot.get() for name, slot in slots.items()}
+            reassigned.extend(name for name in slots if after[name] is not before[name] and after[name] is not None)
+            trained.update(first_name[name] for name in trained_parameters(model, value, run))
+            return value, *(after[name] for name in reassigned)
+
+    fake_mode = FakeTensorMode()
+    with fake_mode:
+        inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in batch.tensors]
+    dynamic = [
+        {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if size > 1 and (any_length or (dim == 0 and batched))}
+        for tensor, batched in zip(inputs, batch.may_be_batched, strict=True)
+    ]
+    try:
+        with _faked(slots, fake_mode, device), _without_cache(model), _quiet(), torch.enable_grad():
+            exported = torch.export.export(Loss(), (inputs,), dynamic_shapes=(dynamic,), strict=False)
+    except ShardwrightError:
+        raise
+    except Exception as error:
+        raise _explain(error) from error
+    return Trace(exported, tuple(reassigned), frozenset(trained))
+
+
+def _scalar(loss: Any) -> torch.Tensor:
+    if not (isinstance(loss, torch.Tensor) and loss.is_floating_point() and loss.numel() == 1):
+        what = f"{loss.dtype} tensor of {loss.ndim} dimensions" if torch.is_tensor(loss) else type(loss).__name__
+        raise CaptureError(f"The loss must be a tensor that holds one floating-point number, not a {what}.")
+    return loss.reshape(()) if loss.ndim else loss
+
+
+@contextmanager
+def _faked(slots: Mapping[str, Slot], fake_mode: FakeTensorMode, device: torch.device) -> Iterator[None]:
+    """The model's tensors may be anywhere, even on the meta device, but ops and branches must see `device`."""
+    with ExitStack() as undo:
+        for slot in slots.values():
+            real = slot.get()
+            # A plain attribute that holds one number may stay on the CPU beside a model on a GPU.
+            where = "cpu" if slot.kind == "attribute" and not real.ndim else device
+            with fake_mode:
+                fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=where)
+                fake = nn.Parameter(fake, real.requires_grad) if slot.kind == "parameter" else fake
+            undo.callback(slot.set, real)
+            if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
+                for module, attribute in {(place.module, place.attribute) for place in slot.places}:
+                    delattr(module, attribute)
+                    module.register_buffer(attribute, fake, persistent=False)
+                    undo.callback(delattr, module, attribute)
+            slot.set(fake)
+        yield
+
+
+@contextmanager
+def _without_cache(model: nn.Module) -> Iterator[None]:
+    """A key-value cache serves generation. For a loss it is only extra work."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            config: Any = vars(module).get("config")
+            if getattr(config, "use_cache", None) is True:
+                config.use_cache = False
+                undo.callback(setattr, config, "use_cache", True)
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """On failure, export prints the partial graph and pages of advice for its own developers."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _explain(error: Exception) -> CaptureError:
+    line = model_line(traceback.format_tb(error.__traceback__))
+    if any(sign in f"{type(error).__name__} {error}" for sign in ("DataDependent", "data-dependent", ".numpy()")):
+        return CaptureError(
+            f"Cannot capture the model: at {line}, Python reads a tensor's values, so the ops would differ from batch "
+            "to batch. Use torch.where or a mask in place of the branch, or turn the feature off (set layer drop to 0; "
+            "give experts a grouped implementation)."
+        )
+    return CaptureError(
+        f"Cannot capture the model: {line} raised {summary(error)} Check that the model itself runs on this batch. "
+        "If it does, write that line in plain torch ops."
+    )

@@ -1,0 +1,135 @@
+"""Copies an exported program into one flat graph whose nodes carry our `Facts`."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind
+
+from shardwright.core.errors import CaptureError
+from shardwright.core.graph import Call
+from shardwright.torch.capture.export import Trace
+from shardwright.torch.capture.lines import model_line
+from shardwright.torch.capture.nodes import add_source, size_argument
+from shardwright.torch.internals import assumptions, expression, tree_leaves
+from shardwright.torch.program import ALL_ROWS, ROWS, Facts, Mode, Signature, Sizes, Source, Spec
+from shardwright.torch.state import Batch, Slot
+
+
+def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Graph, Signature]:
+    exported = trace.exported
+    values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
+    inputs = values[-len(batch.tensors) :]
+    guards, seen = assumptions(inputs[0])
+    batched = _batched(inputs, batch)
+    leading = [expression(tensor.shape[0]) for tensor, flag in zip(inputs, batched, strict=True) if flag]
+    renaming = {size: ROWS for size in leading if size.is_Symbol}
+    copier = _Copier(renaming, Sizes({**seen, ROWS: batch.rows, ALL_ROWS: batch.rows}))
+
+    first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
+    positions = iter(range(len(inputs)))
+    sources: dict[str, fx.Node] = {}
+    operands = []
+    for entry, value in zip(exported.graph_signature.input_specs, values, strict=True):
+        name = first_name.get(str(entry.target).removeprefix("model."))
+        if entry.kind == InputKind.USER_INPUT:
+            operands.append(copier.source(Source("input", next(positions)), value))
+        elif name is not None:  # export gives a tied tensor one placeholder for each name
+            sources[name] = sources.get(name) or copier.source(Source(slots[name].kind, name), value)
+            operands.append(sources[name])
+        else:
+            operands.append(copier.source(Source("constant", exported.constants[str(entry.target)]), value))
+    copier.graph.output(tuple(copier.copy(exported.graph_module, operands, Mode())))
+
+    renamed = {guard.xreplace(renaming) for guard in guards} - {sympy.true}
+    known = tuple(guard for guard in renamed if copier.sizes.knows([guard]))
+    return copier.graph, Signature(tuple(map(copier.spec, inputs)), batched, known, copier.sizes)
+
+
+def _batched(inputs: Sequence[torch.Tensor], batch: Batch) -> tuple[bool, ...]:
+    """A table or a square mask can be as long as the batch by chance. Then the trace ties that size to another."""
+    other_sizes = {symbol for tensor in inputs for size in tensor.shape[1:] for symbol in expression(size).free_symbols}
+    free = [
+        candidate and expression(tensor.shape[0]).is_Symbol and expression(tensor.shape[0]) not in other_sizes
+        for tensor, candidate in zip(inputs, batch.may_be_batched, strict=True)
+    ]
+    return tuple(free if any(free) else batch.may_be_batched)
+
+
+class _Copier:
+    def __init__(self, renaming: Mapping[sympy.Symbol, sympy.Symbol], sizes: Sizes) -> None:
+        self.graph, self.renaming, self.sizes = fx.Graph(), renaming, sizes
+        self.values: dict[fx.Node, Any] = {}
+        self.size_nodes: dict[sympy.Expr, int | fx.Node] = {}
+        self.call_numbers: dict[str, dict[str, int]] = defaultdict(dict)
+
+    def size(self, size: Any) -> sympy.Expr:
+        return sympy.Integer(size) if type(size) is int else expression(size).xreplace(self.renaming)
+
+    def spec(self, tensor: torch.Tensor) -> Spec:
+        if tensor.layout != torch.strided:
+            raise CaptureError(f"Cannot capture the model: it uses a {tensor.layout} tensor. Make that tensor dense.")
+        shape, strides = (tuple(map(self.size, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        return Spec(shape, strides, tensor.dtype, tensor.device)
+
+    def source(self, source: Source, value: Any) -> fx.Node:
+        node = add_source(self.graph, source, self.spec(value) if torch.is_tensor(value) else None)
+        self.values[node] = value
+        return node
+
+    def copy(self, module: Any, operands: Sequence[Any], mode: Mode) -> Sequence[Any]:
+        copies: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                copies[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = self._copy_call(node, args, kwargs, mode)
+        return tree_leaves(fx.map_arg(module.graph.output_node().args[0], copies.__getitem__))
+
+    def _copy_call(self, node: Any, args: Any, kwargs: Any, mode: Mode) -> Any:
+        value, name = node.meta.get("val"), node.target.__name__
+        if name == "wrap_with_set_grad_enabled":
+            return self.copy(args[1], args[2:], mode._replace(no_grad=not args[0]))
+        if name == "wrap_with_autocast":
+            return self.copy(args[4], args[5:], mode._replace(autocast=(*mode.autocast, args[:4])))
+        if node.target is operator.getitem and not isinstance(args[0], fx.Node):
+            return args[0][args[1]]
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and self.sizes.knows([self.size(value)]):
+            size = self.size(value)
+            if size not in self.size_nodes:
+                self.size_nodes[size] = size_argument(self.graph, size)
+            return self.size_nodes[size]
+        stack_trace = node.meta.get("stack_trace") or ""
+        if any(isinstance(argument, fx.GraphModule) for argument in args):
+            raise CaptureError(
+                f"Cannot capture the model: {model_line([stack_trace])} uses {name}, which holds a graph of its own. "
+                "Write it in plain torch ops."
+            )
+        copy = self.graph.call_function(node.target, args, dict(kwargs))
+        first = self.values.get(args[0]) if args and isinstance(args[0], fx.Node) else None
+        if node.target is operator.getitem:
+            view = args[0].meta["facts"].view
+        else:
+            result = value[0] if isinstance(value, list | tuple) and value else value
+            view = (
+                torch.is_tensor(first)
+                and torch.is_tensor(result)
+                and result.untyped_storage() is first.untyped_storage()
+            )
+        tensor = self.spec(value) if torch.is_tensor(value) else None
+        copy.meta["facts"] = Facts(tensor, None, self._calls(node), stack_trace, mode, view)
+        self.values[copy] = value
+        return copy
+
+    def _calls(self, node: fx.Node) -> tuple[Call, ...]:
+        calls = []
+        for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
+            if path.startswith("model."):
+                numbers = self.call_numbers[path]
+                calls.append(Call(path.removeprefix("model."), numbers.setdefault(key, len(numbers) + 1)))
+        return tuple(calls)

@@ -1,0 +1,101 @@
+"""Questions about nodes, and edits to a graph, that several passes share."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from shardwright.torch.capture.lines import model_line
+from shardwright.torch.internals import arguments
+from shardwright.torch.program import Facts, Source, Spec, facts
+
+
+def op_name(node: fx.Node) -> str:
+    """`add` for `aten.add.Tensor` and for `aten.add_.Tensor`."""
+    name = getattr(node.target, "__name__", "").split(".")[0]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def spec(node: fx.Node) -> Spec:
+    found = facts(node).spec
+    assert found is not None, f"{node} is not a tensor"
+    return found
+
+
+def where(node: fx.Node) -> str:
+    known = facts(node)
+    module = f" in {known.calls[-1].path}" if known.calls else ""
+    return f"{op_name(node)}{module}, at {model_line([known.stack_trace])}"
+
+
+def is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    named = arguments(node)
+    rates = ("p", "dropout") if "train" in named else ("dropout_p",)
+    return named.get("train", named.get("training")) is not False and all(named.get(rate) != 0 for rate in rates)
+
+
+def operations(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def from_batch_alone(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that any rank can compute at any time: they need no parameter, no randomness and no changing state."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op == "output":
+            continue
+        known = facts(node)
+        own = known.source.kind != "parameter" if known.source else not (known.updates or is_random(node))
+        if own and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes and all that they depend on."""
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """For one of an op's several results, that op."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def add(
+    graph: fx.Graph, target: Callable[..., Any], args: tuple, like: Facts, kwargs: Any = None, **changes: Any
+) -> fx.Node:
+    """A new op at the graph's insertion point, which belongs to the same module call as `like`."""
+    node = graph.call_function(target, args, dict(kwargs or {}))
+    node.meta["facts"] = replace(Facts(like.spec, None, like.calls, like.stack_trace), **changes)
+    return node
+
+
+def add_source(graph: fx.Graph, source: Source, tensor: Spec | None = None) -> fx.Node:
+    with graph.inserting_before(None):
+        node = graph.placeholder(source.kind)
+    node.meta["facts"] = Facts(tensor, source)
+    return node
+
+
+def size_argument(graph: fx.Graph, size: sympy.Expr) -> int | fx.Node:
+    """Every rank works out sizes from the batch, so they are never sent."""
+    return int(size) if size.is_Integer else add_source(graph, Source("size", size))
+
+
+def prune(graph: fx.Graph) -> None:
+    """Drops the ops that affect neither an output nor the model's state."""
+    for node in reversed(operations(graph)):
+        if not node.users and not facts(node).updates:
+            graph.erase_node(node)

@@ -1,0 +1,115 @@
+"""What `torch.export` would drop without a word. Each of these would train wrongly, so each is refused."""
+
+import pickle
+import random
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from shardwright.core.errors import CaptureError
+from shardwright.torch.capture.lines import model_line
+from shardwright.torch.internals import custom_function
+from shardwright.torch.state import settings
+
+_CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.draw: torch.Tensor | None = None
+        differentiates = "differentiates inside the forward pass. Leave all gradients to forward_backward"
+        self.refused = {
+            torch.Tensor.register_hook: f"hooks a tensor's gradient. Write the hook in torch ops, or {_CUSTOM_OP}",
+            torch.Tensor.data.__set__: "assigns to .data. Use copy_() under torch.no_grad()",  # type: ignore[attr-defined]
+            torch.Tensor.backward: differentiates,
+            torch.autograd.grad: differentiates,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in self.refused:
+            raise CaptureError(
+                f"Cannot capture the model: {model_line(traceback.format_stack())} {self.refused[func]}."
+            )
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # the same meaning, in a form that export records
+        # Layer drop at a rate of zero still asks `torch.rand([]) < rate`, which export cannot decide.
+        compares_draw = func in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is self.draw
+        if compares_draw and type(args[-1]) in (int, float) and args[-1] <= 0:
+            return False
+        result = func(*args, **(kwargs or {}))
+        self.draw = result if func is torch.rand and not result.ndim else None
+        return result
+
+
+@contextmanager
+def refusing_side_effects(model: nn.Module) -> Iterator[None]:
+    """Around the traced forward pass: Python runs once while capturing, and never again."""
+
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    draws, before = generators(), {(path, name): value for path, name, value in settings(model)}
+    with _Watch():
+        yield
+    if generators() != draws:
+        raise CaptureError(
+            "Cannot capture the model: its forward pass draws from Python's or NumPy's random numbers, so every step "
+            "would repeat one draw. Draw with torch, pass the draw in the batch, or turn that feature off."
+        )
+    for path, name, value in settings(model):
+        old = before.get((path, name), value)
+        if type(value) in (int, float) and old != value and old == old:
+            raise CaptureError(
+                f"Cannot capture the model: its forward pass changes the Python number {f'{path}.{name}'.lstrip('.')}, "
+                "which would keep its first value. Make it a buffer, or change it between steps."
+            )
+
+
+def trained_parameters(model: nn.Module, loss: torch.Tensor, run_again: Callable[[], torch.Tensor]) -> list[str]:
+    """The parameters that autograd reaches from the loss, provided that the capture will reach them the same way."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    reached = []
+    for node in _backward_graph(loss):
+        if custom_function(node):
+            raise _lost_backward(run_again)
+        if hasattr(node, "variable"):
+            if id(node.variable) not in names:
+                raise CaptureError(
+                    f"The loss uses a trainable tensor of shape {list(node.variable.shape)} that is not a parameter "
+                    "of the model, so it would get no gradient. Register it on the model, or detach it."
+                )
+            reached.append(names[id(node.variable)])
+    return reached
+
+
+def _backward_graph(loss: torch.Tensor) -> Iterator[Any]:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def _lost_backward(run_again: Callable[[], torch.Tensor]) -> CaptureError:
+    with torch.autograd.set_detect_anomaly(True):  # slow, but it records where each node was made
+        loss = run_again()
+    node, function = next((node, found) for node in _backward_graph(loss) if (found := custom_function(node)))
+    advice = {
+        "CheckpointFunction": "Checkpoint with use_reentrant=False, or not at all",
+        "BackwardHookFunction": "Remove the module's backward hook",
+    }.get(
+        function.__name__, f"Write it in torch ops (x + (f(x) - x).detach() passes straight through), or {_CUSTOM_OP}"
+    )
+    return CaptureError(
+        f"Cannot capture the model: {model_line(node.metadata.get('traceback_', ()))} applies the custom autograd "
+        f"function {function.__name__}, whose backward would be lost. {advice}."
+    )

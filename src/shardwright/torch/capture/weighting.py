@@ -1,0 +1,250 @@
+"""Rewrites the end of the loss so that the microbatches' losses add up to the whole batch's.
+
+We walk back from the loss through linear ops to the reductions over the batch. A sum needs nothing. A mean over rows is
+scaled by the microbatch's share of the rows. A mean over labels becomes a sum over the whole batch's count of labels,
+which needs no parameter and so is known before the first microbatch runs. Where the walk cannot go on, the model mixes
+examples, and the loss is left as it was.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from shardwright.torch.capture.nodes import (
+    add,
+    add_source,
+    ancestors,
+    from_batch_alone,
+    op_name,
+    operations,
+    size_argument,
+    spec,
+    where,
+)
+from shardwright.torch.capture.rows import COPIES, ELEMENTWISE_LOSSES, MOVES, RESHAPES, Pooled, RowFlow, Rows
+from shardwright.torch.internals import arguments
+from shardwright.torch.program import ALL_ROWS, ROWS, Mixing, Signature, Source, Spec, facts
+
+aten = torch.ops.aten
+_MEAN, _SUM = 1, 2  # the values of a loss op's `reduction`
+_CLASS_LOSSES = ("cross_entropy_loss", "nll_loss", "nll_loss_nd")
+
+
+def weigh_loss(graph: fx.Graph, signature: Signature) -> Mixing | None:
+    """Afterwards the graph's outputs are the loss and whatever must be computed from the batch beforehand."""
+    output = graph.output_node()
+    loss = output.all_input_nodes[0]
+    flow = RowFlow(graph, signature)
+    walk = _Walk(graph, flow)
+    cause = _fixed_size(signature, flow)
+    if cause:
+        return Mixing(cause)
+    share = walk.share(loss)
+    if walk.causes:
+        origin = walk.causes[0]
+        cause = where(origin) if origin.op == "call_function" else "an input has several rows for each example"
+    cause = cause or _stateful(graph, loss, flow)
+    if cause is None:
+        output.args = ((share, *walk.totals),)
+        return None
+    labels = walk.counts[:1]
+    output.args = ((loss, *labels),)
+    return Mixing(cause, walk.averaged, *labels)
+
+
+def _fixed_size(signature: Signature, flow: RowFlow) -> str | None:
+    symbolic = all(tensor.shape[0] == ROWS for tensor, b in zip(signature.inputs, signature.batched, strict=True) if b)
+    equalities = [guard for guard in signature.guards if isinstance(guard, sympy.Eq)]
+    if symbolic and all(flow.one_more[guard] for guard in equalities):
+        return None
+    return "its ops depend on the number of examples, as they do after a Python loop over them"
+
+
+def _stateful(graph: fx.Graph, loss: fx.Node, flow: RowFlow) -> str | None:
+    read = ancestors([loss])
+    for node in operations(graph):
+        if facts(node).updates and (node in read or node in flow.state):
+            return f"its forward pass changes {facts(node).updates[0]}"
+    return None
+
+
+def count_labels(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int) -> torch.Tensor:
+    """What cross entropy divides by."""
+    counted = target != ignore_index
+    return counted.sum() if weight is None else (weight[target * counted] * counted).sum(dtype=torch.float64)
+
+
+class _Walk:
+    def __init__(self, graph: fx.Graph, flow: RowFlow) -> None:
+        self.graph, self.flow, self.plain = graph, flow, from_batch_alone(graph)
+        self.shares: dict[fx.Node, Any] = {}
+        self.totals: list[fx.Node] = []  # computed on the whole batch
+        self.counts: list[fx.Node] = []  # the numbers of labels that the loss averages over
+        self.causes: list[fx.Node] = []  # where examples meet
+        self.averaged = False
+
+    def share(self, value: Any) -> Any:
+        """This microbatch's part: its rows of a tensor that has rows, and a summand of anything else."""
+        if not isinstance(value, fx.Node):
+            return size_argument(self.graph, sympy.Float(value) * ROWS / ALL_ROWS) if value else value
+        if value not in self.shares:
+            with self.graph.inserting_before(value.next if value.op != "placeholder" else operations(self.graph)[0]):
+                self.shares[value] = self._share(value)
+        return self.shares[value]
+
+    def _share(self, node: fx.Node) -> Any:
+        state = self.flow.state.get(node)
+        if isinstance(state, Rows) and state.holds == "data":
+            return node
+        if state is None:  # such as a penalty on the weights: every microbatch has all of it
+            source = facts(node).source
+            if source and source.kind == "size":
+                return size_argument(self.graph, source.key.xreplace({ROWS: ALL_ROWS}) * ROWS / ALL_ROWS)
+            return self._scaled(node, node)
+        shared = self._linear(node) if facts(node).spec and node.op == "call_function" else None
+        if shared is None:
+            self.causes.append(state.cause if isinstance(state, Pooled) else node)
+            self.averaged |= not self._has_rows(node)
+        return shared or node
+
+    def _linear(self, node: fx.Node) -> fx.Node | None:
+        name, named = op_name(node), arguments(node)
+        args: list[Any] = list(node.args)
+        has_rows = self._has_rows(node)
+        if not spec(node).dtype.is_floating_point and name != "sum":
+            return None
+        if name in ("sum", "nansum", "mean") or named.get("reduction") in (_MEAN, _SUM):
+            return None if has_rows else self._reduction(node)
+        if name in RESHAPES or name in COPIES or name in MOVES or name == "neg":
+            unmoved = not has_rows or self._rows_first(node) and self._rows_first(args[0])
+            return (
+                self._again(node, [self.share(args[0]), *args[1:]])
+                if unmoved and has_rows == self._has_rows(args[0])
+                else None
+            )
+        if name in ("stack", "cat") and not has_rows:
+            return self._again(node, [[self.share(term) for term in args[0]], *args[1:]])
+        if name == "select" and not self._has_rows(args[0]):
+            return self._again(node, [self.share(args[0]), *args[1:]])
+        if name in ("add", "sub", "rsub") and not has_rows:
+            return self._again(node, [self.share(args[0]), self.share(args[1]), *args[2:]])
+        if name == "where" and not has_rows and self._is_known(args[0]):
+            return self._again(node, [self._whole(args[0]), self.share(args[1]), self.share(args[2])])
+        if name in ("mul", "div") and named.get("rounding_mode") is None:
+            for term, factor in ((0, 1), (1, 0))[: 1 if name == "div" else 2]:
+                if (
+                    self._is_known(args[factor])
+                    and self._has_rows(args[term]) == has_rows
+                    and args[term] in self.flow.state
+                ):
+                    args[factor], args[term] = self._whole(args[factor]), self.share(args[term])
+                    return self._again(node, args)
+            if has_rows and all(map(self._rows_first, (node, *args[:2]))):
+                return self._again(node, [self.share(factor) for factor in args[:2]])
+        return None
+
+    def _reduction(self, node: fx.Node) -> fx.Node | None:
+        name, named = op_name(node), arguments(node)
+        operand: Any = node.args[0]
+        if "reduction" in named:
+            states = {
+                operand: self.flow.state[operand] for operand in node.all_input_nodes if operand in self.flow.state
+            }
+            pooled = [state.cause for state in states.values() if isinstance(state, Pooled)]
+            self.causes += pooled or ([] if self.flow.pairs_up(node) else [node])
+            if named["reduction"] == _SUM:
+                return node
+            mean = node
+            summed = self._again(node, list(dict(named, reduction=_SUM).values()))
+            summed.kwargs = {}
+            if name in _CLASS_LOSSES and not spec(named["target"]).dtype.is_floating_point:
+                return self._over_labels(node, summed)
+        else:
+            mean = self._again(node, [self.share(operand), *node.args[1:]])
+            if name != "mean" or not self._has_rows(operand):
+                return mean
+            sum_args = (mean.args[0], named.get("dim"), named.get("keepdim", False))
+            summed = add(
+                self.graph,
+                aten.sum.dim_IntList,
+                sum_args,
+                facts(node),
+                {"dtype": named["dtype"]},
+                mode=facts(node).mode,
+            )
+        self.averaged = True
+        shape = spec(operand).shape
+        if self.flow.sizes.knows(shape):
+            return self._scaled(mean, node)
+        # A mean over `x[mask]`: this microbatch may have selected nothing.
+        terms = sympy.prod(shape) / sympy.prod(spec(node).shape)
+        length = next((length for length in self.flow.selections if self.flow.sizes.knows([terms / length])), None)
+        mask = self.flow.selections.get(length)
+        if mask not in self.plain or not (name == "mean" or name in ELEMENTWISE_LOSSES):
+            return None
+        count = self._count(aten.sum.default, (mask,), node, torch.int64)
+        per_selected = add(
+            self.graph, aten.div.Tensor, (summed, size_argument(self.graph, terms / length)), facts(node)
+        )
+        return add(self.graph, aten.div.Tensor, (per_selected, count), facts(node))
+
+    def _over_labels(self, node: fx.Node, summed: fx.Node) -> fx.Node | None:
+        named = arguments(node)
+        self.averaged = True
+        target, weight = named["target"], named["weight"]
+        if target not in self.plain or (weight is not None and weight not in self.plain):
+            return None
+        dtype = torch.int64 if weight is None else torch.float64
+        count = self._count(count_labels, (target, weight, named["ignore_index"]), node, dtype)
+        mean = add(self.graph, aten.div.Tensor, (summed, count), facts(node))
+        return mean if weight is None else add(self.graph, aten.to.dtype, (mean, spec(node).dtype), facts(node))
+
+    def _count(self, counter: Any, args: tuple, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        count = add(self.graph, counter, args, facts(node), spec=Spec((), (), dtype, spec(node).device))
+        self.counts.append(count)
+        self.totals.append(count)
+        return add_source(self.graph, Source("total", count), spec(count))
+
+    def _has_rows(self, value: Any) -> bool:
+        tensor = facts(value).spec if isinstance(value, fx.Node) else None
+        return tensor is not None and bool(self.flow.row_dims(tensor))
+
+    def _rows_first(self, value: Any) -> bool:
+        return self._has_rows(value) and self.flow.row_dims(spec(value)) == [0]
+
+    def _is_known(self, value: Any) -> bool:
+        """Whether its value for the whole batch can be had while the first microbatch runs."""
+        if not isinstance(value, fx.Node):
+            return True
+        return not self._has_rows(value) and (value not in self.flow.state or value in self.plain)
+
+    def _whole(self, value: Any) -> Any:
+        if self.flow.counts_rows(value):
+            self.averaged = True
+            return size_argument(self.graph, facts(value).source.key.xreplace({ROWS: ALL_ROWS}))  # type: ignore[union-attr]
+        state = self.flow.state.get(value) if isinstance(value, fx.Node) else None
+        if not isinstance(state, Pooled):
+            return value
+        self.averaged = True
+        self.totals.append(value)
+        if op_name(state.cause) in ("sum", "count_nonzero") and not spec(state.cause).shape:
+            self.counts.append(state.cause)
+        return add_source(self.graph, Source("total", value), facts(value).spec)
+
+    def _scaled(self, value: fx.Node, like: fx.Node) -> fx.Node:
+        return add(self.graph, aten.mul.Tensor, (value, size_argument(self.graph, ROWS / ALL_ROWS)), facts(like))
+
+    def _again(self, node: fx.Node, args: list[Any]) -> fx.Node:
+        known = facts(node)
+        return add(
+            self.graph,
+            node.target,
+            tuple(args),
+            known,
+            node.kwargs,
+            mode=known.mode,
+            view=known.view,
+            in_place=known.in_place,
+        )  # type: ignore[arg-type]

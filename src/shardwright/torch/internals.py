@@ -1,0 +1,75 @@
+"""Every use of a private part of torch. tests/test_internals.py pins what each one relies on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+
+__all__ = ["FakeTensorMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_unflatten"]
+
+
+class KernelObserver(TorchDispatchMode):
+    """Calls `observe(op, args, kwargs, result)` after each kernel, the backward pass's included."""
+
+    def __init__(self, observe: Callable[[Any, tuple, dict, Any], None]) -> None:
+        super().__init__()
+        self.observe = observe
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.observe(op, args, kwargs or {}, result)
+        return result
+
+
+def schema(op: Any) -> Any:
+    """The signature of a torch operator; `None` for any other callable."""
+    return getattr(op, "_schema", None)
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator call's arguments by name, with the defaults filled in."""
+    signature = schema(node.target)
+    declared = signature.arguments if signature else []
+    named = {argument.name: argument.default_value for argument in declared}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def written_arguments(op: Any) -> list[str]:
+    signature = schema(op)
+    return [a.name for a in signature.arguments if a.alias_info and a.alias_info.is_write] if signature else []
+
+
+def may_return_view(op: Any) -> bool:
+    signature = schema(op)
+    return signature is None or any(
+        result.alias_info and not result.alias_info.is_write for result in signature.returns
+    )
+
+
+def expression(size: Any) -> sympy.Expr:
+    """A traced size in terms of the inputs' sizes."""
+    symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return size.node.expr if symbolic else sympy.sympify(size)
+
+
+def assumptions(traced: Any) -> tuple[list[sympy.Expr], Mapping[sympy.Symbol, int]]:
+    """What a trace assumed about sizes, and the sizes that it saw. `traced` is any tensor from it."""
+    sizes = traced.fake_mode.shape_env
+    seen = sizes.backed_var_to_val
+    guards = [sizes.replace(guard.expr) for guard in sizes.guards]
+    for symbol, bounds in sizes.var_to_range.items():
+        if symbol in seen:
+            guards.append(sizes.replace(symbol) >= bounds.lower)
+            guards += [sizes.replace(symbol) <= bounds.upper] if isinstance(bounds.upper, sympy.Integer) else []
+    return guards, {symbol: int(value) for symbol, value in seen.items()}
+
+
+def custom_function(backward_node: Any) -> type | None:
+    """The `autograd.Function` behind a node of the backward graph. A registered operator's does not count."""
+    function = getattr(backward_node, "_forward_cls", None)
+    return None if function is None or function.__name__.startswith("GeneratedBackwardFor_") else function

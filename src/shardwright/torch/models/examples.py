@@ -1,0 +1,156 @@
+"""Makes an example batch from what kind of model it is. The rows are padded unevenly, as real ones are."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.core.errors import InputError
+
+DEFAULT_LENGTH = 128
+IGNORED = -100
+
+
+def as_keywords(model: nn.Module, example: Any) -> dict[str, Any]:
+    """A tensor or a tuple stands for the first arguments of `forward`."""
+    if isinstance(example, Mapping):
+        return dict(example)
+    values = example if isinstance(example, tuple | list) else (example,)
+    names = [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
+    if len(values) > len(names) or not any(map(torch.is_tensor, values)):
+        raise InputError(
+            f"The example must be a dict of the model's keyword arguments, not a {type(example).__name__}."
+        )
+    return dict(zip(names, values, strict=False))
+
+
+class Example:
+    """`batch` is the example. `lengths` holds the `seq` and `target_seq` that it was made with, if it has them."""
+
+    def __init__(self, model: Any, rows: int, seq: int | None, target_seq: int | None) -> None:
+        self.model, self.config, self.rows = model, model.config, rows
+        self.asked = {"seq": seq, "target_seq": target_seq}
+        self.lengths: dict[str, int] = {}
+        self.random = torch.Generator().manual_seed(0)
+        self.accepts = inspect.signature(model.forward).parameters
+        if hasattr(model, "main_input_name"):
+            self.batch = self._inputs()
+            self.batch |= self._labels()
+        else:
+            self.batch = self._denoising()
+
+    def _length(self, which: str, *limit_names: str, default: int = DEFAULT_LENGTH) -> int:
+        text = self.config.get_text_config() if hasattr(self.config, "get_text_config") else self.config
+        limit = next(
+            (found for name in limit_names if isinstance(found := getattr(text, name, None), int) and found > 0), None
+        )
+        length = self.asked[which] or min(default, limit or default)
+        tables = [module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)]
+        if limit and length > limit and any(limit <= size <= limit + 2 for size in tables):
+            raise InputError(f"{which}={length} is more than the {limit} positions that this model has.")
+        self.lengths[which] = length
+        return length
+
+    def _floats(self, *shape: int) -> torch.Tensor:
+        return torch.randn(self.rows, *shape, generator=self.random)
+
+    def _integers(self, limit: int, *shape: int) -> torch.Tensor:
+        return torch.randint(limit, (self.rows, *shape), generator=self.random)
+
+    def _tokens(self, length: int) -> torch.Tensor:
+        return self._integers(self.config.get_text_config().vocab_size, length)
+
+    def _unpadded(self, length: int) -> torch.Tensor:
+        return torch.arange(length) < length - self._integers(length // 2 + 1, 1)
+
+    def _inputs(self) -> dict[str, Any]:
+        config, main = self.config, self.model.main_input_name
+        batch: dict[str, Any] = {}
+        if "return_loss" in self.accepts:  # pairs of a text and an image, with a contrastive loss
+            batch["return_loss"] = True
+        if main == "input_ids":
+            length = self._length("seq", "max_position_embeddings")
+            mask, tokens = self._unpadded(length), self._tokens(length)
+            batch |= {"input_ids": tokens} | (
+                {"attention_mask": mask.long()} if "attention_mask" in self.accepts else {}
+            )
+        if main == "pixel_values" or ("return_loss" in batch and "pixel_values" in self.accepts):
+            vision = getattr(config, "vision_config", getattr(config, "encoder", config))
+            size = getattr(vision, "image_size", None) or 224
+            frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+            sides = (size, size) if isinstance(size, int) else size
+            batch["pixel_values"] = self._floats(*frames, getattr(vision, "num_channels", 3), *sides)
+        elif main == "input_features" and hasattr(config, "num_mel_bins"):
+            batch[main] = self._floats(config.num_mel_bins, 2 * config.max_source_positions)
+        elif main == "input_features" and hasattr(config, "input_feat_per_channel"):
+            batch[main] = self._floats(self._length("seq"), config.input_feat_per_channel)
+        elif main == "input_values" and hasattr(config, "num_mel_bins"):
+            batch[main] = self._floats(config.max_length, config.num_mel_bins)
+        elif main == "input_values":  # a waveform, as long as `seq` frames
+            batch[main] = self._floats(self._length("seq") * getattr(config, "inputs_to_logits_ratio", 320))
+        elif main != "input_ids":
+            raise self._unknown()
+        return batch
+
+    def _labels(self) -> dict[str, Any]:
+        config, batch = self.config, self.batch
+        task = type(self.model).__name__.partition("For")[2] or "CausalLM" * self.model.can_generate()
+        if (
+            getattr(config, "is_encoder_decoder", False)
+            and "decoder_input_ids" in self.accepts
+            and "Classification" not in task
+        ):
+            length = self._length("target_seq", "max_target_positions", "max_position_embeddings")
+            if "labels" not in self.accepts or not self.model.can_generate():
+                return {"decoder_input_ids": self._tokens(length)}
+            return {"labels": self._tokens(length).where(self._unpadded(length), IGNORED)}
+        tokens = batch.get("input_ids")
+        if tokens is not None:
+            length = tokens.shape[1]
+            real = batch.get("attention_mask", torch.ones_like(tokens)).bool()
+            if "start_positions" in self.accepts:
+                return {name: self._integers((length + 1) // 2) for name in ("start_positions", "end_positions")}
+            if task == "MultipleChoice":
+                return {name: value.unsqueeze(1).repeat(1, 2, 1) for name, value in batch.items()} | {
+                    "labels": self._integers(2)
+                }
+            if task == "TokenClassification":
+                return {"labels": self._integers(config.num_labels, length).where(real, IGNORED)}
+            if task in ("MaskedLM", "PreTraining") and self.model.get_output_embeddings() is not None:
+                chosen = (self._integers(100, length) < 15) | (torch.arange(length) == 0)
+                sentences = {"next_sentence_label": self._integers(2)} if "next_sentence_label" in self.accepts else {}
+                return {"labels": self._tokens(length).where(real & chosen, IGNORED)} | sentences
+            if task in ("CausalLM", "ConditionalGeneration") and "labels" in self.accepts:
+                return {"labels": tokens.where(real, IGNORED)}
+        if task in ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification"):
+            real_valued = config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification")
+            return {
+                "labels": self._floats(config.num_labels).sigmoid()
+                if real_valued
+                else self._integers(config.num_labels)
+            }
+        return {}
+
+    def _denoising(self) -> dict[str, Any]:
+        config = self.config
+        if not {"sample", "timestep"} <= self.accepts.keys():
+            raise self._unknown()
+        size = config.sample_size or 64
+        sides = (size, size) if isinstance(size, int) else size
+        batch: dict[str, Any] = {"sample": self._floats(config.in_channels, *sides), "timestep": self._integers(1000)}
+        if "encoder_hidden_states" in self.accepts:
+            width = config.get("encoder_hid_dim") or config.cross_attention_dim
+            batch["encoder_hidden_states"] = self._floats(self._length("seq", default=77), width)
+        if config.get("addition_embed_type") == "text_time":
+            times = 6  # the image's original size, its crop and its target size
+            width = config.projection_class_embeddings_input_dim - times * config.addition_time_embed_dim
+            batch["added_cond_kwargs"] = {"text_embeds": self._floats(width), "time_ids": self._floats(times)}
+        return batch
+
+    def _unknown(self) -> InputError:
+        return InputError(
+            f"We cannot make an example batch for {type(self.model).__name__}. "
+            "Write a function that returns the model and a batch, and pass file.py:function."
+        )

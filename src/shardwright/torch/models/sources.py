@@ -1,0 +1,85 @@
+"""MODEL: a Hub id, a folder, a config file, or `file.py:function`."""
+
+import random
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from shardwright.core.errors import InputError, summary
+from shardwright.core.plan import ModelRecord
+from shardwright.formats.python import blaming, import_object, names_python
+from shardwright.torch.models import configs
+from shardwright.torch.models.examples import Example, as_keywords
+from shardwright.torch.program import LossFunction
+from shardwright.torch.state import model_fingerprint
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: nn.Module
+    example: dict[str, Any]
+    record: ModelRecord
+    loss: LossFunction | None = None
+    lengths: dict[str, int] = field(default_factory=dict)
+    weights: str = "the function's"
+
+
+def load(source: str, rows: int, seq: int | None, target_seq: int | None, weights: bool) -> Loaded:
+    """Without `weights` the parameters are on the meta device. `rows` is for an example that we make ourselves."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    if names_python(source):
+        if seq or target_seq:
+            raise InputError(
+                f"The lengths come from the example that {source} returns. Leave out --seq and --target-seq."
+            )
+        return _from_function(source, weights)
+    config = configs.read_config(source)
+    pretrained = weights and configs.has_weights(source)
+    with nullcontext() if weights else torch.device("meta"):
+        model = configs.build(source, config, pretrained)
+    try:
+        example = Example(model, rows, seq, target_seq)
+    except (AttributeError, TypeError) as error:
+        raise InputError(
+            f"Cannot make an example batch for {source}: {summary(error)} Pass file.py:function."
+        ) from error
+    record = ModelRecord(source, model_fingerprint(model), config=config)
+    return Loaded(model, example.batch, record, None, example.lengths, "pretrained" if pretrained else "random")
+
+
+def _from_function(source: str, weights: bool) -> Loaded:
+    function = import_object(source)
+    made = None if weights else _call_without_weights(function)
+    if made is None:
+        with blaming(source):
+            made = function()
+    if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], nn.Module)):
+        raise InputError(f"{source} must return (model, example), or (model, example, loss).")
+    model, example, *loss = made
+    return Loaded(model, as_keywords(model, example), ModelRecord(source, model_fingerprint(model)), *loss)
+
+
+def _call_without_weights(function: Callable[[], Any]) -> Any:
+    """Moves each parameter to the meta device as it is registered, before its pages have been touched."""
+    moved: dict[int, tuple[weakref.ref, nn.Parameter]] = {}
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None
+        if id(parameter) not in moved or moved[id(parameter)][0]() is not parameter:  # a tie stays a tie
+            moved[id(parameter)] = (weakref.ref(parameter), nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+        return moved[id(parameter)][1]
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    with hook, warnings.catch_warnings(action="ignore"), suppress(Exception):  # it may really need its weights
+        return function()
+    return None

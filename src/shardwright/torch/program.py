@@ -1,0 +1,141 @@
+"""What capture hands to the runtime: a flat graph that computes the loss, at any sizes that its guards allow."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from shardwright.core.graph import Call, Graph
+from shardwright.torch.state import Batch
+
+LossFunction = Callable[..., torch.Tensor]
+
+ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a microbatch
+ALL_ROWS = sympy.Symbol("all_rows", integer=True, positive=True)  # of the batch that it is cut from
+
+
+class Spec(NamedTuple):
+    shape: tuple[sympy.Expr, ...]
+    strides: tuple[sympy.Expr, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Source(NamedTuple):
+    """Where a placeholder's value comes from."""
+
+    kind: Literal["parameter", "buffer", "attribute", "input", "constant", "size", "total"]
+    key: Any  # a name; a position in the batch; a tensor; an expression; a node to run on the whole batch
+
+
+class Mode(NamedTuple):
+    """The `no_grad` and `autocast` blocks around an op."""
+
+    no_grad: bool = False
+    autocast: tuple[tuple[Any, ...], ...] = ()
+
+    def apply(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        if self == Mode():
+            return op
+
+        def in_mode(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as blocks:
+                if self.no_grad:
+                    blocks.enter_context(torch.no_grad())
+                for options in self.autocast:
+                    blocks.enter_context(torch.autocast(*options))
+                return op(*args, **kwargs)
+
+        return in_mode
+
+
+@dataclass
+class Facts:
+    """What we know about a node."""
+
+    spec: Spec | None  # None unless the result is one tensor
+    source: Source | None = None
+    calls: tuple[Call, ...] = ()
+    stack_trace: str = ""
+    mode: Mode = Mode()
+    view: bool = False  # the result lies in the memory of the first argument
+    in_place: bool = False  # the op overwrites its first argument, and must be given a copy unless that is spare
+    updates: tuple[str, ...] = ()
+
+
+def facts(node: fx.Node) -> Facts:
+    return node.meta["facts"]
+
+
+class Sizes(dict[sympy.Expr, Any]):
+    """Symbolic sizes as numbers, worked out once each."""
+
+    def __init__(self, symbols: Mapping[sympy.Symbol, int]) -> None:
+        self.symbols = dict(symbols)
+
+    def __missing__(self, size: sympy.Expr) -> Any:
+        value = size.xreplace({symbol: sympy.Integer(self.symbols[symbol]) for symbol in size.free_symbols})
+        number = int(value) if value.is_Integer else bool(value) if value.is_Boolean else float(value)
+        self[size] = number
+        return number
+
+    def shape(self, sizes: Sequence[sympy.Expr]) -> tuple[int, ...]:
+        return tuple(self[size] for size in sizes)
+
+    def knows(self, sizes: Sequence[sympy.Expr]) -> bool:
+        """False for a size that depends on values, such as the length of `x[mask]`."""
+        return all(size.free_symbols <= self.symbols.keys() for size in sizes)
+
+    def at(self, rows: int) -> "Sizes":
+        return Sizes(self.symbols | {ROWS: rows})
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The batches that a program is valid for."""
+
+    inputs: tuple[Spec, ...]
+    batched: tuple[bool, ...]
+    guards: tuple[sympy.Expr, ...]
+    traced: Sizes
+
+    def bind(self, batch: Batch) -> Sizes | None:
+        """The sizes for this batch, or `None` if the model might take another path for it."""
+        pairs = list(zip(self.inputs, batch.tensors, strict=True))
+        if any(spec.dtype != tensor.dtype or len(spec.shape) != tensor.ndim for spec, tensor in pairs):
+            return None
+        given = [pair for spec, tensor in pairs for pair in zip(spec.shape, tensor.shape, strict=True)]
+        symbols = {size: number for size, number in given if size.is_Symbol}
+        sizes = Sizes(self.traced.symbols | symbols | {ROWS: batch.rows, ALL_ROWS: batch.rows})
+        valid = all(sizes[size] == number for size, number in given) and all(sizes[guard] for guard in self.guards)
+        return sizes if valid else None
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """A model whose examples meet. Each microbatch then runs as a batch of its own, and its loss gets one weight."""
+
+    cause: str
+    averaged: bool = True  # False if the loss is a sum, whose parts all weigh 1
+    labels: fx.Node | None = None  # what the loss averages over, if not rows
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Unless the model mixes examples, the losses of a batch's microbatches add up to the batch's loss."""
+
+    nodes: tuple[fx.Node, ...]  # `nodes[i]` computes `graph.ops[i]`
+    graph: Graph  # without costs
+    signature: Signature
+    mixing: Mixing | None
+    random: bool
+
+    @property
+    def loss_dtype(self) -> torch.dtype:
+        spec = facts(self.nodes[self.graph.loss]).spec
+        assert spec is not None
+        return spec.dtype

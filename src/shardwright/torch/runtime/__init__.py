@@ -1,0 +1,1 @@
+"""Runs one rank's part of a plan over torch.distributed."""

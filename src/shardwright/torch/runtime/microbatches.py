@@ -1,0 +1,101 @@
+"""Cuts a batch into microbatches, each with the program that runs it and the weight of its loss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from shardwright.core.errors import InputError
+from shardwright.core.plan import Plan
+from shardwright.torch.program import Program, Sizes, Source
+from shardwright.torch.runtime.stages import Function, Pipeline
+from shardwright.torch.state import Batch, Slot, settings
+
+Capture = Callable[[Batch], Program]
+KEPT_PROGRAMS = 16
+
+
+@dataclass
+class Microbatch:
+    pipeline: Pipeline
+    batch: Batch
+    sizes: Sizes
+    slots: Mapping[str, Slot]
+    weight: float = 1.0
+    whole: "Microbatch | None" = None  # the batch whose counts of labels the loss divides by
+    totals: dict[fx.Node, Any] = field(default_factory=dict)
+
+    def call(self, function: Function, received: Sequence[torch.Tensor] = ()) -> tuple[Any, ...]:
+        return function.run(*map(self._value, function.sources), *received)
+
+    def total(self, node: fx.Node) -> Any:
+        if node not in self.totals:
+            self.totals[node] = self.call(self.pipeline.from_batch(node))[0]
+        return self.totals[node]
+
+    def _value(self, source: Source) -> Any:
+        match source.kind:
+            case "parameter":
+                parameter = self.slots[source.key].get()
+                return parameter if source.key in self.pipeline.trained else parameter.detach()
+            case "buffer" | "attribute":
+                return self.slots[source.key].get()
+            case "input":
+                return self.batch.tensors[source.key]
+            case "size":
+                return self.sizes[source.key]
+            case "total":
+                return (self.whole or self).total(source.key)
+        return source.key
+
+
+class Microbatcher:
+    """Captures the model again only for a batch or a setting that no earlier capture is valid for."""
+
+    def __init__(self, model: nn.Module, slots: Mapping[str, Slot], plan: Plan, rank: int, capture: Capture) -> None:
+        self.model, self.slots, self.plan, self.rank, self.capture = model, slots, plan, rank, capture
+        self.captured: list[tuple[Any, Pipeline]] = []  # the most recently used first
+
+    def cut(self, batch: Batch) -> list[Microbatch]:
+        conditions = self._conditions(batch)
+        whole = self._as_one(batch, conditions)
+        program = whole.pipeline.program
+        parts = batch.split(self.plan.microbatch, program.signature.batched)
+        if len(parts) == 1:
+            return [whole]
+        sizes = {rows: whole.sizes.at(rows) for rows in {part.rows for part in parts}}
+        microbatches = [Microbatch(whole.pipeline, part, sizes[part.rows], self.slots, whole=whole) for part in parts]
+        if program.mixing is None:
+            return microbatches
+        if not self.plan.microbatch_pinned:
+            raise InputError(
+                f"The model now mixes the examples of a batch: {program.mixing.cause}. It did not when it was "
+                "planned, so nobody chose the microbatch size that the result depends on. Plan again with microbatch=."
+            )
+        weights = [1.0] * len(parts)
+        if program.mixing.averaged:
+            labels = program.mixing.labels
+            counts = [float(microbatch.total(labels)) if labels else 0.0 for microbatch in microbatches]
+            counts = counts if sum(counts) > 0 else [part.rows for part in parts]
+            weights = [count / sum(counts) for count in counts]
+        return [self._as_one(part, conditions, weight) for part, weight in zip(parts, weights, strict=True)]
+
+    def _conditions(self, batch: Batch) -> Any:
+        """Everything but sizes that a capture takes for granted."""
+        tensors = [slot.get() for slot in self.slots.values()]
+        kinds = [(t.requires_grad, t.dtype, t.shape) if torch.is_tensor(t) else None for t in tensors]
+        platform = batch.tensors[0].device.type
+        autocast = torch.is_autocast_enabled(platform) and torch.get_autocast_dtype(platform)
+        return batch.layout, list(map(type, batch.layout[1])), settings(self.model), kinds, autocast
+
+    def _as_one(self, batch: Batch, conditions: Any, weight: float = 1.0) -> Microbatch:
+        for position, (assumed, pipeline) in enumerate(self.captured):
+            sizes = pipeline.program.signature.bind(batch) if assumed == conditions else None
+            if sizes is not None:
+                self.captured.insert(0, self.captured.pop(position))
+                return Microbatch(pipeline, batch, sizes, self.slots, weight)
+        pipeline = Pipeline(self.capture(batch), self.plan, self.rank)
+        self.captured = [(conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
+        return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.slots, weight)

@@ -1,0 +1,135 @@
+"""The processes of one split: their groups, how they compare notes, and how a failure reaches all of them."""
+
+import atexit
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright.core.errors import RankError, summary
+
+T = TypeVar("T")
+_FAILURE_KEY = "shardwright/failure"
+
+
+class Ranks:
+    """We talk in groups of our own, so that hanging up on a failure leaves the user's groups as they were.
+
+    Small facts go over gloo on the host. Tensors go over NCCL if every rank has a GPU to itself, and over gloo if not.
+    """
+
+    def __init__(self, device: torch.device, timeout_s: float) -> None:
+        self.timeout = timedelta(seconds=timeout_s)
+        if not dist.is_initialized() and "WORLD_SIZE" in os.environ:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=self.timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.everyone = tuple(range(self.size))
+        self.groups: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self.failure: str | None = None
+        self.backend, self.wire = "gloo", torch.device("cpu")
+        self.close = weakref.finalize(self, _destroy, self.groups)
+        self.close.atexit = False
+        self.control = self.group(self.everyone)
+        cards = self.share(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+        if None not in cards and len(set(cards)) == self.size:
+            self.backend, self.wire = "nccl", device
+        self.data = self.group(self.everyone)
+        if self.backend == "nccl" and self.data is not None:  # a group's first call must involve all its ranks
+            dist.all_reduce(torch.zeros(1, device=device), group=self.data)
+
+    def group(self, members: tuple[int, ...]) -> Any:
+        """Every rank, member or not, must first ask for the same groups in the same order."""
+        key = (self.backend, members)
+        if key not in self.groups and dist.is_initialized():
+            group = dist.new_group(list(members), self.timeout, self.backend)
+            self.groups[key] = group if self.rank in members else None
+        return self.groups.get(key)
+
+    def share(self, item: T) -> list[T]:
+        """Every rank's item. For setting up and for errors: it pickles."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, self.control)
+        return items
+
+    def gather(self, numbers: Sequence[float]) -> torch.Tensor:
+        """Every rank's numbers, a row each."""
+        row = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        rows = [row.clone() for _ in self.everyone]
+        if self.size > 1:
+            dist.all_gather(rows, row, self.control)
+        return torch.stack(rows)
+
+    def copy(self, tensor: torch.Tensor, source: int, targets: Sequence[int]) -> None:
+        """Overwrites the targets' tensor with the source's."""
+        for target in targets:
+            if target != source and self.rank == source:
+                dist.send(tensor.detach().to(self.wire).contiguous(), target, self.data)
+            elif target != source and self.rank == target:
+                arrival = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.wire)
+                dist.recv(arrival, source, self.data)
+                tensor.detach().copy_(arrival)
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Around work that does not communicate. If it raises on any rank, it raises on all, and they stay in step."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        with self.connected():
+            failed = bool(self.gather([failure is not None]).any())
+            causes = self.share(failure and summary(failure)) if failed else []
+        if failure:
+            raise failure
+        for rank, cause in enumerate(causes):
+            if cause:
+                raise RankError(f"Rank {rank} failed: {cause}")
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Around work that communicates. If it raises, this rank hangs up, so that no other waits for it."""
+        if self.failure:
+            raise RankError(f"This split has stopped. {self.failure} Call parallelize again on every rank.")
+        try:
+            yield
+        except BaseException as error:
+            if self.size == 1 or self.failure:
+                raise
+            self.failure = own = f"Rank {self.rank} failed: {summary(error)}"
+            if "gloo/transport" in str(error) or isinstance(error, dist.DistError):
+                self.failure = (
+                    f"Rank {self.rank} lost touch with another rank, which died or timed out. {summary(error)}"
+                )
+            with suppress(RuntimeError):  # the store may have gone with its rank
+                self.failure = self.control.get_group_store().compare_set(_FAILURE_KEY, "", self.failure).decode()
+            self._hang_up()
+            if self.failure == own:
+                raise
+            raise RankError(self.failure) from error
+
+    def _hang_up(self) -> None:
+        for (backend, members), group in self.groups.items():
+            if group is not None and backend == "nccl":
+                group.abort()
+            elif group is not None:
+                # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
+                for peer in set(members) - {self.rank}:
+                    with suppress(RuntimeError):
+                        request: Any = dist.irecv(torch.empty(1, device="cpu"), peer, group, tag=1)
+                        request.wait(timedelta(milliseconds=1))
+
+
+def _destroy(groups: dict[Any, Any]) -> None:
+    for group in groups.values():
+        if group is not None:
+            with suppress(ValueError, AssertionError):  # the user has destroyed all groups already
+                dist.destroy_process_group(group)
+    groups.clear()

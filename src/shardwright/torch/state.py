@@ -1,0 +1,135 @@
+"""A model's tensors and settings, and a batch, in the forms that capture and runtime share."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from shardwright.core.errors import InputError
+from shardwright.core.graph import fingerprint
+from shardwright.torch.internals import TreeSpec, tree_flatten, tree_unflatten
+
+SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+class Place(NamedTuple):
+    path: str
+    module: nn.Module
+    attribute: str
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the model, under all its names. An attribute is a tensor that the module did not register."""
+
+    kind: Literal["parameter", "buffer", "attribute"]
+    places: list[Place]
+
+    def get(self) -> torch.Tensor:
+        return getattr(self.places[0].module, self.places[0].attribute)
+
+    def set(self, tensor: torch.Tensor) -> None:
+        for place in self.places:
+            setattr(place.module, place.attribute, tensor)
+
+
+def find_slots(model: nn.Module) -> dict[str, Slot]:
+    """By each tensor's first name. Ties are found by object identity."""
+    slots: dict[int, Slot] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        members: dict[Any, Any] = {
+            "parameter": module.named_parameters(recurse=False, remove_duplicate=False),
+            "buffer": module.named_buffers(recurse=False, remove_duplicate=False),
+            "attribute": [item for item in vars(module).items() if isinstance(item[1], torch.Tensor)],
+        }
+        for kind, tensors in members.items():
+            for attribute, tensor in tensors:
+                place = Place(f"{prefix}.{attribute}".lstrip("."), module, attribute)
+                slots.setdefault(id(tensor), Slot(kind, [])).places.append(place)
+    return {slot.places[0].path: slot for slot in slots.values()}
+
+
+def model_fingerprint(model: nn.Module) -> str:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+        raise InputError("The model has lazy modules whose shapes are not known yet. Run it on one batch first.")
+    return fingerprint((name, parameter.shape) for name, parameter in model.named_parameters())
+
+
+def settings(model: nn.Module) -> list[tuple[str, str, Any]]:
+    """The plain attributes that a capture takes as constants, such as `training` or a dropout's `p`."""
+    return [
+        (path, name, value)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) in (bool, int, float, str)
+    ]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Keyword arguments, as their tensors and everything else. The examples lie along the first dimension."""
+
+    tensors: tuple[torch.Tensor, ...]
+    rows: int
+    layout: tuple[TreeSpec, tuple[Any, ...]]  # the other leaves, with `...` in place of each tensor
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any]) -> "Batch":
+        leaves, tree = tree_flatten(dict(keywords))
+        for leaf in leaves:
+            if not isinstance(leaf, (torch.Tensor, *SCALARS)):
+                raise InputError(
+                    f"The batch holds a {type(leaf).__name__}. Pass tensors, numbers and strings, "
+                    "or lists and dicts of them."
+                )
+        tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+        lengths = Counter(len(tensor) for tensor in tensors if tensor.ndim)
+        rows = max(lengths, key=lambda length: (lengths[length], length > 1), default=0)
+        if not rows:
+            raise InputError("The batch is empty: it needs a tensor with the examples along its first dimension.")
+        return Batch(tensors, rows, (tree, tuple(... if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)))
+
+    @property
+    def may_be_batched(self) -> list[bool]:
+        return [tensor.ndim > 0 and len(tensor) == self.rows for tensor in self.tensors]
+
+    def keywords(self, tensors: Sequence[torch.Tensor] | None = None) -> dict[str, Any]:
+        tree, leaves = self.layout
+        remaining = iter(self.tensors if tensors is None else tensors)
+        return tree_unflatten([next(remaining) if leaf is ... else leaf for leaf in leaves], tree)
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, tensors=tuple(tensor.to(device).contiguous() for tensor in self.tensors))
+
+    def split(self, rows: int, batched: Sequence[bool]) -> list["Batch"]:
+        return [
+            replace(
+                self,
+                tensors=tuple(t[start : start + rows] if b else t for t, b in zip(self.tensors, batched, strict=True)),
+                rows=min(rows, self.rows - start),
+            )
+            for start in range(0, self.rows, rows)
+        ]
+
+    def resized(self, rows: int, batched: Sequence[bool]) -> "Batch":
+        """The first `rows` examples, repeated if there are too few."""
+        picks = [row % self.rows for row in range(rows)]
+        tensors = tuple(tensor[picks] if b else tensor for tensor, b in zip(self.tensors, batched, strict=True))
+        return replace(self, tensors=tensors, rows=rows)

@@ -1,0 +1,1 @@
+"""Runs a model split and unsplit, and compares."""

@@ -1,0 +1,62 @@
+"""The unsplit model's gradients, and how far a split's are from them."""
+
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from shardwright.torch.program import LossFunction
+from shardwright.torch.state import Batch
+
+
+def run_unsplit(
+    model: nn.Module, loss: LossFunction, parts: Sequence[tuple[Batch, float]], device: torch.device
+) -> tuple[float, dict[str, torch.Tensor]]:
+    """The model's own Python code under plain autograd, accumulating over the weighted parts."""
+    model.to(device).zero_grad()
+    total = 0.0
+    for part, weight in parts:
+        value = loss(model, **part.keywords([tensor.to(device, copy=True) for tensor in part.tensors]))
+        if weight:
+            (value * weight).backward()
+            total += value.item() * weight
+    gradients = {
+        name: p.grad.to_dense().cpu().contiguous() for name, p in model.named_parameters() if p.grad is not None
+    }
+    return total, gradients
+
+
+def largest(tensor: torch.Tensor) -> float:
+    """The largest magnitude; infinite if there is a NaN."""
+    value = float(tensor.abs().max()) if tensor.numel() else 0.0
+    return value if value == value else float("inf")
+
+
+def gradient_errors(
+    parameters: Iterable[tuple[str, nn.Parameter]], reference: Mapping[str, torch.Tensor]
+) -> dict[str, float]:
+    """Each parameter's largest difference, over its largest reference gradient or 1e-3 of the model's largest.
+
+    The floor is for gradients that are zero in exact arithmetic, such as that of a key's bias, and hold only rounding.
+    """
+    floor = max(1e-3 * max(map(largest, reference.values()), default=0.0), torch.finfo(torch.float64).tiny)
+    errors = {}
+    for name, parameter in parameters:
+        if parameter.grad is None or name not in reference:
+            errors[name] = 0.0 if parameter.grad is None and name not in reference else float("inf")
+        else:
+            errors[name] = largest(parameter.grad.to_dense().cpu() - reference[name]) / max(
+                largest(reference[name]), floor
+            )
+    return errors
+
+
+def gradient_digests(parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, int]:
+    gradients = {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
+    return {name: zlib.crc32(g.to_dense().cpu().flatten().view(torch.uint8).numpy()) for name, g in gradients.items()}
+
+
+def tolerance(model: nn.Module) -> float:
+    """1e-4, or a few roundings of the coarsest parameters if those are 16-bit."""
+    return max([1e-4, *(8 * torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point())])

@@ -1,0 +1,112 @@
+"""Runs the unsplit model here, and the split one in ranks that torchrun starts."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import save_file
+
+from shardwright.core.errors import InputError, RankError, summary
+from shardwright.core.plan import Plan
+from shardwright.core.verification import RankResult, Verification
+from shardwright.torch.api import local_device
+from shardwright.torch.capture import capture
+from shardwright.torch.capture.nodes import is_random, where
+from shardwright.torch.models.sources import Loaded
+from shardwright.torch.runtime.microbatches import Microbatcher
+from shardwright.torch.runtime.split import require_match
+from shardwright.torch.state import Batch, find_slots
+from shardwright.torch.verify.compare import largest, run_unsplit, tolerance
+from shardwright.torch.verify.job import Folder, full_precision, load_for, loss_of
+from shardwright.torch.verify.steady import steady
+
+MAX_RANKS = 64
+
+
+def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verification:
+    if plan.pp > MAX_RANKS:
+        raise InputError(f"verify starts every rank on this machine, {MAX_RANKS} at most. Verify a smaller plan.")
+    with TemporaryDirectory(prefix="shardwright-") as directory:
+        folder = Folder(Path(directory))
+        plan.save(folder.plan)
+        progress("Running the unsplit model")
+        loaded = load_for(source, plan)
+        loss, mixing = _write_reference(loaded, plan, folder)
+        weights, limit = loaded.weights, tolerance(loaded.model)
+        del loaded
+        torch.cuda.empty_cache()
+        progress(f"Running the split model in {plan.pp} process{'es' * (plan.pp > 1)}")
+        return Verification(plan, weights, mixing, loss, limit, _run_ranks(source, plan.pp, folder))
+
+
+def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None]:
+    model, loss = loaded.model, steady(loss_of(loaded, plan))
+    require_match(model, plan, plan.pp)
+    if plan.model.loss == "custom" and loaded.loss is None:
+        raise InputError("The plan was made with loss=fn. Return it from your function: (model, example, loss).")
+    slots = find_slots(model)
+    if any(slot.get().is_meta for slot in slots.values()):
+        raise InputError("verify needs real weights, but the model is on the meta device.")
+    cpu = torch.device("cpu")
+    microbatcher = Microbatcher(model, slots, plan, -1, partial(capture, model, loss, device=cpu, any_length=False))
+    model.to(cpu)
+    batch = Batch.of(loaded.example).to(cpu)
+    if batch.rows != plan.workload.batch:
+        batch = batch.resized(plan.workload.batch, microbatcher.cut(batch)[0].pipeline.program.signature.batched)
+    microbatches = microbatcher.cut(batch)
+    first = microbatches[0]
+    draw = next(filter(is_random, first.pipeline.program.nodes), None)
+    if draw is not None:
+        raise InputError(f"verify cannot turn off the randomness of {where(draw)}. Pass that draw in the batch.")
+    accumulates = first.whole is None and len(microbatches) > 1
+    parts = [(microbatch.batch, microbatch.weight) for microbatch in microbatches] if accumulates else [(batch, 1.0)]
+    _save({name: slot.get() for name, slot in slots.items()}, folder.weights)
+    _save({str(index): tensor for index, tensor in enumerate(batch.tensors)}, folder.batch)
+    try:
+        with full_precision():
+            value, gradients = run_unsplit(model, loss, parts, local_device(plan))
+    except Exception as error:
+        raise InputError(f"The unsplit model fails on its example: {summary(error)}") from error
+    if not (abs(value) < float("inf") and 0 < max(map(largest, gradients.values()), default=0) < float("inf")):
+        raise InputError(
+            f"Nothing to compare with: the unsplit loss is {value}, and its gradients are zero or not finite."
+        )
+    _save(gradients, folder.gradients)
+    return value, first.pipeline.program.graph.mixing if accumulates else None
+
+
+def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Copies, because safetensors refuses tensors that share memory."""
+    save_file(
+        {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}, path
+    )
+
+
+def _run_ranks(source: str, ranks: int, folder: Folder) -> tuple[RankResult, ...]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options = [f"--nproc-per-node={ranks}", f"--log-dir={folder.path / 'logs'}"]
+    command = [*launcher, *options, "-m", "shardwright.torch.verify.rank", "--", str(folder.path), source]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            log = process.communicate()[0].decode(errors="replace")
+        finally:
+            process.terminate()  # on an interrupt, torchrun then stops its ranks
+    if process.returncode == 0:
+        return tuple(RankResult(**json.loads(folder.result(rank).read_bytes())) for rank in range(ranks))
+    failures = sorted(
+        (file.stat().st_mtime_ns, rank) for rank in range(ranks) if (file := folder.failure(rank)).exists()
+    )
+    if failures:
+        rank = failures[0][1]
+        cause = folder.failure(rank).read_text(encoding="utf-8")
+        raise RankError(cause if cause.startswith("Rank ") else f"Rank {rank} failed: {cause}")
+    exits = [line.strip() for line in log.splitlines() if line.strip().startswith("exitcode")]
+    raise RankError(f"A rank died, perhaps for lack of memory: {' '.join((exits or log.splitlines())[-1].split())}")

@@ -1,0 +1,64 @@
+"""Measures a training step's time and peak tensor memory."""
+
+import statistics
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from shardwright.core.workload import Optimizer
+from shardwright.torch.internals import KernelObserver, tree_leaves
+from shardwright.torch.runtime.split import Split
+
+_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+TIMED_STEPS = 3
+
+
+def measure(split: Split, batch: dict[str, Any], optimizer_name: Optimizer) -> tuple[float, int]:
+    """The median step time after a first step, and the peak of a further one. The weights do not move."""
+    optimizer = _OPTIMIZERS[optimizer_name]([{"params": list(split.parameters())}], lr=0.0)
+
+    def step() -> float:
+        start = time.perf_counter()
+        split.forward_backward(**batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        if split.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    split.zero_grad()
+    step()
+    step_s = statistics.median(step() for _ in range(TIMED_STEPS))
+    if split.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return step_s, torch.cuda.max_memory_allocated()
+    resident = [*split.parameters(), *split.model.buffers(), *tree_leaves([list(optimizer.state.values()), batch])]
+    return step_s, peak_tensor_bytes(step, resident)
+
+
+def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any]) -> int:
+    """The CPU allocator keeps no statistics, so we follow each storage that a kernel returns until it is freed."""
+    sizes: dict[int, int] = {}
+    live = peak = 0
+
+    def release(key: int) -> None:
+        nonlocal live
+        live -= sizes.pop(key)
+
+    def count(values: Iterable[Any]) -> None:
+        nonlocal live, peak
+        for storage in (v.untyped_storage() for v in values if torch.is_tensor(v) and v.layout == torch.strided):
+            if id(storage) not in sizes:
+                sizes[id(storage)] = storage.nbytes()
+                live += storage.nbytes()
+                weakref.finalize(storage, release, id(storage))
+        peak = max(peak, live)
+
+    count(resident)
+    with KernelObserver(lambda op, args, kwargs, result: count(tree_leaves(result))):
+        work()
+    return peak

@@ -1,0 +1,60 @@
+"""One rank of `verify`, as torchrun starts it: `python -m shardwright.torch.verify.rank FOLDER MODEL`."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from shardwright.core.errors import summary
+from shardwright.core.plan import Plan
+from shardwright.core.verification import RankResult
+from shardwright.torch.api import parallelize
+from shardwright.torch.program import LossFunction
+from shardwright.torch.state import Batch, find_slots
+from shardwright.torch.verify.compare import gradient_digests, gradient_errors
+from shardwright.torch.verify.job import Folder, full_precision, load_for, loss_of
+from shardwright.torch.verify.measure import measure
+from shardwright.torch.verify.steady import steady
+
+
+def check_rank(
+    model: nn.Module, loss: LossFunction, plan: Plan, batch: dict[str, Any], reference: Mapping[str, torch.Tensor]
+) -> RankResult:
+    split = parallelize(model, plan, loss=steady(loss))
+    with full_precision():
+        value = split.forward_backward(**batch).item()
+    errors, digests = gradient_errors(split.named_parameters(), reference), gradient_digests(split.named_parameters())
+    split.zero_grad()
+    # The prediction is for training as it really runs, so measure with dropout on.
+    split = parallelize(model, plan, loss=loss)
+    step_s, peak_bytes = measure(split, batch, plan.workload.optimizer)
+    device = torch.cuda.get_device_name(split.device) if split.device.type == "cuda" else "cpu"
+    return RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend)
+
+
+def main(folder: Folder, source: str) -> None:
+    rank = int(os.environ["RANK"])
+    try:
+        plan = Plan.load(folder.plan)
+        loaded = load_for(source, plan)
+        slots = find_slots(loaded.model)
+        for name, tensor in load_file(folder.weights).items():  # the user's function need not be deterministic
+            slots[name].get().detach().copy_(tensor)
+        tensors = load_file(folder.batch)
+        batch = Batch.of(loaded.example).keywords([tensors[str(index)] for index in range(len(tensors))])
+        result = check_rank(loaded.model, loss_of(loaded, plan), plan, batch, load_file(folder.gradients))
+    except Exception as error:
+        folder.failure(rank).write_text(summary(error), encoding="utf-8")
+        raise
+    folder.result(rank).write_text(json.dumps(asdict(result)), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Folder(Path(sys.argv[1])), sys.argv[2])
