@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-gpu lint
 
 setup: .venv/.installed
 
@@ -17,6 +17,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-gpu: setup
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	SHARDWRIGHT_TEST_KIND=h100 $(BIN)/pytest tests/test_models.py tests/test_runtime.py tests/test_capture.py
 
 lint: setup
 	$(BIN)/ruff check .

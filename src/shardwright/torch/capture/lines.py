@@ -18,11 +18,11 @@ _NOT_THE_MODEL = (
 )
 
 
-def model_line(frames: Iterable[str]) -> str:
+def model_line(frames: Iterable[str], otherwise: str = "the forward pass") -> str:
     """`file:line (code)` for the innermost of the formatted frames that is neither torch's nor ours."""
     found = re.findall(r'File "(.+)", line (\d+).*(?:\n    (.*))?', "".join(frames))
     own = [frame for frame in found if not frame[0].startswith(_NOT_THE_MODEL)]
     if not own:
-        return "the model's forward"
+        return otherwise
     file, line, code = own[-1]
     return f"{file}:{line}" + (f" ({code.strip()})" if code.strip() else "")

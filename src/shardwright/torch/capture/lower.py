@@ -25,10 +25,12 @@ def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Gra
     values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
     inputs = values[-len(batch.tensors) :]
     guards, seen = assumptions(inputs[0])
-    batched = _batched(inputs, batch)
-    leading = [expression(tensor.shape[0]) for tensor, flag in zip(inputs, batched, strict=True) if flag]
-    renaming = {size: ROWS for size in leading if size.is_Symbol}
-    copier = _Copier(renaming, Sizes({**seen, ROWS: batch.rows, ALL_ROWS: batch.rows}))
+    sizes = Sizes({**seen, ROWS: batch.rows, ALL_ROWS: batch.rows})
+    guards = [guard for guard in guards if sizes.knows([guard])]
+    renaming = _row_symbols(inputs, batch, guards, sizes)
+    leading = [expression(tensor.shape[0]) if tensor.ndim else None for tensor in inputs]
+    batched = [size in renaming for size in leading] if renaming else batch.may_be_batched
+    copier = _Copier(renaming, sizes)
 
     first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
     positions = iter(range(len(inputs)))
@@ -45,19 +47,23 @@ def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Gra
             operands.append(copier.source(Source("constant", exported.constants[str(entry.target)]), value))
     copier.graph.output(tuple(copier.copy(exported.graph_module, operands, Mode())))
 
-    renamed = {guard.xreplace(renaming) for guard in guards} - {sympy.true}
-    known = tuple(guard for guard in renamed if copier.sizes.knows([guard]))
-    return copier.graph, Signature(tuple(map(copier.spec, inputs)), batched, known, copier.sizes)
+    renamed = tuple({guard.xreplace(renaming) for guard in guards} - {sympy.true})
+    return copier.graph, Signature(tuple(map(copier.spec, inputs)), tuple(batched), renamed, sizes)
 
 
-def _batched(inputs: Sequence[torch.Tensor], batch: Batch) -> tuple[bool, ...]:
-    """A table or a square mask can be as long as the batch by chance. Then the trace ties that size to another."""
+def _row_symbols(
+    inputs: Sequence[torch.Tensor], batch: Batch, guards: Sequence[sympy.Expr], sizes: Sizes
+) -> dict[sympy.Symbol, sympy.Symbol]:
+    """Maps the inputs' symbols for the number of examples to `ROWS`. Empty if the trace holds for one number only.
+
+    A table or a square mask can be as long as the batch by chance. The trace then ties its length to another size.
+    """
     other_sizes = {symbol for tensor in inputs for size in tensor.shape[1:] for symbol in expression(size).free_symbols}
-    free = [
-        candidate and expression(tensor.shape[0]).is_Symbol and expression(tensor.shape[0]) not in other_sizes
-        for tensor, candidate in zip(inputs, batch.may_be_batched, strict=True)
-    ]
-    return tuple(free if any(free) else batch.may_be_batched)
+    leading = [expression(tensor.shape[0]) for tensor, b in zip(inputs, batch.may_be_batched, strict=True) if b]
+    free = {size: ROWS for size in leading if size.is_Symbol and size not in other_sizes}
+    one_more = Sizes(sizes.symbols | dict.fromkeys(free, batch.rows + 1))
+    any_number = leading[0] in free and all(one_more[guard] for guard in guards if isinstance(guard, sympy.Eq))
+    return free if any_number else {}
 
 
 class _Copier:

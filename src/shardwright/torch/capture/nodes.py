@@ -28,8 +28,10 @@ def spec(node: fx.Node) -> Spec:
 
 def where(node: fx.Node) -> str:
     known = facts(node)
-    module = f" in {known.calls[-1].path}" if known.calls else ""
-    return f"{op_name(node)}{module}, at {model_line([known.stack_trace])}"
+    line = model_line([known.stack_trace], otherwise="")
+    return (
+        f"{op_name(node)} in {known.calls[-1].path if known.calls else 'the model or its loss'}{line and ', at '}{line}"
+    )
 
 
 def is_random(node: fx.Node) -> bool:

@@ -4,8 +4,9 @@ import pickle
 import random
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,6 +19,22 @@ from shardwright.torch.internals import custom_function
 from shardwright.torch.state import settings
 
 _CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
+
+
+_BUILTIN_LEN = len
+
+
+class UsesLen(BaseException):
+    """Python's `len` must return an `int`, which would tie the capture to one batch size. See `symbolic_len`."""
+
+
+def symbolic_len() -> AbstractContextManager[Any]:
+    """Lets `len(tensor)` stay symbolic, as export does for `min` and `max`. It slows export, so it is a second try."""
+
+    def length(sized: Any) -> Any:
+        return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else _BUILTIN_LEN(sized)
+
+    return mock.patch("builtins.len", length)
 
 
 class _Watch(TorchFunctionMode):
@@ -39,6 +56,8 @@ class _Watch(TorchFunctionMode):
             )
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # the same meaning, in a form that export records
+        if func is torch.Tensor.__len__ and isinstance(args[0].shape[0], torch.SymInt) and len is _BUILTIN_LEN:
+            raise UsesLen
         # Layer drop at a rate of zero still asks `torch.rand([]) < rate`, which export cannot decide.
         compares_draw = func in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is self.draw
         if compares_draw and type(args[-1]) in (int, float) and args[-1] <= 0:

@@ -68,9 +68,14 @@ class RowFlow:
         self.selections: dict[sympy.Expr, fx.Node] = {}  # the length of `x[mask]`, and the mask
         self.state: dict[fx.Node, Rows | Pooled] = {}
         for node in graph.nodes:
-            found = None if node.op == "output" else self._follow(node)
-            if found is not None:
-                self.state[node] = found
+            if node.op != "output":
+                self.visit(node)
+
+    def visit(self, node: fx.Node) -> Rows | Pooled | None:
+        found = self._follow(node)
+        if found is not None:
+            self.state[node] = found
+        return found
 
     def varies(self, size: sympy.Expr) -> bool:
         if not self.sizes.knows([size]):
@@ -163,8 +168,8 @@ class RowFlow:
         if routed or any(state.holds != "data" for state in operands.values()):
             return routed
         if (
-            named.get("training")
-            and "running_mean" in named
+            (named.get("training")
+            and "running_mean" in named)
             or (named.get("use_input_stats") and named["running_mean"])
         ):
             return None

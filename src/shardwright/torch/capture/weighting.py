@@ -6,6 +6,7 @@ which needs no parameter and so is known before the first microbatch runs. Where
 examples, and the loss is left as it was.
 """
 
+import operator
 from typing import Any
 
 import sympy
@@ -36,15 +37,18 @@ def weigh_loss(graph: fx.Graph, signature: Signature) -> Mixing | None:
     """Afterwards the graph's outputs are the loss and whatever must be computed from the batch beforehand."""
     output = graph.output_node()
     loss = output.all_input_nodes[0]
+    if not any(ROWS in tensor.shape for tensor in signature.inputs):
+        return Mixing("its ops depend on the number of examples, as they do after a Python loop over them")
     flow = RowFlow(graph, signature)
     walk = _Walk(graph, flow)
-    cause = _fixed_size(signature, flow)
-    if cause:
-        return Mixing(cause)
-    share = walk.share(loss)
+    share, cause = walk.share(loss), None
     if walk.causes:
         origin = walk.causes[0]
-        cause = where(origin) if origin.op == "call_function" else "an input has several rows for each example"
+        cause = (
+            where(origin)
+            if origin.op == "call_function"
+            else "it depends on the number of examples, or an input has several rows for each"
+        )
     cause = cause or _stateful(graph, loss, flow)
     if cause is None:
         output.args = ((share, *walk.totals),)
@@ -52,14 +56,6 @@ def weigh_loss(graph: fx.Graph, signature: Signature) -> Mixing | None:
     labels = walk.counts[:1]
     output.args = ((loss, *labels),)
     return Mixing(cause, walk.averaged, *labels)
-
-
-def _fixed_size(signature: Signature, flow: RowFlow) -> str | None:
-    symbolic = all(tensor.shape[0] == ROWS for tensor, b in zip(signature.inputs, signature.batched, strict=True) if b)
-    equalities = [guard for guard in signature.guards if isinstance(guard, sympy.Eq)]
-    if symbolic and all(flow.one_more[guard] for guard in equalities):
-        return None
-    return "its ops depend on the number of examples, as they do after a Python loop over them"
 
 
 def _stateful(graph: fx.Graph, loss: fx.Node, flow: RowFlow) -> str | None:
@@ -98,12 +94,13 @@ class _Walk:
         state = self.flow.state.get(node)
         if isinstance(state, Rows) and state.holds == "data":
             return node
+        if self.flow.counts_rows(node):
+            state = Pooled(node)
         if state is None:  # such as a penalty on the weights: every microbatch has all of it
-            source = facts(node).source
-            if source and source.kind == "size":
-                return size_argument(self.graph, source.key.xreplace({ROWS: ALL_ROWS}) * ROWS / ALL_ROWS)
             return self._scaled(node, node)
         shared = self._linear(node) if facts(node).spec and node.op == "call_function" else None
+        if shared and self._has_rows(node) and not isinstance(self.flow.visit(shared), Rows):
+            shared = None
         if shared is None:
             self.causes.append(state.cause if isinstance(state, Pooled) else node)
             self.averaged |= not self._has_rows(node)
@@ -117,32 +114,23 @@ class _Walk:
             return None
         if name in ("sum", "nansum", "mean") or named.get("reduction") in (_MEAN, _SUM):
             return None if has_rows else self._reduction(node)
-        if name in RESHAPES or name in COPIES or name in MOVES or name == "neg":
-            unmoved = not has_rows or self._rows_first(node) and self._rows_first(args[0])
-            return (
-                self._again(node, [self.share(args[0]), *args[1:]])
-                if unmoved and has_rows == self._has_rows(args[0])
-                else None
-            )
-        if name in ("stack", "cat") and not has_rows:
-            return self._again(node, [[self.share(term) for term in args[0]], *args[1:]])
-        if name == "select" and not self._has_rows(args[0]):
+        if name in RESHAPES | COPIES | MOVES | {"neg", "select"} and has_rows == self._has_rows(args[0]):
             return self._again(node, [self.share(args[0]), *args[1:]])
-        if name in ("add", "sub", "rsub") and not has_rows:
-            return self._again(node, [self.share(args[0]), self.share(args[1]), *args[2:]])
-        if name == "where" and not has_rows and self._is_known(args[0]):
-            return self._again(node, [self._whole(args[0]), self.share(args[1]), self.share(args[2])])
         if name in ("mul", "div") and named.get("rounding_mode") is None:
             for term, factor in ((0, 1), (1, 0))[: 1 if name == "div" else 2]:
-                if (
-                    self._is_known(args[factor])
-                    and self._has_rows(args[term]) == has_rows
-                    and args[term] in self.flow.state
-                ):
+                if self._is_known(args[factor]) and args[term] in self.flow.state:
                     args[factor], args[term] = self._whole(args[factor]), self.share(args[term])
                     return self._again(node, args)
-            if has_rows and all(map(self._rows_first, (node, *args[:2]))):
+            if all(map(self._has_rows, args[:2])):
                 return self._again(node, [self.share(factor) for factor in args[:2]])
+        if has_rows:
+            return None
+        if name in ("stack", "cat"):
+            return self._again(node, [[self.share(term) for term in args[0]], *args[1:]])
+        if name in ("add", "sub", "rsub"):
+            return self._again(node, [self.share(args[0]), self.share(args[1]), *args[2:]])
+        if name == "where" and self._is_known(args[0]):
+            return self._again(node, [self._whole(args[0]), self.share(args[1]), self.share(args[2])])
         return None
 
     def _reduction(self, node: fx.Node) -> fx.Node | None:
@@ -211,9 +199,6 @@ class _Walk:
         tensor = facts(value).spec if isinstance(value, fx.Node) else None
         return tensor is not None and bool(self.flow.row_dims(tensor))
 
-    def _rows_first(self, value: Any) -> bool:
-        return self._has_rows(value) and self.flow.row_dims(spec(value)) == [0]
-
     def _is_known(self, value: Any) -> bool:
         """Whether its value for the whole batch can be had while the first microbatch runs."""
         if not isinstance(value, fx.Node):
@@ -234,7 +219,8 @@ class _Walk:
         return add_source(self.graph, Source("total", value), facts(value).spec)
 
     def _scaled(self, value: fx.Node, like: fx.Node) -> fx.Node:
-        return add(self.graph, aten.mul.Tensor, (value, size_argument(self.graph, ROWS / ALL_ROWS)), facts(like))
+        times = aten.mul.Tensor if facts(value).spec else operator.mul
+        return add(self.graph, times, (value, size_argument(self.graph, ROWS / ALL_ROWS)), facts(like))
 
     def _again(self, node: fx.Node, args: list[Any]) -> fx.Node:
         known = facts(node)

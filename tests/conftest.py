@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from workers import Workers
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def workers(tmp_path_factory):
+    pool = Workers(tmp_path_factory.mktemp("stores"))
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and returns the exit code, stdout and stderr."""
+    from shardwright.cli import app
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            app([str(argument) for argument in arguments], prog_name="shardwright")
+        return stop.value.code, *capsys.readouterr()
+
+    return run

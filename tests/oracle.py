@@ -1,0 +1,67 @@
+"""One process under plain autograd, to compare a split with. It shares no code with the product."""
+
+import copy
+import os
+
+import torch
+import torch.distributed as dist
+
+import shardwright.torch as swt
+
+KIND = os.environ.get("SHARDWRIGHT_TEST_KIND", "cpu")  # `make test-gpu` names a GPU; the twin stays on the CPU
+torch.backends.cudnn.allow_tf32 = False
+
+
+def model_loss(model, **batch):
+    output = model(**batch)
+    return output if torch.is_tensor(output) else output.loss
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def split_and_twin(model, example, loss=None, **pins):
+    twin = copy.deepcopy(model)
+    plan = swt.plan(model, example, devices=f"{world()}x{KIND}", loss=loss, **pins)
+    return swt.parallelize(model, plan, loss=loss), twin
+
+
+def backward(model, batch, loss=None, microbatch=None, weigh=lambda part: len(next(iter(part.values())))):
+    """The whole batch's loss or, given `microbatch`, gradient accumulation. Returns the loss."""
+    rows = len(next(iter(batch.values())))
+    parts = (
+        [{k: v[at : at + microbatch] for k, v in batch.items()} for at in range(0, rows, microbatch)]
+        if microbatch
+        else [batch]
+    )
+    total = 0.0
+    for part in parts:
+        value = (loss or model_loss)(model, **copy.deepcopy(part))
+        if weigh(part):
+            value = value * (weigh(part) / sum(map(weigh, parts)))
+            value.backward()
+            total += value.item()
+    return total
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, check_device=False)
+
+
+def assert_same_gradients(split, twin, tolerance=1e-4):
+    expected = dict(twin.named_parameters())
+    floor = 1e-3 * max(p.grad.abs().max() for p in expected.values() if p.grad is not None)
+    for name, parameter in split.named_parameters():
+        wanted = expected[name].grad
+        assert (parameter.grad is None) == (wanted is None), name
+        if wanted is not None:
+            error = (parameter.grad.cpu() - wanted.cpu()).abs().max().item() / max(wanted.abs().max(), floor).item()
+            assert error <= tolerance, f"{name}: {error}"
+
+
+def assert_same_step(split, twin, batch, loss=None, tolerance=1e-4, **accumulation):
+    value = split.forward_backward(**batch).item()
+    expected = backward(twin, batch, loss, **accumulation)
+    assert abs(value - expected) <= tolerance * max(abs(expected), 1e-3), (value, expected)
+    assert_same_gradients(split, twin, tolerance)

@@ -1,0 +1,59 @@
+"""What we rely on in torch's private parts. If an upgrade breaks one of these, mend shardwright.torch.internals."""
+
+import torch
+from torch.export import Dim
+
+from shardwright.torch import internals
+
+aten = torch.ops.aten
+
+
+def test_fake_tensors_allocate_nothing():
+    with internals.FakeTensorMode():
+        assert (torch.empty(2**20, 2**20) + 1).device.type == "cpu"
+
+
+def test_trees():
+    leaves, tree = internals.tree_flatten({"a": [1, 2], "b": None})
+    assert leaves == internals.tree_leaves({"a": [1, 2], "b": None}) == [1, 2, None]
+    assert internals.tree_unflatten([3, 4, 5], tree) == {"a": [3, 4], "b": 5}
+
+
+def test_the_observer_sees_the_backward_pass():
+    seen = []
+    with internals.KernelObserver(lambda op, *_: seen.append(op)):
+        torch.ones(2, requires_grad=True).sin().sum().backward()
+    assert aten.cos.default in seen
+
+
+def test_signatures():
+    node = torch.fx.Graph().call_function(aten.sum.dim_IntList, (0, [1]))
+    assert internals.arguments(node) == {"self": 0, "dim": [1], "keepdim": False, "dtype": None}
+    assert internals.written_arguments(aten.add_.Tensor) == ["self"] and not internals.written_arguments(
+        aten.add.Tensor
+    )
+    assert internals.may_return_view(aten.contiguous.default) and not internals.may_return_view(aten.add_.Tensor)
+
+
+def test_a_branch_on_a_size_becomes_a_guard():
+    class Branch(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 3 == 1 else x - 1
+
+    exported = torch.export.export(Branch(), (torch.ones(4),), dynamic_shapes=({0: Dim.AUTO},), strict=False)
+    traced = exported.graph.find_nodes(op="placeholder")[0].meta["val"]
+    guards, seen = internals.assumptions(traced)
+    size = internals.expression(traced.shape[0])
+    assert seen[size] == 4
+    assert [n for n in range(9) if all(guard.subs(size, n) for guard in guards)] == [4, 7]
+
+
+def test_custom_functions_are_told_from_builtin_ones():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x + 0
+
+    x = torch.ones(1, requires_grad=True)
+    assert internals.custom_function(Same.apply(x).grad_fn) is Same
+    assert internals.custom_function(x.sin().grad_fn) is None

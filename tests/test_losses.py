@@ -1,0 +1,155 @@
+"""The loss is the whole batch's, or the model is known to mix examples."""
+
+import pytest
+import torch
+from oracle import assert_close, assert_same_step, split_and_twin
+from torch import nn
+from torch.nn import functional as F
+
+import shardwright.torch as swt
+from shardwright import InputError
+
+
+def tagger():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 5)).double()
+
+
+def tagged(rows=6):
+    y = torch.randint(5, (rows, 3))
+    y[torch.rand(rows, 3) < 0.3] = -100
+    y[0, 0], y[2:4] = 1, -100
+    return {"x": torch.randn(rows, 3, 4).double(), "y": y, "t": torch.rand(rows, 3, 5).double()}
+
+
+def entropy(out, y, **options):
+    return F.cross_entropy(out.flatten(0, 1), y.flatten(), **options)
+
+
+def per_token(out, y):
+    return entropy(out, y, reduction="none").view_as(y)
+
+
+CLASS_WEIGHTS = torch.tensor([1.0, 2, 0.5, 3, 1]).double()
+
+EXACT = {
+    "labels": lambda m, o, y, t: entropy(o, y),
+    "classes second": lambda m, o, y, t: F.cross_entropy(o.transpose(1, 2), y),
+    "time first": lambda m, o, y, t: entropy(o.transpose(0, 1), y.T),
+    "class weights": lambda m, o, y, t: entropy(o, y, weight=CLASS_WEIGHTS, label_smoothing=0.1),
+    "nll": lambda m, o, y, t: F.nll_loss(o.log_softmax(-1).flatten(0, 1), y.flatten()),
+    "soft targets": lambda m, o, y, t: F.cross_entropy(o.flatten(0, 1), t.softmax(-1).flatten(0, 1)),
+    "sum": lambda m, o, y, t: entropy(o, y, reduction="sum"),
+    "sum over a constant": lambda m, o, y, t: entropy(o, y, reduction="sum") / 7,
+    "sum over rows": lambda m, o, y, t: entropy(o, y, reduction="sum") / len(y),
+    "sum over elements": lambda m, o, y, t: o.square().sum() / o.numel(),
+    "sum over a clamped count": lambda m, o, y, t: per_token(o, y).sum() / (y >= 0).type_as(o).sum().clamp(min=1),
+    "normalised weights": lambda m, o, y, t: (per_token(o, y) * ((y >= 0).double() / (y >= 0).sum())).sum(),
+    "mean of row means": lambda m, o, y, t: (per_token(o, y).sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
+    "mean over rows, then a sum": lambda m, o, y, t: o.square().mean(0).sum(),
+    "selected mean": lambda m, o, y, t: o[y >= 0].square().mean(),
+    "selected entropy": lambda m, o, y, t: F.cross_entropy(o[y >= 0], y[y >= 0]),
+    "selected mse": lambda m, o, y, t: F.mse_loss(o[kept := y >= 0], t[kept]),
+    "masked_select": lambda m, o, y, t: per_token(o, y).masked_select(y >= 0).mean(),
+    "mse": lambda m, o, y, t: F.mse_loss(o, t),
+    "binary": lambda m, o, y, t: F.binary_cross_entropy_with_logits(o, t),
+    "batchmean": lambda m, o, y, t: F.kl_div(o.log_softmax(-1), t.softmax(-1), reduction="batchmean"),
+    "cosine": lambda m, o, y, t: 1 - F.cosine_similarity(o, t, dim=-1).mean(),
+    "three terms": lambda m, o, y, t: entropy(o, y) + 0.3 * F.l1_loss(o, t) - o.sum() / 100 + 2,
+    "two counts": lambda m, o, y, t: (entropy(o, y) + entropy(o[:, :1], y[:, :1])) / 2,
+    "stacked terms": lambda m, o, y, t: torch.stack([entropy(o, y), o.square().mean()]).mean(),
+    "python sum": lambda m, o, y, t: sum([entropy(o, y), o.square().mean()]),
+    "weight penalty": lambda m, o, y, t: entropy(o, y) + 0.1 * sum(p.square().sum() for p in m.parameters()),
+    "learned weight": lambda m, o, y, t: entropy(o, y) * m[2].bias[0].exp() - m[2].bias[0],
+    "added in place": lambda m, o, y, t: entropy(o, y).add_(o.mean()).div_(2),
+    "guarded": lambda m, o, y, t: torch.where((y >= 0).any(), per_token(o, y).sum() / (y >= 0).sum(), 0.0),
+    "picked by row": lambda m, o, y, t: o[torch.arange(len(y)), y.argmax(1)].square().mean(),
+    "squeezed": lambda m, o, y, t: (o[:, :1].squeeze() * t[:, 0]).sum(1).mean(),
+    "two views in one batch": lambda m, o, y, t: F.mse_loss(*torch.cat([o, t]).tanh().chunk(2)),
+    "einsum": lambda m, o, y, t: torch.einsum("bsd,btd->bst", o, t).square().mean(),
+}
+
+MIXED = {
+    "contrastive": lambda m, o, y, t: F.cross_entropy(o[:, 0] @ t[:, 0].T, torch.arange(len(y))),
+    "centred": lambda m, o, y, t: (o - o.mean(0)).square().mean(),
+    "normalised input": lambda m, o, y, t: m(t[..., :4] / t.std()).square().mean(),
+    "softmax over rows": lambda m, o, y, t: (o.softmax(0) * t).mean(),
+    "running sum": lambda m, o, y, t: o.cumsum(0).square().mean(),
+    "rolled": lambda m, o, y, t: F.mse_loss(o, t.roll(1, 0)),
+    "flipped": lambda m, o, y, t: F.mse_loss(o, t.flip(0)),
+    "root": lambda m, o, y, t: F.mse_loss(o, t).sqrt(),
+    "product of means": lambda m, o, y, t: o.square().mean() * o.exp().mean(),
+    "largest": lambda m, o, y, t: o.max(),
+    "by position": lambda m, o, y, t: (o[:, 0, 0] * torch.arange(len(y))).mean(),
+    "first row": lambda m, o, y, t: o[0].square().mean(),
+    "scrambled": lambda m, o, y, t: (o.reshape(3, -1, 5).sum(0) * t[:, 0]).mean(),
+    "misaligned": lambda m, o, y, t: F.mse_loss(o.transpose(0, 1).flatten(), t.flatten()),
+    "attention over rows": lambda m, o, y, t: F.scaled_dot_product_attention(*[o.transpose(0, 1)] * 3).square().mean(),
+    "einsum over rows": lambda m, o, y, t: torch.einsum("bsd,csd->bs", o, t).square().mean(),
+    "triangle": lambda m, o, y, t: o[:, 0].tril().square().mean(),
+    "ranked": lambda m, o, y, t: (o[:, 0, 0].sort().values * t[:, 0, 0]).mean(),
+    "scaled by rows": lambda m, o, y, t: (o * len(y)).tanh().mean(),
+    "loop": lambda m, o, y, t: sum(row.square().mean() for row in o) / len(y),
+    "batch norm": lambda m, o, y, t: (F.batch_norm(o, None, None, training=True) * t).mean(),
+}
+
+
+def as_loss(formula):
+    return lambda model, x, y, t: formula(model, model(x), y, t)
+
+
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("microbatch", [1, 2])
+def test_the_loss_is_the_whole_batchs(name, microbatch):
+    loss = as_loss(EXACT[name])
+    split, twin = split_and_twin(tagger(), tagged(), loss, microbatch=microbatch, stages_per_device=2)
+    for rows in 6, 5:
+        assert_same_step(split, twin, tagged(rows), loss, tolerance=1e-12)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_microbatch_is_chosen_when_examples_stay_apart(name):
+    assert not swt.plan(tagger(), tagged(), devices="2xcpu", loss=as_loss(EXACT[name])).microbatch_pinned
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_mixing_is_refused_until_the_user_chooses_and_then_accumulates(name):
+    loss = as_loss(MIXED[name])
+    with pytest.raises(InputError, match=r"mixes the examples.*microbatch"):
+        swt.plan(tagger(), tagged(), devices="2xcpu", loss=loss)
+    split, twin = split_and_twin(tagger(), tagged(), loss, microbatch=4, stages_per_device=2)
+    assert_same_step(split, twin, tagged(), loss, tolerance=1e-12, microbatch=4)
+
+
+def test_the_refusal_names_the_place():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)).double()
+    with pytest.raises(InputError, match="batch_norm in 1"):
+        swt.plan(model, tagged(), devices="2xcpu", loss=as_loss(EXACT["labels"]))
+
+
+@pytest.mark.parametrize("name", ["labels", "sum over a clamped count"])
+def test_accumulation_weighs_by_labels_and_survives_a_microbatch_without_any(name):
+    model, loss = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)).double(), as_loss(EXACT[name])
+    split, twin = split_and_twin(model, tagged(), loss, microbatch=2, stages_per_device=2)
+    assert_same_step(split, twin, tagged(), loss, 1e-10, microbatch=2, weigh=lambda part: int((part["y"] >= 0).sum()))
+    assert_close(dict(split.named_buffers()), dict(twin.named_buffers()))
+
+
+def test_a_model_that_starts_to_mix_after_planning_is_refused():
+    model, loss = (
+        nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)).double().eval(),
+        as_loss(EXACT["mse"]),
+    )
+    split, twin = split_and_twin(model, tagged(), loss)
+    assert_same_step(split, twin, tagged(), loss)
+    with pytest.raises(InputError, match="now mixes"):
+        split.train().forward_backward(**tagged(60))
+
+
+def test_a_table_that_is_as_long_as_the_batch_is_not_cut():
+    def loss(model, x, y, weights):
+        return entropy(model(x), y, weight=weights)
+
+    batch = {"x": tagged(5)["x"], "y": tagged(5)["y"], "weights": CLASS_WEIGHTS}
+    split, twin = split_and_twin(tagger(), batch, loss, microbatch=2)
+    assert_same_step(split, twin, batch, loss, tolerance=1e-12)

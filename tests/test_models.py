@@ -1,0 +1,62 @@
+"""Real architectures give one process's loss and gradients."""
+
+import pytest
+import torch
+import zoo
+from oracle import assert_close, assert_same_step, split_and_twin
+
+SEPARATE = [zoo.t5, zoo.gpt2, zoo.llama, zoo.lora, zoo.bert, zoo.vit, zoo.clip_text, zoo.whisper, zoo.mixtral, zoo.unet]
+
+
+def train_on_changing_batches(family, microbatch):
+    torch.manual_seed(0)
+    model, make_batch, loss = family()
+    split, twin = split_and_twin(model.train(), make_batch(6, 9), loss, microbatch=microbatch)
+    for rows, length in (6, 9), (5, 12), (3, 7):  # gradients add up over the calls
+        assert_same_step(split, twin, make_batch(rows, length), loss)
+    return [name for name, _ in split.named_parameters()], [name for name, _ in twin.named_parameters()]
+
+
+@pytest.mark.parametrize("family", SEPARATE)
+@pytest.mark.parametrize(("ranks", "microbatch"), [(2, 1), (3, None)])
+def test_gradients_equal_one_process(workers, family, ranks, microbatch):
+    results = workers.run(ranks, train_on_changing_batches, family, microbatch)
+    everything = set(results[0][1])
+    assert {name for held, _ in results for name in held} == everything
+    assert all(set(held) < everything for held, _ in results)
+
+
+def count_labels(part):
+    return int((part["labels"][:, 1:] != -100).sum()) if part["labels"].ndim > 1 else len(part["labels"])
+
+
+def accumulate(family, microbatch):
+    torch.manual_seed(0)
+    model, make_batch, _ = family()
+    split, twin = split_and_twin(model.train(), make_batch(6, 9), microbatch=microbatch)
+    for rows in 6, 5:
+        assert_same_step(split, twin, make_batch(rows, 9), microbatch=microbatch, weigh=count_labels)
+    assert_close(dict(split.named_buffers()), dict(twin.named_buffers()))
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "microbatch"), [(zoo.resnet, 2, 2), (zoo.resnet, 3, 3), (zoo.balanced_mixtral, 2, 1)]
+)
+def test_models_that_mix_examples_equal_accumulation(workers, family, ranks, microbatch):
+    workers.run(ranks, accumulate, family, microbatch)
+
+
+def pretrained(name):
+    import transformers
+
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    batch = zoo.language(4, 12)
+    split, twin = split_and_twin(kind.from_pretrained(name), batch, microbatch=1)
+    assert_same_step(split, twin, batch)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2"])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_pretrained_models(workers, name, ranks):
+    workers.run(ranks, pretrained, name)
