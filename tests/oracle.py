@@ -27,9 +27,11 @@ def split_and_twin(model, example, loss=None, **pins):
     return swt.parallelize(model, plan, loss=loss), twin
 
 
-def backward(model, batch, loss=None, microbatch=None, weigh=lambda part: len(next(iter(part.values())))):
+def backward(
+    model, batch, loss=None, microbatch=None, weigh=lambda part: len(next(filter(torch.is_tensor, part.values())))
+):
     """The whole batch's loss or, given `microbatch`, gradient accumulation. Returns the loss."""
-    rows = len(next(iter(batch.values())))
+    rows = len(next(filter(torch.is_tensor, batch.values())))
     parts = (
         [{k: v[at : at + microbatch] for k, v in batch.items()} for at in range(0, rows, microbatch)]
         if microbatch

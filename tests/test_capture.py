@@ -108,6 +108,13 @@ def layer_drop_at_zero(net, h):
     return h if torch.rand([]) < 0.0 else net.b(h)
 
 
+def lazy_table_and_a_note(net, h):
+    if getattr(net, "wave", None) is None:
+        net.wave = torch.arange(4, device=h.device).sin()
+    net.last_seen = h.detach()
+    return net.b(h) * net.wave
+
+
 @torch.library.custom_op("shardwright_tests::reverse", mutates_args=())
 def reverse(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
@@ -129,7 +136,9 @@ KEPT = [
     autocast,
     checkpointed,
     layer_drop_at_zero,
+    lazy_table_and_a_note,
     lambda net, h: net.b(h.detach()),
+    lambda net, h: net.b(h.detach().requires_grad_()),
     lambda net, h: net.b(h) * net.table * net.state * h.shape[1] ** -0.5,
     lambda net, h: net.b(net.a(net.b(h))) * h.new_ones(4),
     lambda net, h: net.b(reverse(h)),
@@ -206,6 +215,11 @@ def counted(net, h):
     return h * net.scale
 
 
+def remembering(net, h):
+    net.mean = h.detach().mean() if getattr(net, "mean", None) is None else 0.9 * net.mean
+    return h - net.mean
+
+
 OUTSIDE = torch.ones(4, requires_grad=True)
 LINE = r"test_capture.py:\d+ \(.*"
 
@@ -217,9 +231,11 @@ REFUSED = [
     (lambda net, h: torch.autograd.grad(h.square().sum(), h, create_graph=True)[0], LINE + "differentiates"),
     (lambda net, h: h * random.random(), "Python's or NumPy's random"),
     (lambda net, h: h * OUTSIDE, "not a parameter of the model"),
+    (lambda net, h: net.b.requires_grad_(False)(h), LINE + "freezes"),
     (hooked, LINE + "register_hook"),
     (assigned_data, LINE + "assigns to .data"),
-    (counted, "changes the Python number scale"),
+    (remembering, LINE + "reads mean"),
+    (counted, "changes the Python value scale"),
 ]
 
 
@@ -239,6 +255,28 @@ def test_a_branch_on_a_length_or_a_setting_is_followed():
     for length, scale in (6, 1.0), (3, 1.0), (7, 1.0), (7, 3.0):
         split.model.scale = twin.scale = scale
         assert_same_step(split, twin, batch(4, length), tolerance=1e-12)
+
+
+def test_a_variable_that_the_loss_reads_is_followed():
+    def loss(model, x):
+        return strength * model(x)
+
+    strength = 1.0
+    split, twin = split_and_twin(Net(lambda net, h: net.b(h)), batch(), loss)
+    assert_same_step(split, twin, batch(), loss)
+    strength = 5.0
+    assert_same_step(split, twin, batch(), loss)
+
+
+def test_ties_that_are_not_one_parameter_are_refused():
+    net = Net(lambda net, h: h @ net.table)
+    net.table = net.a.weight.T
+    with pytest.raises(CaptureError, match="not a parameter"):
+        swt.plan(net, batch(), devices="1xcpu")
+    net = Net(lambda net, h: net.b(h))
+    net.b.weight.data = net.a.weight.data
+    with pytest.raises(InputError, match="same memory"):
+        swt.parallelize(net, swt.plan(net, batch(), devices="1xcpu"))
 
 
 def test_changing_sizes_need_no_new_capture():

@@ -54,7 +54,7 @@ def random_graph(draw):
     """Blocks of sublayers with ops between them, skips, and values that each stage recomputes."""
     ops, parameters, last = [], {}, ()
     for block in range(draw.randint(4, 5)):
-        for part in draw.sample(["a", "b", "own", "own", "mask"], 2) + ["c"]:
+        for part in [*draw.sample(["a", "b", "own", "own", "mask"], 2), "c"]:
             calls = (Call(f"h.{block}"),) + (Call(f"h.{block}.{part}"),) * (len(part) == 1)
             names = (f"h.{block}.{part}.w",) * (len(part) == 1)
             parameters |= dict.fromkeys(names, Parameter((1,), draw.randint(1, 300)))

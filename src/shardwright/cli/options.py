@@ -82,7 +82,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
 
     cluster = find_cluster(flags.devices)
     work = {name: given[name] for name in inspect.signature(Workload).parameters if name in given}
-    workload = Workload(**{"batch": EXAMPLES_PER_DEVICE * cluster.size} | work)
+    work.setdefault("batch", EXAMPLES_PER_DEVICE * cluster.size)
+    workload = Workload(**work)
     if not names_python(source):
         pins.check(cluster, workload)
     progress(f"Building {source} without weights")

@@ -16,8 +16,9 @@ STAND_IN = (
 def heading(plan: Plan) -> list[Text]:
     work = plan.workload
     lengths = "/".join(str(length) for length in (work.seq, work.target_seq) if length)
+    microbatches = counted(-(-work.batch // plan.microbatch), "microbatch", "microbatches")
     parts = [
-        f"batch {work.batch} as {counted(-(-work.batch // plan.microbatch), 'microbatch', 'microbatches')} of {plan.microbatch}",
+        f"batch {work.batch} as {microbatches} of {plan.microbatch}",
         *([f"length {lengths}"] if lengths else []),
         work.precision,
         work.optimizer,

@@ -11,7 +11,7 @@ from shardwright.report.text import counted, duration, plain, size, table
 def render_verification(result: Verification) -> RenderableType:
     plan, first = result.plan, result.ranks[0]
     name, error = result.worst
-    compared = {name for rank in result.ranks for name in rank.errors}
+    compared = counted(len({name for rank in result.ranks for name in rank.errors}), "parameter")
     lines = [
         plain(f"Ran with {result.weights} weights on {first.device}, over {first.backend}; compared with dropout off.")
     ]
@@ -32,7 +32,7 @@ def render_verification(result: Verification) -> RenderableType:
     if result.unequal_copies:
         findings.append(plain(f"The ranks hold different gradients for {abridge(result.unequal_copies)}."))
     if result.passed:
-        verdict = f"PASSED: the loss and the gradients of {counted(len(compared), 'parameter')} agree within {result.tolerance:.0e}."
+        verdict = f"PASSED: the loss and the gradients of {compared} agree within {result.tolerance:.0e}."
     else:
         verdict = f"FAILED: the split and the unsplit model differ (tolerance {result.tolerance:.0e})."
     return Group(*heading(plan), *lines, rows, *findings, plain(verdict, "bold green" if result.passed else "bold red"))

@@ -57,10 +57,9 @@ def plan(
     record = ModelRecord(type(model).__name__, model_fingerprint(model))
     keywords = as_keywords(model, example)
     workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision)
-    if isinstance(stages, str | os.PathLike):
-        pieces = read_stages(stages)
-    else:
-        pieces = None if stages is None else parse_stages(stages, "stages")
+    pieces = None
+    if stages is not None:
+        pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
     pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces)
     return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins)
 
@@ -89,9 +88,7 @@ def parallelize(
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
         torch.cuda.set_device(where)
-    return Split(
-        model, plan, partial(capture, model, loss or own_loss, device=where, any_length=True), where, timeout_s
-    )
+    return Split(model, plan, loss or own_loss, partial(capture, device=where, any_length=True), where, timeout_s)
 
 
 def local_device(plan: Plan) -> torch.device:

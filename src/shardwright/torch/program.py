@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import sympy
@@ -61,7 +61,7 @@ class Facts:
     source: Source | None = None
     calls: tuple[Call, ...] = ()
     stack_trace: str = ""
-    mode: Mode = Mode()
+    mode: Mode = field(default_factory=Mode)
     view: bool = False  # the result lies in the memory of the first argument
     in_place: bool = False  # the op overwrites its first argument, and must be given a copy unless that is spare
     updates: tuple[str, ...] = ()

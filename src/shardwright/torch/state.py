@@ -1,9 +1,12 @@
 """A model's tensors and settings, and a batch, in the forms that capture and runtime share."""
 
+import inspect
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -69,6 +72,28 @@ def settings(model: nn.Module) -> list[tuple[str, str, Any]]:
         for name, value in vars(module).items()
         if type(value) in (bool, int, float, str)
     ]
+
+
+def outer_settings(function: Callable[..., Any]) -> list[tuple[str, Any]]:
+    """The same for a loss function: the plain variables that it reads from around it, and which tensors."""
+    if isinstance(function, partial):
+        return [*outer_settings(function.func), *_plain(function.keywords)]
+    owner = getattr(function, "__self__", function)
+    found = _plain(getattr(owner, "__dict__", {}))
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        around = inspect.getclosurevars(function)
+        found += _plain({**around.globals, **around.nonlocals})
+    return found
+
+
+def _plain(variables: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    kept = {name: value for name, value in variables.items() if isinstance(value, (torch.Tensor, *SCALARS))}
+    return [(name, id(value) if torch.is_tensor(value) else value) for name, value in kept.items()]
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
 @contextmanager

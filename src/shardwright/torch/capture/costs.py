@@ -182,6 +182,10 @@ def _measure(node: fx.Node, target: Any, operands: Sequence[Any], differentiable
     known = facts(node)
     forward, backward, saved = _Meter(), _Meter(), []
 
+    def note_saved(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor
+
     def on_cpu(value: Any) -> Any:
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
@@ -195,9 +199,7 @@ def _measure(node: fx.Node, target: Any, operands: Sequence[Any], differentiable
         inputs = [leaves[0].clone(), *leaves[1:]] if known.in_place else leaves
         by_node = dict(zip(node.all_input_nodes, inputs, strict=True))
         args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), by_node.__getitem__), on_cpu)
-        hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
-        )
+        hooks = torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor)
         with FlopCounterMode(display=False) as forward_flops, KernelObserver(forward.observe), hooks:
             results = [t for t in tree_leaves(known.mode.apply(target)(*args, **kwargs)) if torch.is_tensor(t)]
         roots = [result for result in results if result.requires_grad]

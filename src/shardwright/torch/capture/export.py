@@ -4,7 +4,8 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +16,19 @@ from torch.export import Dim, ExportedProgram
 
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.torch.capture.lines import model_line
-from shardwright.torch.capture.pitfalls import refusing_side_effects, trained_parameters
+from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
 from shardwright.torch.internals import FakeTensorMode
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import Batch, Slot
+from shardwright.torch.state import Batch, Slot, find_slots
+
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 @dataclass(frozen=True)
 class Trace:
-    exported: ExportedProgram  # returns the loss, and then the new value of each reassigned tensor
+    exported: ExportedProgram  # returns the loss, the reassigned tensors' new values, and the notes
     reassigned: tuple[str, ...]
+    notes: tuple[str, ...]  # tensors that the forward pass leaves on the model, where there was none
     trained: frozenset[str]
 
 
@@ -35,7 +39,10 @@ def export(
     batch: Batch,
     device: torch.device,
     any_length: bool,
+    unread: Collection[str] = (),
 ) -> Trace:
+    """`unread` names notes that a second forward pass must not read. The trace is then good for nothing else."""
+    notes: list[str] = []
     reassigned: list[str] = []
     trained: set[str] = set()
     first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
@@ -56,7 +63,12 @@ def export(
             after = {name: slot.get() for name, slot in slots.items()}
             reassigned.extend(name for name in slots if after[name] is not before[name] and after[name] is not None)
             trained.update(first_name[name] for name in trained_parameters(model, value, run))
-            return value, *(after[name] for name in reassigned)
+            left = {name: slot.get() for name, slot in find_slots(model).items() if name not in first_name}
+            notes.extend(left)
+            if unread:
+                with refusing_reads({name: left[name] for name in unread}):
+                    run()
+            return value, *(after[name] for name in reassigned), *left.values()
 
     fake_mode = FakeTensorMode()
     with fake_mode:
@@ -66,13 +78,14 @@ def export(
         for tensor, batched in zip(inputs, batch.may_be_batched, strict=True)
     ]
     try:
-        with _faked(slots, fake_mode, device), _without_cache(model), _quiet(), torch.enable_grad():
+        with _restoring(model), _without_cache(model), _quiet(), torch.enable_grad():
+            _fake_tensors(slots, fake_mode, device)
             exported = torch.export.export(Loss(), (inputs,), dynamic_shapes=(dynamic,), strict=False)
     except ShardwrightError:
         raise
     except Exception as error:
         raise _explain(error) from error
-    return Trace(exported, tuple(reassigned), frozenset(trained))
+    return Trace(exported, tuple(reassigned), tuple(notes), frozenset(trained))
 
 
 def _scalar(loss: Any) -> torch.Tensor:
@@ -83,24 +96,33 @@ def _scalar(loss: Any) -> torch.Tensor:
 
 
 @contextmanager
-def _faked(slots: Mapping[str, Slot], fake_mode: FakeTensorMode, device: torch.device) -> Iterator[None]:
-    """The model's tensors may be anywhere, even on the meta device, but ops and branches must see `device`."""
-    with ExitStack() as undo:
-        for slot in slots.values():
-            real = slot.get()
-            # A plain attribute that holds one number may stay on the CPU beside a model on a GPU.
-            where = "cpu" if slot.kind == "attribute" and not real.ndim else device
-            with fake_mode:
-                fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=where)
-                fake = nn.Parameter(fake, real.requires_grad) if slot.kind == "parameter" else fake
-            undo.callback(slot.set, real)
-            if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
-                for module, attribute in {(place.module, place.attribute) for place in slot.places}:
-                    delattr(module, attribute)
-                    module.register_buffer(attribute, fake, persistent=False)
-                    undo.callback(delattr, module, attribute)
-            slot.set(fake)
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Undoes our stand-ins, and whatever the traced forward pass leaves in the modules' attributes and containers."""
+    namespaces = [vars(module) for module in model.modules()]
+    inner = [value for namespace in namespaces for value in namespace.values() if type(value) in _CONTAINERS]
+    saved: list[tuple[Any, Any]] = [(container, container.copy()) for container in (*namespaces, *inner)]
+    try:
         yield
+    finally:
+        for container, content in saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+
+
+def _fake_tensors(slots: Mapping[str, Slot], fake_mode: FakeTensorMode, device: torch.device) -> None:
+    """The model's tensors may be anywhere, even on the meta device, but ops and branches must see `device`."""
+    for slot in slots.values():
+        real = slot.get()
+        # A plain attribute that holds one number may stay on the CPU beside a model on a GPU.
+        where = "cpu" if slot.kind == "attribute" and not real.ndim else device
+        with fake_mode:
+            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=where)
+            fake = (nn.Parameter(fake, False) if slot.kind == "parameter" else fake).requires_grad_(real.requires_grad)
+        if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
+            for _, module, attribute in slot.places:
+                delattr(module, attribute)
+                module.register_buffer(attribute, fake, persistent=False)
+        slot.set(fake)
 
 
 @contextmanager

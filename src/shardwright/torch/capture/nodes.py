@@ -1,7 +1,7 @@
 """Questions about nodes, and edits to a graph, that several passes share."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -70,14 +70,18 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     return found
 
 
+def is_constant(node: fx.Node) -> bool:
+    """Whether the node's value is the same in every step with these sizes."""
+    sources = {other: facts(other).source for other in ancestors([node])}
+    return not any(source.kind in ("input", "parameter") if source else is_random(n) for n, source in sources.items())
+
+
 def producer(node: fx.Node) -> fx.Node:
     """For one of an op's several results, that op."""
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
-def add(
-    graph: fx.Graph, target: Callable[..., Any], args: tuple, like: Facts, kwargs: Any = None, **changes: Any
-) -> fx.Node:
+def add(graph: fx.Graph, target: Any, args: tuple, like: Facts, kwargs: Any = None, **changes: Any) -> fx.Node:
     """A new op at the graph's insertion point, which belongs to the same module call as `like`."""
     node = graph.call_function(target, args, dict(kwargs or {}))
     node.meta["facts"] = replace(Facts(like.spec, None, like.calls, like.stack_trace), **changes)

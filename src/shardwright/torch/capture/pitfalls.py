@@ -3,9 +3,9 @@
 import pickle
 import random
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -15,26 +15,33 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.lines import model_line
-from shardwright.torch.internals import custom_function
+from shardwright.torch.internals import custom_function, tree_leaves
 from shardwright.torch.state import settings
 
 _CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
 
 
 _BUILTIN_LEN = len
+T = TypeVar("T")
 
 
-class UsesLen(BaseException):
-    """Python's `len` must return an `int`, which would tie the capture to one batch size. See `symbolic_len`."""
+class _UsesLen(BaseException):
+    """Ends a capture, past any `except Exception` in the model or in export."""
 
 
-def symbolic_len() -> AbstractContextManager[Any]:
-    """Lets `len(tensor)` stay symbolic, as export does for `min` and `max`. It slows export, so it is a second try."""
+def keeping_len_symbolic(export: Callable[[], T]) -> T:
+    """Python's `len` must return an `int`, which would tie the capture to one batch size.
+
+    So it is replaced while exporting, as export itself replaces `min` and `max`. That is slow, and so a second try.
+    """
 
     def length(sized: Any) -> Any:
         return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else _BUILTIN_LEN(sized)
 
-    return mock.patch("builtins.len", length)
+    with suppress(_UsesLen):
+        return export()
+    with mock.patch("builtins.len", length):
+        return export()
 
 
 class _Watch(TorchFunctionMode):
@@ -56,8 +63,10 @@ class _Watch(TorchFunctionMode):
             )
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # the same meaning, in a form that export records
+        if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+            return _require_grad(*args, **(kwargs or {}))
         if func is torch.Tensor.__len__ and isinstance(args[0].shape[0], torch.SymInt) and len is _BUILTIN_LEN:
-            raise UsesLen
+            raise _UsesLen
         # Layer drop at a rate of zero still asks `torch.rand([]) < rate`, which export cannot decide.
         compares_draw = func in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is self.draw
         if compares_draw and type(args[-1]) in (int, float) and args[-1] <= 0:
@@ -65,6 +74,14 @@ class _Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         self.draw = result if func is torch.rand and not result.ndim else None
         return result
+
+
+def _require_grad(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+    """Models set this on an activation for the sake of checkpointing. Nobody reads that gradient, so we skip it."""
+    if tensor.requires_grad != requires_grad and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+        line = model_line(traceback.format_stack())
+        raise CaptureError(f"Cannot capture the model: {line} freezes or thaws a parameter. Do that between steps.")
+    return tensor
 
 
 @contextmanager
@@ -84,11 +101,28 @@ def refusing_side_effects(model: nn.Module) -> Iterator[None]:
         )
     for path, name, value in settings(model):
         old = before.get((path, name), value)
-        if type(value) in (int, float) and old != value and old == old:
+        if type(value) is not str and old != value and old == old:
             raise CaptureError(
-                f"Cannot capture the model: its forward pass changes the Python number {f'{path}.{name}'.lstrip('.')}, "
+                f"Cannot capture the model: its forward pass changes the Python value {f'{path}.{name}'.lstrip('.')}, "
                 "which would keep its first value. Make it a buffer, or change it between steps."
             )
+
+
+def refusing_reads(notes: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
+    """Around a second forward pass. A capture always replays the first, so it must not matter what that left behind."""
+    names = {id(tensor): name for name, tensor in notes.items()}
+
+    class Reads(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+            for leaf in tree_leaves((args, kwargs)):
+                if id(leaf) in names:
+                    raise CaptureError(
+                        f"Cannot capture the model: {model_line(traceback.format_stack())} reads {names[id(leaf)]}, "
+                        "which an earlier forward pass created. Register it as a buffer when the model is built."
+                    )
+            return func(*args, **(kwargs or {}))
+
+    return Reads()
 
 
 def trained_parameters(model: nn.Module, loss: torch.Tensor, run_again: Callable[[], torch.Tensor]) -> list[str]:

@@ -47,9 +47,9 @@ _SHAPE_ARGUMENTS = _names("size sizes shape repeats output_size")
 # Ops that keep examples apart along any dimension, besides those that are pointwise or name their dimension.
 _ANY_LAYOUT = ELEMENTWISE_LOSSES | _names(
     "linear matmul mm bmm addmm baddbmm einsum outer layer_norm rms_norm dropout one_hot pad constant_pad_nd "
-    "embedding copy fill zero masked_fill where write_through __and__ __or__ __xor__ __iand__ __ior__ rsub floor_divide "
+    "embedding copy fill zero masked_fill where write_through __and__ __or__ __xor__ __iand__ __ior__ rsub "
     "bernoulli uniform normal zeros_like ones_like full_like empty_like rand_like randn_like prelu log_sigmoid "
-    "complex polar"
+    "complex polar floor_divide"
 )
 # Ops that pair up the rows of several operands whose examples come first. Any other op takes rows only as its first.
 _PAIRWISE = _names(
@@ -167,10 +167,8 @@ class RowFlow:
         routed = self._routed(node, operands, dim)
         if routed or any(state.holds != "data" for state in operands.values()):
             return routed
-        if (
-            (named.get("training")
-            and "running_mean" in named)
-            or (named.get("use_input_stats") and named["running_mean"])
+        if (named.get("training") and "running_mean" in named) or (
+            named.get("use_input_stats") and named["running_mean"]
         ):
             return None
         if first and name == "repeat_interleave" and type(named.get("repeats")) is int and _acts_along(op, operands):
@@ -233,7 +231,8 @@ class RowFlow:
         if picks and picks.holds in ("permutation", "inverse") and named.get("dim") == 0:
             if name == "index_select":
                 return first and self._sorted(op, first, picks, dim)
-            return self._unsorted(op, picks, operands.get(named.get("source", named.get("src"))))
+            if "source" in named or "src" in named:
+                return self._unsorted(op, picks, operands.get(named["source" if "source" in named else "src"]))
         return None
 
     def _example_major(self, rows: Rows, tensor: Spec) -> bool:

@@ -233,4 +233,4 @@ class _Walk:
             mode=known.mode,
             view=known.view,
             in_place=known.in_place,
-        )  # type: ignore[arg-type]
+        )

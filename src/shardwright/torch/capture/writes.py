@@ -13,7 +13,7 @@ from torch import fx
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.nodes import add, op_name, operations, where
-from shardwright.torch.internals import arguments, written_arguments
+from shardwright.torch.internals import arguments, tree_leaves, written_arguments
 from shardwright.torch.program import Mode, Source, facts
 
 aten = torch.ops.aten
@@ -31,10 +31,10 @@ def isolate_writes(graph: fx.Graph, reassigned: Sequence[str]) -> None:
         with graph.inserting_before(node):
             writer.visit(node)
 
-    loss, *new_values = output.args[0]  # type: ignore[misc]
+    loss, *new_values = tree_leaves(output.args)
     output.args = ((loss,),)
     finals = {name: writer.latest[node] for name, node in state.items() if node in writer.latest}
-    for name, new in zip(reassigned, new_values, strict=True):
+    for name, new in zip(reassigned, new_values, strict=False):
         if _keeps_assignment(state[name], new):
             finals[name] = new
     for name, final in finals.items():
@@ -85,7 +85,7 @@ class _Writer:
             args = (self.read(self.parent[node], reader), *node.args[1:])
             known = facts(node)
             calls = facts(reader).calls if reader.op != "output" else ()
-            again = add(self.graph, node.target, args, known, node.kwargs, calls=calls, mode=known.mode, view=True)  # type: ignore[arg-type]
+            again = add(self.graph, node.target, args, known, node.kwargs, calls=calls, mode=known.mode, view=True)
             self.taken[node] = (again, version)
         return self.taken[node][0]
 

@@ -113,9 +113,8 @@ class Example:
             if "start_positions" in self.accepts:
                 return {name: self._integers((length + 1) // 2) for name in ("start_positions", "end_positions")}
             if task == "MultipleChoice":
-                return {name: value.unsqueeze(1).repeat(1, 2, 1) for name, value in batch.items()} | {
-                    "labels": self._integers(2)
-                }
+                choices = {name: torch.stack([value, value.roll(1, 0)], 1) for name, value in batch.items()}
+                return choices | {"labels": self._integers(2)}
             if task == "TokenClassification":
                 return {"labels": self._integers(config.num_labels, length).where(real, IGNORED)}
             if task in ("MaskedLM", "PreTraining") and self.model.get_output_embeddings() is not None:

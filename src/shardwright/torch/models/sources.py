@@ -72,7 +72,7 @@ def _call_without_weights(function: Callable[[], Any]) -> Any:
     """Moves each parameter to the meta device as it is registered, before its pages have been touched."""
     moved: dict[int, tuple[weakref.ref, nn.Parameter]] = {}
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return None
         if id(parameter) not in moved or moved[id(parameter)][0]() is not parameter:  # a tie stays a tie

@@ -9,11 +9,11 @@ from torch import fx, nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
-from shardwright.torch.program import Program, Sizes, Source
+from shardwright.torch.program import LossFunction, Program, Sizes, Source
 from shardwright.torch.runtime.stages import Function, Pipeline
-from shardwright.torch.state import Batch, Slot, settings
+from shardwright.torch.state import Batch, Slot, find_slots, outer_settings, settings
 
-Capture = Callable[[Batch], Program]
+Capture = Callable[[nn.Module, LossFunction, Batch], Program]
 KEPT_PROGRAMS = 16
 
 
@@ -54,8 +54,9 @@ class Microbatch:
 class Microbatcher:
     """Captures the model again only for a batch or a setting that no earlier capture is valid for."""
 
-    def __init__(self, model: nn.Module, slots: Mapping[str, Slot], plan: Plan, rank: int, capture: Capture) -> None:
-        self.model, self.slots, self.plan, self.rank, self.capture = model, slots, plan, rank, capture
+    def __init__(self, model: nn.Module, loss: LossFunction, plan: Plan, rank: int, capture: Capture) -> None:
+        self.model, self.loss, self.plan, self.rank, self.capture = model, loss, plan, rank, capture
+        self.slots = find_slots(model)
         self.captured: list[tuple[Any, Pipeline]] = []  # the most recently used first
 
     def cut(self, batch: Batch) -> list[Microbatch]:
@@ -88,7 +89,8 @@ class Microbatcher:
         kinds = [(t.requires_grad, t.dtype, t.shape) if torch.is_tensor(t) else None for t in tensors]
         platform = batch.tensors[0].device.type
         autocast = torch.is_autocast_enabled(platform) and torch.get_autocast_dtype(platform)
-        return batch.layout, list(map(type, batch.layout[1])), settings(self.model), kinds, autocast
+        arguments = batch.layout, list(map(type, batch.layout[1]))  # 1, 1.0 and True are equal
+        return arguments, settings(self.model), outer_settings(self.loss), kinds, autocast
 
     def _as_one(self, batch: Batch, conditions: Any, weight: float = 1.0) -> Microbatch:
         for position, (assumed, pipeline) in enumerate(self.captured):
@@ -96,6 +98,6 @@ class Microbatcher:
             if sizes is not None:
                 self.captured.insert(0, self.captured.pop(position))
                 return Microbatch(pipeline, batch, sizes, self.slots, weight)
-        pipeline = Pipeline(self.capture(batch), self.plan, self.rank)
+        pipeline = Pipeline(self.capture(self.model, self.loss, batch), self.plan, self.rank)
         self.captured = [(conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
         return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.slots, weight)

@@ -74,7 +74,10 @@ class Ranks:
             elif target != source and self.rank == target:
                 arrival = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.wire)
                 dist.recv(arrival, source, self.data)
-                tensor.detach().copy_(arrival)
+                if not torch.equal(
+                    tensor, arrival := arrival.to(tensor.device)
+                ):  # an expanded buffer cannot be written
+                    tensor.detach().copy_(arrival)
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:

@@ -14,11 +14,12 @@ from shardwright.core.schedule import Action, Edge
 from shardwright.pipeline.anchors import require_known
 from shardwright.pipeline.deadlock import check_schedule
 from shardwright.pipeline.schedules import build_schedule
+from shardwright.torch.program import LossFunction
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.microbatches import Capture, Microbatch, Microbatcher
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.state import Batch, evaluating, find_slots, model_fingerprint
+from shardwright.torch.state import Batch, checksum, evaluating, find_slots, model_fingerprint
 
 
 class Split:
@@ -29,7 +30,9 @@ class Split:
     dp_size = 1
     """How many replicas there are. Each takes its own share of the data."""
 
-    def __init__(self, model: nn.Module, plan: Plan, capture: Capture, device: torch.device, timeout_s: float) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, loss: LossFunction, capture: Capture, device: torch.device, timeout_s: float
+    ) -> None:
         self.model, self.plan, self.device = model, plan, device
         self._ranks = ranks = Ranks(device, timeout_s)
         self.rank, self.backend = ranks.rank, ranks.backend
@@ -42,7 +45,7 @@ class Split:
         sources = self._weights.find_sources()
         with ranks.connected():
             self._weights.distribute(sources, device)
-        self._microbatcher = Microbatcher(model, self._slots, plan, ranks.rank, capture)
+        self._microbatcher = Microbatcher(model, loss, plan, ranks.rank, capture)
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, ranks.rank))
 
     def forward_backward(self, **batch: Any) -> torch.Tensor:
@@ -165,8 +168,5 @@ def _checked_actions(plan: Plan, rank: int, edges: tuple[Edge, ...], microbatche
 
 def _sample_digest(batch: Batch) -> int:
     """Of the shapes and of a few thousand values from each tensor: cheap, and enough to tell batches apart."""
-    digest = zlib.crc32(repr((batch.layout, [tensor.shape for tensor in batch.tensors])).encode())
-    for tensor in batch.tensors:
-        sample = tensor.detach().flatten()[:: tensor.numel() // 4096 | 1]
-        digest = zlib.crc32(sample.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy(), digest)
-    return digest
+    samples = [(t.shape, checksum(t.flatten()[:: t.numel() // 4096 | 1])) for t in batch.tensors]
+    return zlib.crc32(repr((batch.layout, samples)).encode())

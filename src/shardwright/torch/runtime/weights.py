@@ -27,8 +27,19 @@ class Weights:
         if homeless:
             raise InputError(f"No stage of the plan holds {abridge(homeless)}. Plan again.")
         self.holders = {name: tuple(sorted(group)) for name, group in holders.items()}
+        self._require_own_memory()
         self.local = [name for name, group in self.holders.items() if ranks.rank in group]
         self.tied = [name for name in self.local if len(self.holders[name]) > 1]
+
+    def _require_own_memory(self) -> None:
+        first: dict[int, str] = {}
+        for name in self.holders:
+            address = self.slots[name].get().data_ptr()
+            if address and first.setdefault(address, name) != name:
+                raise InputError(
+                    f"{first[address]} and {name} are different parameters in the same memory, which a split would "
+                    "part. Tie them by assigning one Parameter to both names, or clone one."
+                )
 
     def find_sources(self) -> dict[str, int]:
         """For each tensor, a rank that has its values. After an earlier split, not every rank does."""
@@ -62,8 +73,7 @@ class Weights:
                     tensor.grad = None if tensor.grad is None else tensor.grad.to(device)
             elif slot.kind == "buffer" or (slot.kind == "attribute" and tensor.ndim):
                 slot.set(tensor.to(device))
-            if slot.kind != "attribute":
-                self.ranks.copy(slot.get(), sources[name], holders)
+            self.ranks.copy(slot.get(), sources[name], holders)
             if self.ranks.rank not in holders:
                 slot.set(nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad))
 

@@ -1,13 +1,12 @@
 """The unsplit model's gradients, and how far a split's are from them."""
 
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import Batch
+from shardwright.torch.state import Batch, checksum
 
 
 def run_unsplit(
@@ -54,7 +53,7 @@ def gradient_errors(
 
 def gradient_digests(parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, int]:
     gradients = {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
-    return {name: zlib.crc32(g.to_dense().cpu().flatten().view(torch.uint8).numpy()) for name, g in gradients.items()}
+    return {name: checksum(g.to_dense()) for name, g in gradients.items()}
 
 
 def tolerance(model: nn.Module) -> float:

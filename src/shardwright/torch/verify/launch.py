@@ -54,7 +54,7 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float,
     if any(slot.get().is_meta for slot in slots.values()):
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
-    microbatcher = Microbatcher(model, slots, plan, -1, partial(capture, model, loss, device=cpu, any_length=False))
+    microbatcher = Microbatcher(model, loss, plan, -1, partial(capture, device=cpu, any_length=False))
     model.to(cpu)
     batch = Batch.of(loaded.example).to(cpu)
     if batch.rows != plan.workload.batch:
