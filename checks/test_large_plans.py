@@ -32,7 +32,7 @@ def test_planning_for_8_gpus_takes_under_1_5_gb(data, tmp_path, model):
 @cache
 def t5_3b(data):
     loaded = load(str(data / "models" / "t5-3b.json"), 2, 64, 4, weights=False)
-    program = capture(loaded.model, own_loss, Batch.of(loaded.example), torch.device("cpu"), any_length=False)
+    program = capture(loaded.model, own_loss, Batch.of(loaded.example))
     return with_costs(program, 4, "cuda"), loaded.record
 
 

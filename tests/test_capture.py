@@ -279,13 +279,13 @@ def test_ties_that_are_not_one_parameter_are_refused():
         swt.parallelize(net, swt.plan(net, batch(), devices="1xcpu"))
 
 
-def test_changing_sizes_need_no_new_capture():
+def test_changing_sizes_need_one_more_capture():
     calls = []
     split, _ = split_and_twin(Net(lambda net, h: calls.append(1) or net.b(h)), batch(), microbatch=2)
     calls.clear()
-    for rows, length in (4, 3), (7, 5), (2, 9):
+    for rows, length in (4, 3), (5, 3), (7, 5), (2, 9), (3, 4):
         split.forward_backward(**batch(rows, length))
-    assert len(calls) == 1
+    assert len(calls) == 2
 
 
 def test_a_module_without_submodules_is_cut_at_its_parameters():

@@ -14,7 +14,7 @@ from shardwright.torch.verify.measure import peak_tensor_bytes
 
 
 def described(model, batch, rows, platform="cpu"):
-    return with_costs(capture(model, own_loss, Batch.of(batch), torch.device("cpu"), False), rows, platform)
+    return with_costs(capture(model, own_loss, Batch.of(batch)), rows, platform)
 
 
 @pytest.mark.parametrize("family", [zoo.gpt2, zoo.lora, zoo.resnet])

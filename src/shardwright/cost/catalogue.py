@@ -96,6 +96,6 @@ def kind_of(product: str, memory_bytes: int) -> str:
 def _cpu_cluster(count: int) -> Cluster:
     """Processes of one thread each, as torchrun starts them, that share this machine's memory."""
     memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
-    device = Device("cpu", count, "cpu", max(memory_bytes, 1), 1e11, 1e11, 2e10, 5e-6)
+    device = Device("cpu", count, "cpu", max(memory_bytes, 1), 7e10, 7e10, 2e10, 8e-6)
     loopback = Link(3e9, 1e-4)
     return Cluster((device,), count, loopback, loopback)

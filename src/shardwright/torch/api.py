@@ -88,7 +88,7 @@ def parallelize(
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
         torch.cuda.set_device(where)
-    return Split(model, plan, loss or own_loss, partial(capture, device=where, any_length=True), where, timeout_s)
+    return Split(model, plan, loss or own_loss, partial(capture, device=where), where, timeout_s)
 
 
 def local_device(plan: Plan) -> torch.device:
@@ -122,21 +122,19 @@ def plan_model(
     batch = Batch.of(example)
     if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
-    # Fake CPU tensors serve for any cluster: without CUDA, autograd aborts on fake CUDA tensors.
-    capture_on_cpu = partial(capture, model, device=torch.device("cpu"), any_length=False)
     try:
-        program = capture_on_cpu(loss or own_loss, batch)
+        program = capture(model, loss or own_loss, batch)
         record = replace(record, loss="custom" if loss else "model")
     except NoLossError:
         loss, record = stand_in_loss, replace(record, loss="stand-in")
-        program = capture_on_cpu(loss, batch)
+        program = capture(model, loss, batch)
 
     def graph_at(rows: int) -> Graph:
         part = batch.resized(rows, program.signature.batched) if program.mixing and pins.microbatch else None
         exact = (
             program
             if part is None or program.signature.bind(part) is not None
-            else capture_on_cpu(loss or own_loss, part)
+            else capture(model, loss or own_loss, part)
         )
         return replace(with_costs(exact, rows, cluster.platform), mixing=program.graph.mixing)
 

@@ -1,6 +1,6 @@
 """What capture hands to the runtime: a flat graph that computes the loss, at any sizes that its guards allow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,7 @@ from shardwright.core.graph import Call, Graph
 from shardwright.torch.state import Batch
 
 LossFunction = Callable[..., torch.Tensor]
+Lengths = Collection[tuple[int, int]]  # sizes of a batch that may change: a tensor's position, and a dimension
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a microbatch
 ALL_ROWS = sympy.Symbol("all_rows", integer=True, positive=True)  # of the batch that it is cut from

@@ -14,14 +14,19 @@ from shardwright.torch.capture.simplify import simplify
 from shardwright.torch.capture.weighting import weigh_loss
 from shardwright.torch.capture.writes import isolate_writes
 from shardwright.torch.internals import tree_leaves
-from shardwright.torch.program import LossFunction, Program
+from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.state import Batch, find_slots
 
+# Fake CPU tensors serve to plan for any cluster. Without CUDA, autograd aborts the process on fake CUDA tensors.
+CPU = torch.device("cpu")
 
-def capture(model: nn.Module, loss: LossFunction, batch: Batch, device: torch.device, any_length: bool) -> Program:
-    """The number of rows is always symbolic. The other sizes are too with `any_length`, which takes longer."""
+
+def capture(
+    model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths = (), device: torch.device = CPU
+) -> Program:
+    """The number of rows is always symbolic. Each further symbolic size in `lengths` makes the capture slower."""
     slots = find_slots(model)
-    export_loss = partial(export, model, slots, loss, batch, device, any_length)
+    export_loss = partial(export, model, slots, loss, batch, device, lengths)
     trace = keeping_len_symbolic(export_loss)
     graph, signature = lower(trace, slots, batch)
     results = tree_leaves(graph.output_node().args)

@@ -18,7 +18,7 @@ from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.torch.capture.lines import model_line
 from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
 from shardwright.torch.internals import FakeTensorMode
-from shardwright.torch.program import LossFunction
+from shardwright.torch.program import Lengths, LossFunction
 from shardwright.torch.state import Batch, Slot, find_slots
 
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -38,7 +38,7 @@ def export(
     loss: LossFunction,
     batch: Batch,
     device: torch.device,
-    any_length: bool,
+    lengths: Lengths,
     unread: Collection[str] = (),
 ) -> Trace:
     """`unread` names notes that a second forward pass must not read. The trace is then good for nothing else."""
@@ -74,8 +74,12 @@ def export(
     with fake_mode:
         inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in batch.tensors]
     dynamic = [
-        {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if size > 1 and (any_length or (dim == 0 and batched))}
-        for tensor, batched in zip(inputs, batch.may_be_batched, strict=True)
+        {
+            dim: Dim.AUTO
+            for dim, size in enumerate(tensor.shape)
+            if size > 1 and ((position, dim) in lengths or (dim == 0 and batched))
+        }
+        for position, (tensor, batched) in enumerate(zip(inputs, batch.may_be_batched, strict=True))
     ]
     try:
         with _restoring(model), _without_cache(model), _quiet(), torch.enable_grad():

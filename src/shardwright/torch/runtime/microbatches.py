@@ -9,11 +9,11 @@ from torch import fx, nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
-from shardwright.torch.program import LossFunction, Program, Sizes, Source
+from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source
 from shardwright.torch.runtime.stages import Function, Pipeline
 from shardwright.torch.state import Batch, Slot, find_slots, outer_settings, settings
 
-Capture = Callable[[nn.Module, LossFunction, Batch], Program]
+Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
 
 
@@ -57,6 +57,8 @@ class Microbatcher:
     def __init__(self, model: nn.Module, loss: LossFunction, plan: Plan, rank: int, capture: Capture) -> None:
         self.model, self.loss, self.plan, self.rank, self.capture = model, loss, plan, rank, capture
         self.slots = find_slots(model)
+        self.first_sizes: dict[tuple[int, int], int] = {}
+        self.lengths: set[tuple[int, int]] = set()
         self.captured: list[tuple[Any, Pipeline]] = []  # the most recently used first
 
     def cut(self, batch: Batch) -> list[Microbatch]:
@@ -92,12 +94,19 @@ class Microbatcher:
         arguments = batch.layout, list(map(type, batch.layout[1]))  # 1, 1.0 and True are equal
         return arguments, settings(self.model), outer_settings(self.loss), kinds, autocast
 
+    def _lengths(self, batch: Batch) -> Lengths:
+        """Those of tokens and masks, and any that has changed. Symbolic image sizes can take minutes to trace."""
+        sizes = {(at, dim): size for at, tensor in enumerate(batch.tensors) for dim, size in enumerate(tensor.shape)}
+        changed = {key for key, size in sizes.items() if self.first_sizes.setdefault(key, size) != size}
+        self.lengths |= changed | {key for key in sizes if not batch.tensors[key[0]].is_floating_point()}
+        return self.lengths
+
     def _as_one(self, batch: Batch, conditions: Any, weight: float = 1.0) -> Microbatch:
         for position, (assumed, pipeline) in enumerate(self.captured):
             sizes = pipeline.program.signature.bind(batch) if assumed == conditions else None
             if sizes is not None:
                 self.captured.insert(0, self.captured.pop(position))
                 return Microbatch(pipeline, batch, sizes, self.slots, weight)
-        pipeline = Pipeline(self.capture(self.model, self.loss, batch), self.plan, self.rank)
+        pipeline = Pipeline(self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.rank)
         self.captured = [(conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
         return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.slots, weight)

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -54,7 +53,7 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float,
     if any(slot.get().is_meta for slot in slots.values()):
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
-    microbatcher = Microbatcher(model, loss, plan, -1, partial(capture, device=cpu, any_length=False))
+    microbatcher = Microbatcher(model, loss, plan, -1, capture)
     model.to(cpu)
     batch = Batch.of(loaded.example).to(cpu)
     if batch.rows != plan.workload.batch:
