@@ -1,9 +1,27 @@
 """Split a model over devices, predict what that costs, and prove that it trains like the unsplit model.
 
-Nothing here imports a framework. `shardwright.torch` plans and runs PyTorch models.
+Nothing here imports a framework. `shardwright.torch` plans and runs PyTorch models, and `shardwright.jax` applies
+sharding rules in JAX.
 """
 
+from shardwright.api import check, convert, inspect
 from shardwright.core.errors import CaptureError, InputError, RankError, ShardwrightError
+from shardwright.core.findings import Check, Finding
 from shardwright.core.plan import Plan
+from shardwright.core.rules import Rules
+from shardwright.core.tree import ParamTree
 
-__all__ = ["CaptureError", "InputError", "Plan", "RankError", "ShardwrightError"]
+__all__ = [
+    "CaptureError",
+    "Check",
+    "Finding",
+    "InputError",
+    "ParamTree",
+    "Plan",
+    "RankError",
+    "Rules",
+    "ShardwrightError",
+    "check",
+    "convert",
+    "inspect",
+]

@@ -2,6 +2,9 @@
 
 import typer
 
+from shardwright.cli.check import check
+from shardwright.cli.convert import convert
+from shardwright.cli.inspect import inspect
 from shardwright.cli.plan import plan
 from shardwright.cli.terminal import explained
 from shardwright.cli.verify import verify
@@ -14,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (plan, verify):
+for verb in (inspect, check, plan, verify, convert):
     app.command()(explained(verb))
 
 

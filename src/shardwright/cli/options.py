@@ -1,95 +1,20 @@
-"""The flags that `plan` and `verify` share, and the step from those flags to a plan."""
+"""Arguments that several verbs take."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from shardwright.core.errors import InputError
-from shardwright.core.plan import Plan
-from shardwright.core.workload import Workload
 
-EXAMPLES_PER_DEVICE = 8
+_MODEL = "Hub id, a folder, a config file, or file.py:function returning a model and an example batch."
 
-Model = Annotated[
-    str,
-    Argument(
-        metavar="MODEL",
-        help="A Hub id, a folder, a config file, or file.py:function returning a model and an example batch.",
-    ),
-]
+Model = Annotated[str, Argument(metavar="MODEL", help=f"A {_MODEL}")]
+Source = Annotated[str, Argument(metavar="SOURCE", help=f"A checkpoint, a listing of shapes, a {_MODEL}")]
+Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the result to this file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-@dataclass(frozen=True)
-class Flags:
-    devices: Annotated[
-        str | None, Option(help="COUNTxKIND (2xcpu, 8xh100), a count of this machine's devices, or a cluster file.")
-    ] = None
-    batch: Annotated[int | None, Option(help="Examples per optimizer step. Default: 8 a device, or the example's.")] = (
-        None
-    )
-    seq: Annotated[int | None, Option(help="Input length. Default: 128.")] = None
-    target_seq: Annotated[int | None, Option(help="Target length of an encoder-decoder. Default: 128.")] = None
-    precision: Annotated[str | None, Option(help="fp32.")] = None
-    optimizer: Annotated[str | None, Option(help="adamw (default), adafactor or sgd.")] = None
-    pp: Annotated[int | None, Option(help="Devices along the pipeline: all of them.")] = None
-    tp: Annotated[int | None, Option(help="Devices that share a layer: 1.")] = None
-    dp: Annotated[int | None, Option(help="Replicas: 1.")] = None
-    microbatch: Annotated[int | None, Option(help="Examples per microbatch. Searched if left out.")] = None
-    schedule: Annotated[str | None, Option(help="1f1b or gpipe. Searched if left out.")] = None
-    stages_per_device: Annotated[int | None, Option(help="Loop over the devices this many times. Default: 1.")] = None
-    recompute: Annotated[str | None, Option(help="none.")] = None
-    split: Annotated[str | None, Option(help="contiguous (default), even or parameters.")] = None
-    stages: Annotated[Path | None, Option(metavar="FILE", help="Your own stages and their devices.")] = None
-
-
-def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer one option for each field of `Flags`, in place of the verb's parameter `flags`."""
-    own = inspect.signature(verb).parameters
-    shared = inspect.signature(Flags).parameters
-
-    def run(**options: Any) -> None:
-        verb(flags=Flags(**{name: options.pop(name) for name in shared}), **options)
-
-    parameters = [
-        each for name, parameter in own.items() for each in (shared.values() if name == "flags" else [parameter])
-    ]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    run.__name__, run.__doc__ = verb.__name__, verb.__doc__
-    return run
-
-
-def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) -> Plan:
-    from shardwright.formats.python import names_python
-    from shardwright.formats.stages import read_stages
-    from shardwright.search.pins import Pins
-
-    if flags.devices is None:
-        raise InputError("Say which devices to plan for, as in --devices 2xcpu or --devices 8xh100.")
-    given: dict[str, Any] = {name: value for name, value in asdict(flags).items() if value is not None}
-    given |= {"stages": read_stages(flags.stages)} if flags.stages else {}
-    pins = Pins(**{name: given[name] for name in inspect.signature(Pins).parameters if name in given})
-
-    progress("Loading torch")
-    from shardwright.torch.api import find_cluster, plan_model
-    from shardwright.torch.models.sources import load
-    from shardwright.torch.state import Batch
-
-    cluster = find_cluster(flags.devices)
-    work = {name: given[name] for name in inspect.signature(Workload).parameters if name in given}
-    work.setdefault("batch", EXAMPLES_PER_DEVICE * cluster.size)
-    workload = Workload(**work)
-    if not names_python(source):
-        pins.check(cluster, workload)
-    progress(f"Building {source} without weights")
-    loaded = load(source, 2, flags.seq, flags.target_seq, weights=False)
-    workload = replace(workload, seq=loaded.lengths.get("seq"), target_seq=loaded.lengths.get("target_seq"))
-    if names_python(source) and flags.batch is None:
-        workload = replace(workload, batch=Batch.of(loaded.example).rows)
-    progress("Capturing the model and searching")
-    return plan_model(loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins)
+def require_other_file(output: Path, source: str) -> None:
+    if output.resolve() == Path(source).resolve():
+        raise InputError(f"-o {output} would replace the file that is being read.")

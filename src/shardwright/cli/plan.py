@@ -1,9 +1,8 @@
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from shardwright.cli.options import Flags, Json, Model, plan_from_flags, with_flags
+from shardwright.cli.options import Json, Model, Output, require_other_file
+from shardwright.cli.planning import Flags, plan_from_flags, with_flags
 from shardwright.cli.terminal import FAILED, progress, show
 from shardwright.report.plan import render_plan
 
@@ -12,10 +11,12 @@ from shardwright.report.plan import render_plan
 def plan(
     model: Model,
     flags: Flags,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the plan here.")] = None,
+    output: Output = None,
     as_json: Json = False,
 ) -> None:
     """Choose the split, and predict its time and memory."""
+    if output:
+        require_other_file(output, model)
     with progress() as say:
         result = plan_from_flags(model, flags, say)
     if as_json:

@@ -2,16 +2,18 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import wraps
 from typing import Any
 
 import typer
 from rich.console import Console, RenderableType
+from rich.text import Text
 
 from shardwright.core.errors import RankError, ShardwrightError
-from shardwright.report.text import plain
+from shardwright.core.files import format_json
+from shardwright.report.text import plain, printable
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -43,4 +45,13 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def show(result: RenderableType) -> None:
-    Console(highlight=False).print(result)
+    Console(highlight=False, soft_wrap=isinstance(result, Text)).print(result)
+
+
+def show_json(document: Any) -> None:
+    print(format_json(document))
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"note: {printable(note)}", file=sys.stderr)

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli.options import Flags, Json, Model, plan_from_flags, with_flags
-from shardwright.cli.terminal import FAILED, progress, show
+from shardwright.cli.options import Json, Model
+from shardwright.cli.planning import Flags, plan_from_flags, with_flags
+from shardwright.cli.terminal import FAILED, progress, show, show_json
 from shardwright.core.errors import InputError
-from shardwright.core.files import format_json
 from shardwright.core.plan import Plan
 from shardwright.report.verification import render_verification
 
@@ -28,7 +28,7 @@ def verify(
             _require_agreement(flags, plan)
         result = run(model, plan, say)
     if as_json:
-        print(format_json(result.to_dict()))
+        show_json(result.to_dict())
     else:
         show(render_verification(result))
     if not result.passed:

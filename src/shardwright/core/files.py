@@ -78,17 +78,24 @@ def validate(kind: type[T], document: Any, where: str) -> T:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
     """Yields a temporary path that takes the place of `path` once the block has succeeded."""
     target = Path(path).resolve()
     temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     if target.exists() and not target.is_file():
         raise InputError(f"Cannot write {path}: it is not a regular file.")
+
+    def require_free() -> None:
+        if not overwrite and os.path.lexists(path):
+            raise InputError(f"{path} already exists. To replace it, pass --force (overwrite=True in Python).")
+
+    require_free()
     try:
         try:
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
+            require_free()  # again, since writing may have taken long
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -103,8 +110,9 @@ def write_text(path: PathLike, text: str) -> None:
 
 def format_json(value: Any, indent: str = "") -> str:
     """JSON for people to read: whatever is short stays on one line."""
-    flat = json.dumps(value)
-    if len(flat) + len(indent) <= 100 or not isinstance(value, dict | list | tuple):
+    if not isinstance(value, dict | list | tuple):
+        return json.dumps(value)
+    if len(value) < 40 and len(flat := json.dumps(value)) + len(indent) <= 100:
         return flat
     inner = indent + "  "
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Dotted and slashed names, sorted and folded for people."""
+"""Names and sizes as people read them: sorted by number, folded over layers, and rounded."""
 
 import re
 from collections import defaultdict
@@ -42,3 +42,11 @@ def abridge(names: Sequence[str], most: int = 3) -> str:
     """A few of the names, folded, for a message."""
     folded = fold(names)
     return ", ".join(folded[:most]) + (f" and {len(folded) - most} more" if len(folded) > most else "")
+
+
+def size_text(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size_bytes < 1024:
+            return f"{size_bytes:.3g} {unit}" if size_bytes < 999.5 else f"{size_bytes:,.0f} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:,.2f} TiB"

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError, summary
+from shardwright.core.tree import ParamTree, Tensor, checked_tree
 
 _FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")
 
@@ -43,3 +45,28 @@ def download(repository: str, name: str) -> Path:
 
     with explaining(repository):
         return Path(hf_hub_download(repository, name))
+
+
+def stored_tensors(repository: str) -> ParamTree | None:
+    """From the headers of its safetensors files; `None` if it has none."""
+    from huggingface_hub import errors, get_safetensors_metadata
+
+    with explaining(repository):
+        try:
+            files = get_safetensors_metadata(repository).files_metadata
+        except errors.NotASafetensorsRepoError:
+            return None
+    entries = [entry for file in files.values() for entry in file.tensors.items()]
+    tensors = (Tensor(name, tuple(info.shape), dtype_named(info.dtype) or info.dtype) for name, info in entries)
+    return checked_tree(
+        repository, tensors, ["These are the stored tensors: they may include buffers, and omit tied names."]
+    )
+
+
+def download_safetensors(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with explaining(repository):
+        return Path(
+            snapshot_download(repository, allow_patterns=["model*.safetensors", "model.safetensors.index.json"])
+        )

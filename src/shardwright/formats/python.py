@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from shardwright.core.errors import InputError, suggestion, summary
@@ -15,7 +16,8 @@ def names_python(source: str) -> bool:
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
 
 
-def import_object(source: str) -> Any:
+def import_object(source: str) -> tuple[Any, ModuleType]:
+    """The object, and the module that holds it."""
     file, _, name = source.rpartition(":")
     if source.endswith(".py") or not name:
         raise InputError(f"{source}: say which function to use, as in {source.rstrip(':')}:build.")
@@ -31,7 +33,7 @@ def import_object(source: str) -> Any:
         spec.loader.exec_module(module)
     if not hasattr(module, name):
         raise InputError(f"{file} defines no {name!r}.{suggestion(name, vars(module))}")
-    return getattr(module, name)
+    return getattr(module, name), module
 
 
 @contextmanager

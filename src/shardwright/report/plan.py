@@ -3,9 +3,9 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from shardwright.core.names import fold
+from shardwright.core.names import fold, size_text
 from shardwright.core.plan import Plan
-from shardwright.report.text import counted, duration, plain, size, table
+from shardwright.report.text import counted, duration, plain, table
 
 STAND_IN = (
     "The model returns no loss, so a stand-in was used: the mean squared distance of each output from a fixed wave. "
@@ -35,19 +35,19 @@ def render_plan(plan: Plan) -> RenderableType:
     for index, device in enumerate(estimate.devices):
         capacity = plan.cluster.device(index).memory_bytes
         stages = [_span(stage.modules) for stage in plan.stages if stage.device == index]
-        peak = plain(size(device.peak_bytes), "red" if device.peak_bytes > capacity else "")
+        peak = plain(size_text(device.peak_bytes), "red" if device.peak_bytes > capacity else "")
         rows.add_row(
             str(index),
             Text("\n").join(stages),
-            size(device.weight_bytes),
+            size_text(device.weight_bytes),
             duration(device.busy_s),
             peak,
-            size(capacity),
+            size_text(capacity),
         )
         overflows.append((device.peak_bytes - capacity, index))
     lines = [
         plain(
-            f"Predicted step: {duration(estimate.step_s)}, with {size(estimate.forward_bytes_between_devices)} "
+            f"Predicted step: {duration(estimate.step_s)}, with {size_text(estimate.forward_bytes_between_devices)} "
             "sent forward per microbatch."
         )
     ]
@@ -59,7 +59,7 @@ def render_plan(plan: Plan) -> RenderableType:
         )
     if not estimate.fits:
         excess, index = max(overflows)
-        lines.append(plain(f"Does not fit: device {index} needs {size(excess)} more than it has.", "bold red"))
+        lines.append(plain(f"Does not fit: device {index} needs {size_text(excess)} more than it has.", "bold red"))
     return Group(*heading(plan), rows, *lines)
 
 

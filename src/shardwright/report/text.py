@@ -7,15 +7,15 @@ from rich.text import Text
 
 def plain(text: str, style: str = "") -> Text:
     """Text that stays text: no markup is read, and control characters are spelled out."""
-    return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style=style)
+    return Text(printable(text), style=style)
 
 
-def size(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1000:
-            return f"{size_bytes:.3g} {unit}"
-        size_bytes /= 1024
-    return f"{size_bytes:,.2f} TiB"
+def printable(text: str) -> str:
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    )
 
 
 def duration(time_s: float) -> str:

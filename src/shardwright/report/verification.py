@@ -2,10 +2,10 @@
 
 from rich.console import Group, RenderableType
 
-from shardwright.core.names import abridge
+from shardwright.core.names import abridge, size_text
 from shardwright.core.verification import Verification
 from shardwright.report.plan import heading
-from shardwright.report.text import counted, duration, plain, size, table
+from shardwright.report.text import counted, duration, plain, table
 
 
 def render_verification(result: Verification) -> RenderableType:
@@ -24,7 +24,7 @@ def render_verification(result: Verification) -> RenderableType:
     rows = table("", "predicted", "measured", left=("",))
     rows.add_row("step time", duration(plan.estimate.step_s), duration(max(rank.step_s for rank in result.ranks)))
     for device, (predicted, rank) in enumerate(zip(plan.estimate.peak_bytes, result.ranks, strict=True)):
-        rows.add_row(f"peak memory, device {device}", size(predicted), size(rank.peak_bytes))
+        rows.add_row(f"peak memory, device {device}", size_text(predicted), size_text(rank.peak_bytes))
     findings = [
         plain(f"Loss: {first.loss:.7g} split, {result.reference_loss:.7g} unsplit (error {result.loss_error:.1e})."),
         plain(f"Worst gradient error: {error:.1e} in {name}."),

@@ -56,8 +56,16 @@ def load(source: str, rows: int, seq: int | None, target_seq: int | None, weight
     return Loaded(model, example.batch, record, None, example.lengths, "pretrained" if pretrained else "random")
 
 
+def load_shapes(source: str) -> nn.Module:
+    """The model alone, without weights. It need not be of a kind that we can make an example for."""
+    if names_python(source):
+        return _from_function(source, weights=False).model
+    with torch.device("meta"):
+        return configs.build(source, configs.read_config(source), pretrained=False)
+
+
 def _from_function(source: str, weights: bool) -> Loaded:
-    function = import_object(source)
+    function, _ = import_object(source)
     made = None if weights else _call_without_weights(function)
     if made is None:
         with blaming(source):

@@ -1,0 +1,50 @@
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from shardwright import api
+from shardwright.cli.options import Json, Output, Source, require_other_file
+from shardwright.cli.terminal import FAILED, progress, show, show_json, show_notes
+from shardwright.core.errors import InputError
+from shardwright.core.files import write_text
+from shardwright.export.rules import format_rules
+from shardwright.formats.rules import read_rules
+from shardwright.report.check import render_check
+
+
+def check(
+    source: Source,
+    rules: Annotated[str, Option(metavar="FILE", help="A rule file, a file of specs, or file.py:name.")],
+    mesh: Annotated[str, Option(help="The size of each axis, as in data=2,model=4.")],
+    match: Annotated[
+        str | None, Option(help="The dialect: window, search, fullmatch, logical, tp_plan or specs.")
+    ] = None,
+    optimizer: Annotated[str, Option(help="adamw, adafactor or sgd.")] = "adamw",
+    to: Annotated[str | None, Option(help="What -o writes: rules (default), flat or nested specs, or python.")] = None,
+    output: Output = None,
+    as_json: Json = False,
+) -> None:
+    """Find the faults in sharding rules, and the bytes on each device."""
+    if to and not output:
+        raise InputError("--to says what to write to a file, so it needs -o FILE.")
+    chosen: Any = optimizer
+    with progress() as say:
+        say(f"Reading {source}")
+        parsed = read_rules(rules, match)
+        result = api.check(source, parsed, mesh, optimizer=chosen)
+    notes = list(result.notes)
+    if output:
+        require_other_file(output, source)
+        text = format_rules(parsed, result.specs, to or ("python" if output.suffix == ".py" else "rules"))
+        if result.ok:
+            write_text(output, text)
+        else:
+            notes.append(f"{output} was not written, because of the errors.")
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show(render_check(result))
+    show_notes(notes)
+    if not result.ok:
+        raise typer.Exit(FAILED)

@@ -1,0 +1,85 @@
+"""Partition specs and meshes, from the forms in which users have them."""
+
+import ast
+import re
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from shardwright.core.errors import InputError
+from shardwright.core.tree import MAX_NAME_LENGTH, MAX_RANK
+
+Axes = str | tuple[str, ...] | None
+"""The mesh axes that split one dimension."""
+Spec = tuple[Axes, ...]
+Mesh = Mapping[str, int]
+
+DATA_AXES = ("data", "dp", "batch")
+
+
+def parse_spec(spec: Any) -> Spec:
+    """Takes a `PartitionSpec`, a sequence, either as a string, one axis's name, or `None` for replicated."""
+    spec = getattr(spec, "spec", spec)  # a NamedSharding
+    if isinstance(spec, str):
+        spec = _from_text(spec.strip())
+    if spec is None:
+        return ()
+    if not (isinstance(spec, list | tuple) or is_partition_spec(spec)) or len(spec) > MAX_RANK:
+        raise InputError(f'{spec!r:.60} is not a spec, such as [null, "model"].')
+    return tuple(map(parse_axes, spec))
+
+
+def is_partition_spec(value: Any) -> bool:
+    return type(value).__name__ in ("PartitionSpec", "P")
+
+
+def parse_axes(axes: Any) -> Axes:
+    names = tuple(axes) if isinstance(axes, list | tuple) else () if axes is None else (axes,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"{axes!r:.60} is not a mesh axis, a list of them, or null.")
+    return names if len(names) > 1 else names[0] if names else None
+
+
+def _from_text(text: str) -> Any:
+    if re.fullmatch(r"[\w-]+", text):
+        return None if text.lower() in ("none", "null") else [text]
+    try:
+        value = ast.literal_eval(re.sub(r"^[\w.]+\((.*?),?\s*\)$", r"[\1]", text[:MAX_NAME_LENGTH]))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise InputError(f"{text!r:.60} is not a spec, such as \"(None, 'model')\".") from None
+    return [value] if isinstance(value, str) else value
+
+
+def names_in(axes: Axes) -> tuple[str, ...]:
+    return () if axes is None else (axes,) if isinstance(axes, str) else axes
+
+
+def axes_of(spec: Spec) -> list[str]:
+    return [name for axes in spec for name in names_in(axes)]
+
+
+def ways(axes: Axes, mesh: Mesh) -> int:
+    """Into how many parts a dimension is split. An axis that the mesh lacks does not split."""
+    return prod(mesh.get(name, 1) for name in names_in(axes))
+
+
+def padded(spec: Spec, rank: int) -> Spec:
+    return spec + (None,) * (rank - len(spec))
+
+
+def shard_shape(shape: tuple[int, ...], spec: Spec, mesh: Mesh) -> tuple[int, ...]:
+    """The largest part that any device holds."""
+    return tuple(-(-size // ways(axes, mesh)) for size, axes in zip(shape, padded(spec, len(shape)), strict=False))
+
+
+def parse_mesh(mesh: Any) -> dict[str, int]:
+    """Takes `data=2,model=4`, a mapping, or a JAX mesh."""
+    if isinstance(mesh, str):
+        entries = [re.fullmatch(r"\s*([\w-]+)\s*=\s*([0-9]{1,9})\s*", entry) for entry in mesh.strip(", ").split(",")]
+        pairs = [(entry[1], int(entry[2])) if entry else ("", 0) for entry in entries]
+    else:
+        sizes = getattr(mesh, "shape", mesh)
+        pairs = list(sizes.items()) if isinstance(sizes, Mapping) else []
+    if not pairs or len(dict(pairs)) < len(pairs) or not all(isinstance(size, int) and size > 0 for _, size in pairs):
+        raise InputError(f"The mesh {mesh!r:.80} must give each axis once with a positive size, as in data=2,model=4.")
+    return dict(pairs)

@@ -1,0 +1,1 @@
+"""Writes what we know in the forms that other tools read."""

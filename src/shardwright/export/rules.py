@@ -1,0 +1,36 @@
+"""Rules as our file, as one spec for each parameter, or as a Python list."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from shardwright.core.files import format_json
+from shardwright.core.rules import Rules
+from shardwright.core.specs import Spec
+from shardwright.core.tree import nest
+from shardwright.core.workload import require_choice
+from shardwright.sharding.folding import fold_specs
+
+RuleForm = Literal["rules", "flat", "nested", "python"]
+
+
+def format_rules(rules: Rules, specs: Mapping[str, Spec], form: str) -> str:
+    """`specs` is what the rules give. Written as rules or Python, per-parameter specs are folded into a few rules."""
+    require_choice("--to", form, RuleForm)
+    if form in ("flat", "nested"):
+        return format_json(dict(specs) if form == "flat" else nest(specs.items())) + "\n"
+    if rules.match == "specs":
+        rules = fold_specs(specs)
+    return rules.to_json() if form == "rules" else _python(rules)
+
+
+def _python(rules: Rules) -> str:
+    """Every name goes through `repr`, so it stays text."""
+    if rules.match == "tp_plan":
+        return "RULES = {\n" + "".join(f"    {name!r}: {style!r},\n" for name, style in rules.rules) + "}\n"
+
+    def written(spec: Any) -> str:
+        return repr(spec) if rules.match == "logical" else f"P({', '.join(map(repr, spec))})"
+
+    imports = "" if rules.match == "logical" else "from jax.sharding import PartitionSpec as P\n\n"
+    entries = "".join(f"    ({pattern!r}, {written(spec)}),\n" for pattern, spec in rules.rules)
+    return f"{imports}RULES_MATCH = {rules.match!r}\nRULES = [\n{entries}]\n"

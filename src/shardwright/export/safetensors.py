@@ -1,0 +1,54 @@
+"""Writes a checkpoint as one safetensors file, a tensor at a time. The library's writer wants them all in memory."""
+
+import json
+from collections.abc import Callable
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.core.dtypes import DTYPES
+from shardwright.core.errors import InputError
+from shardwright.core.files import PathLike, replacing
+from shardwright.core.names import abridge
+from shardwright.core.tree import ParamTree
+from shardwright.formats.checkpoint import Checkpoint
+
+_BLOCK_BYTES = 2**24
+
+
+def write_safetensors(
+    checkpoint: Checkpoint, path: PathLike, overwrite: bool, progress: Callable[[str], None]
+) -> ParamTree:
+    """Returns what was written. Tied tensors are written under each of their names."""
+    strings = [tensor.name for tensor in checkpoint.tree if tensor.dtype == "string"]
+    # The widest come first, so that every tensor is aligned.
+    tensors = sorted(
+        (t._replace(tied_to=None) for t in checkpoint.tree if t.dtype != "string"), key=lambda t: -t.item_bytes
+    )
+    header: dict[str, object] = {"__metadata__": dict(checkpoint.metadata)}
+    end = 0
+    for tensor in tensors:
+        dtype = DTYPES[str(tensor.dtype)].safetensors
+        if dtype is None or tensor.name in header:
+            raise InputError(f"safetensors cannot hold {tensor.name}, a {tensor.dtype} tensor.")
+        header[tensor.name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size_bytes]}
+        end += tensor.size_bytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path, overwrite) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for number, tensor in enumerate(tensors, 1):
+            progress(f"Writing tensor {number:,} of {len(tensors):,}")
+            _write(checkpoint.read(tensor), file)
+    notes = [f"Left out, as safetensors cannot hold strings: {abridge(strings)}."] * bool(strings)
+    return ParamTree(tuple(tensors), (*checkpoint.tree.notes, *notes))
+
+
+def _write(values: NDArray, file: IO[bytes]) -> None:
+    """In row-major order, without a second copy of a tensor that is stored in another."""
+    if values.flags.c_contiguous or values.nbytes <= _BLOCK_BYTES:
+        file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    else:
+        for half in np.array_split(values if len(values) > 1 else values[0], 2):
+            _write(half, file)

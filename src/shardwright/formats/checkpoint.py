@@ -1,0 +1,145 @@
+"""What a reader returns: shapes at once, and values only when they are asked for."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardwright.core.errors import InputError, ShardwrightError, summary
+from shardwright.core.names import abridge
+from shardwright.core.tree import ParamTree, Tensor
+
+if TYPE_CHECKING:  # reading shapes must not wait for NumPy to load
+    from numpy.typing import NDArray
+
+Window = tuple[slice, ...]
+
+
+class Piece(NamedTuple):
+    """A box of a tensor. `read(window)` returns that part of the box, as raw bytes of the tensor's item size."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    read: Callable[[Window], NDArray]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tree: ParamTree
+    pieces: Mapping[str, Sequence[Piece]] = field(default_factory=dict)
+    no_values: str | None = None  # why the values cannot be read, if they cannot
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def require_values(self) -> None:
+        if self.no_values:
+            raise InputError(self.no_values)
+
+    def read(self, tensor: Tensor, window: Window | None = None) -> NDArray:
+        """Touches only the pieces that the window overlaps. The result may be a read-only view of the file."""
+        import numpy as np
+
+        bounds = [
+            part.indices(size)[:2] for part, size in zip(window or whole(tensor.shape), tensor.shape, strict=True)
+        ]
+        shape = tuple(stop - start for start, stop in bounds)
+        result = np.empty(shape, raw_dtype(tensor.item_bytes))  # pages are not touched unless we fill them
+        for piece in self.pieces[tensor.name] if result.size else ():
+            overlap = [
+                (max(a, at), min(b, at + n)) for (a, b), at, n in zip(bounds, piece.start, piece.shape, strict=True)
+            ]
+            if all(a < b for a, b in overlap):
+                with reading(tensor.name, "tensor"):
+                    values = piece.read(
+                        tuple(slice(a - at, b - at) for (a, b), at in zip(overlap, piece.start, strict=True))
+                    )
+                if overlap == bounds:
+                    return values
+                result[tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(overlap, bounds, strict=True))] = values
+        return result
+
+
+def whole(shape: Sequence[int]) -> Window:
+    return tuple(slice(0, size) for size in shape)
+
+
+def raw_dtype(item_bytes: int) -> str:
+    """Values travel as plain bits, since NumPy has no bfloat16 and a copy must not touch a NaN."""
+    return f"<u{item_bytes}" if item_bytes <= 8 else f"V{item_bytes}"
+
+
+def in_one_piece(tensor: Tensor, read: Callable[[Window], NDArray]) -> list[Piece]:
+    return [Piece((0,) * len(tensor.shape), tensor.shape, read)]
+
+
+class Stored(NamedTuple):
+    """A tensor's values inside some bytes. Calling it reads a window."""
+
+    open: Callable[[], bytes | mmap.mmap]
+    offset: int
+    shape: tuple[int, ...]
+    item_bytes: int
+    strides: tuple[int, ...] | None = None  # in items; row-major if None
+
+    def __call__(self, window: Window) -> NDArray:
+        import numpy as np
+
+        strides = self.strides and tuple(stride * self.item_bytes for stride in self.strides)
+        return np.ndarray(self.shape, raw_dtype(self.item_bytes), self.open(), self.offset, strides)[*window, ...]
+
+
+def mapped(path: Path) -> mmap.mmap:
+    """Only the pages that are touched are read, and they leave memory with the last view of them."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def require_length(path: Path, needed_bytes: int, what: str) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. It should hold {what}.")
+    if path.stat().st_size < needed_bytes:
+        raise InputError(
+            f"{path} is truncated: it has {path.stat().st_size:,} bytes, but {what} ends at {needed_bytes:,}."
+        )
+
+
+def require_tiling(tensor: Tensor, pieces: Sequence[Piece], where: object) -> None:
+    """The pieces lie inside the tensor, and have as many values as it does."""
+    inside = all(
+        0 <= at <= size - n
+        for piece in pieces
+        for at, n, size in zip(piece.start, piece.shape, tensor.shape, strict=True)
+    )
+    boxes = {piece.start: prod(piece.shape) for piece in pieces if prod(piece.shape)}
+    if not inside or sum(boxes.values()) != tensor.values:
+        raise InputError(f"{where}: the stored parts of {tensor.name} do not add up to its shape {list(tensor.shape)}.")
+
+
+def beside(index: Path, name: object) -> Path:
+    """A file that an index names. It must not lead out of the checkpoint's folder."""
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InputError(f"{index} names the file {name!r:.80}, which is not inside its folder.")
+    return index.parent / name
+
+
+def left_out(names: Sequence[str]) -> list[str]:
+    return [f"Left out, as they are not tensors: {abridge(names, 6)}."] if names else []
+
+
+@contextmanager
+def reading(where: object, kind: str) -> Iterator[None]:
+    """A damaged file can trip a parser anywhere. However it does, the user gets the file's name and one line."""
+    try:
+        yield
+    except ShardwrightError:
+        raise
+    except OSError as error:
+        raise InputError(f"{error.filename or where}: {error.strerror or error}.") from error
+    except Exception as error:
+        raise InputError(
+            f"{where} is not a readable {kind}; it may be truncated or damaged. {summary(error)}"
+        ) from error

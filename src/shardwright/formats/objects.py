@@ -1,0 +1,82 @@
+"""Tensors in memory: a module, a state dict or a pytree. A framework is used only if its objects are already here."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardwright.core.dtypes import dtype_named
+from shardwright.core.errors import InputError
+from shardwright.core.files import MAX_NESTING
+from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.formats.checkpoint import left_out
+
+
+def read_object(source: Any) -> ParamTree:
+    """A module gives its distinct parameters. In a state dict, names that share memory are marked as tied."""
+    if hasattr(source, "named_parameters"):
+        source = dict(source.named_parameters())
+    tensors, others = [], []
+    first: dict[Any, str] = {}
+    for keys, leaf in _leaves(source, ()):
+        from_torch = hasattr(leaf, "data_ptr")
+        name = ("." if from_torch else "/").join(keys) or "tensor"
+        tensor = describe(name, leaf)
+        if tensor is None:
+            others.append(name)
+            continue
+        if from_torch and type(leaf).__name__ in ("Tensor", "Parameter") and not leaf.is_sparse and leaf.numel():
+            place = (id(leaf.untyped_storage()), leaf.storage_offset(), leaf.stride(), tensor.shape, tensor.dtype)
+            tensor = tensor._replace(tied_to=first[place]) if first.setdefault(place, name) != name else tensor
+        tensors.append(tensor)
+    return checked_tree(f"This {type(source).__name__}", tensors, left_out(others))
+
+
+def is_boxed(node: Any) -> bool:
+    """Flax wraps a parameter with its metadata: `Partitioned` in Linen, `Variable` in NNX."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+
+
+def key_names(path: Any) -> tuple[str, ...]:
+    """Of a JAX key path."""
+    return tuple(str(next(getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name))) for key in path)
+
+
+def describe(name: str, leaf: Any) -> Tensor | None:
+    axes = None
+    if hasattr(type(leaf), "unbox"):
+        axes, leaf = getattr(leaf, "names", None), leaf.value
+    elif hasattr(type(leaf), "get_metadata"):
+        metadata = leaf.get_metadata()
+        axes, leaf = metadata.get("out_sharding") or metadata.get("sharding_names"), leaf.get_value()
+    if _is_shape(leaf):
+        return Tensor(name, tuple(leaf))
+    if not hasattr(leaf, "shape"):
+        return None
+    dtype = str(getattr(leaf, "dtype", "")) or None
+    dtype = (
+        "uint64" if dtype and dtype.startswith("key<") else dtype and (dtype_named(dtype) or dtype)
+    )  # JAX's random keys
+    return Tensor(name, tuple(map(int, leaf.shape)), dtype, tuple(axes) if isinstance(axes, tuple | list) else None)
+
+
+def _is_shape(node: Any) -> bool:
+    return isinstance(node, tuple | list) and not hasattr(node, "_fields") and all(type(size) is int for size in node)
+
+
+def _leaves(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if len(keys) > MAX_NESTING:
+        raise InputError(f"The tree is nested deeper than the limit of {MAX_NESTING} levels.")
+    children: Any = None
+    if isinstance(node, Mapping):
+        children = [(tuple(map(str, key if isinstance(key, tuple) else [key])), child) for key, child in node.items()]
+    elif isinstance(node, tuple | list) and not _is_shape(node):
+        children = [
+            ((str(key),), child) for key, child in zip(getattr(node, "_fields", range(len(node))), node, strict=True)
+        ]
+    elif "jax" in sys.modules and not (is_boxed(node) or hasattr(node, "shape") or _is_shape(node)):
+        flat, _ = sys.modules["jax"].tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
+        children = [(key_names(path), child) for path, child in flat] if all(path for path, _ in flat) else None
+    if children is None:
+        yield keys, node
+    for more, child in children or ():
+        yield from _leaves(child, (*keys, *more))

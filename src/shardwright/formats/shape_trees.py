@@ -1,0 +1,108 @@
+"""Trees of shapes: JSON, nested or flat, or a dict or list as Python prints it."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from shardwright.core.dtypes import dtype_named
+from shardwright.core.errors import InputError
+from shardwright.core.tree import Tensor, require_shape
+
+SHAPE = r"(?:torch\.Size\(|TensorShape\()?[\[(]\s*((?:[0-9]{1,19}\s*(?:[,x]\s*|(?=[\])])))*)[\])]\)?"
+
+
+def sizes_in(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def tensors_in(node: Any, where: str, name: str = "") -> Iterator[Tensor]:
+    if isinstance(node, dict) and not name and isinstance(node.get("tensors"), list):  # our own --json
+        node = node["tensors"]
+    leaf = _leaf(node, name, where) if name else None
+    if leaf:
+        yield leaf
+        return
+    if isinstance(node, dict):
+        members = list(node.items())
+    elif isinstance(node, list) and all(isinstance(item, dict) and isinstance(item.get("name"), str) for item in node):
+        members = [(item["name"], item) for item in node]
+    elif isinstance(node, list) and all(
+        isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) for item in node
+    ):
+        members = node  # tf.train.list_variables, or a state dict's items
+    elif isinstance(node, list) and all(isinstance(item, dict | list) for item in node):
+        members = list(enumerate(node))
+    else:
+        raise InputError(f"{where}: {name or 'the content'} is {node!r:.60}, which is not a shape such as [768, 3072].")
+    for key, child in members:
+        yield from tensors_in(child, where, f"{name}/{key}" if name else str(key))
+
+
+def _leaf(node: Any, name: str, where: str) -> Tensor | None:
+    place = f"{where}: {name}"
+    if isinstance(node, dict) and isinstance(node.get("shape"), list) and (len(node) == 1 or not _are_shapes(node)):
+        shape, axes = require_shape(node["shape"], place), node.get("axes", node.get("partition_spec"))
+        if axes is not None and not (
+            isinstance(axes, list) and len(axes) <= len(shape) and all(isinstance(a, str | None) for a in axes)
+        ):
+            raise InputError(f"{place}: expected a logical name or null for each dimension, not {axes!r:.60}.")
+        dtype, tied_to = node.get("dtype"), node.get("tied_to")
+        return Tensor(
+            name, shape, dtype and (dtype_named(dtype) or str(dtype)), axes and tuple(axes), tied_to and str(tied_to)
+        )
+    if isinstance(node, str) and (text := re.fullmatch(rf"(?:{SHAPE}|([\w.]+)\s*{SHAPE})", node.strip())):
+        return Tensor(name, sizes_in(text[1] or text[3] or ""), text[2] and (dtype_named(text[2]) or text[2]))
+    if not isinstance(node, list) or any(isinstance(item, dict | list) for item in node):
+        return None
+    dtype = dtype_named(node[0]) if node and isinstance(node[0], str) and not node[0].isdigit() else None
+    dims = [
+        re.fullmatch(r"(?:(.+)=)?([0-9]{1,19})", str(dim)) for dim in node[bool(dtype) :]
+    ]  # Flaxformer: "embed=512"
+    if not all(dims):
+        raise InputError(f"{place}: {node!r:.60} is not a shape such as [768, 3072].")
+    axes = tuple(dim[1] for dim in dims if dim)
+    return Tensor(name, tuple(int(dim[2]) for dim in dims if dim), dtype, axes if any(axes) else None)
+
+
+def _are_shapes(node: dict[str, Any]) -> bool:
+    """Whether a dict with the key `shape` is a module that has a parameter of that name."""
+    return not node.keys() & {"name", "dtype", "axes", "partition_spec"}
+
+
+def parse_printed(text: str, where: str, first_line: int) -> Any:
+    """The data in Python's `repr` of a tree. The text is parsed, and never evaluated."""
+
+    def data(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.Name(id=word) | ast.Attribute(attr=word):
+                return word
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return list(map(data, items))
+            case ast.Dict(keys=keys, values=values) if all(keys):
+                paths = [data(key) for key in keys if key]
+                names = ["/".join(map(str, path)) if isinstance(path, list) else str(path) for path in paths]
+                if len(set(names)) < len(names):
+                    twice = next(name for index, name in enumerate(names) if name in names[:index])
+                    raise InputError(f"{where}, line {first_line + node.lineno - 1}: the name {twice!r} appears twice.")
+                return dict(zip(names, map(data, values), strict=True))
+            case ast.Call(func=function, args=args, keywords=keywords):
+                named = {keyword.arg: keyword.value for keyword in keywords}
+                shape = named.get("shape") or named.get("size")
+                if shape:
+                    return {"shape": data(shape), "dtype": data(named["dtype"]) if "dtype" in named else None}
+                if len(args) == 1 and data(function) not in ("tensor", "array", "Array", "DeviceArray"):
+                    return data(args[0])
+        raise InputError(
+            f"{where}, line {first_line + node.lineno - 1}: this is not a shape. Printed values do not show their "
+            "shape, so print each tensor's name and .shape."
+        )
+
+    try:
+        return data(ast.parse(text, mode="eval").body)
+    except SyntaxError as error:
+        raise InputError(
+            f"{where}, line {first_line + (error.lineno or 1) - 1}: neither JSON nor Python ({error.msg})."
+        ) from None

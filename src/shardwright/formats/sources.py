@@ -1,0 +1,181 @@
+"""Works out what a path or a Hub id holds, and hands it to its reader."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from shardwright.core.errors import InputError
+from shardwright.core.files import parse_json, read_small
+from shardwright.core.names import abridge
+from shardwright.core.tree import checked_tree
+from shardwright.formats import hub, leveldb
+from shardwright.formats.checkpoint import Checkpoint, beside, reading
+from shardwright.formats.flax_msgpack import read_msgpack
+from shardwright.formats.listings import read_listing
+from shardwright.formats.orbax import orbax_items, read_orbax
+from shardwright.formats.python import names_python
+from shardwright.formats.safetensors import read_safetensors
+from shardwright.formats.shape_trees import tensors_in
+from shardwright.formats.tensorflow import latest_index, read_bundle
+from shardwright.formats.torch_distributed import read_torch_distributed
+from shardwright.formats.torch_files import read_torch_legacy, read_torch_zip
+
+# In a folder, the first of these that any file matches decides.
+_FILE_PATTERNS = (
+    r"\.metadata",
+    r"(model|diffusion_pytorch_model)\.safetensors(\.index\.json)?",
+    r".*\.safetensors\.index.*\.json",
+    r".*\.safetensors",
+    r".*\.index\.json",
+    r"pytorch_model.*\.bin|flax_model.*\.msgpack",
+    r".*\.(index|msgpack|npz|pt|pth|ckpt|bin)",
+)
+_SHARD_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})")
+
+
+def open_source(source: str) -> Checkpoint | None:
+    """Reads headers only. `None` means that the source is a model to build: a config or `file.py:function`."""
+    path = Path(source)
+    with reading(source, "path"):
+        if names_python(source):
+            return None
+        prefix = re.sub(r"\.(data-[0-9]+-of-[0-9]+|meta)$", "", source)
+        if (prefix != source or not path.exists()) and Path(f"{prefix}.index").is_file():
+            path = Path(f"{prefix}.index")
+        if path.is_dir():
+            return _open_folder(path)
+        if path.exists():
+            return _open_file(path)
+    if not hub.is_hub_id(source):
+        raise InputError(f"{source}: no such file or folder.")
+    tree = hub.stored_tensors(source)
+    return tree and Checkpoint(tree, no_values=f"{source} has not been downloaded.")
+
+
+def open_values(source: str) -> Checkpoint:
+    """A checkpoint whose values can be read. One on the Hub is downloaded."""
+    checkpoint = open_source(source)
+    if checkpoint and checkpoint.no_values and not Path(source).exists() and not Path(f"{source}.index").exists():
+        checkpoint = _open_folder(hub.download_safetensors(source))
+    if checkpoint is None:
+        raise InputError(f"{source} describes a model, but holds no weights.")
+    checkpoint.require_values()
+    return checkpoint
+
+
+def _open_folder(folder: Path) -> Checkpoint | None:
+    if latest := latest_index(folder):
+        return _open_file(latest)
+    names = sorted(file.name for file in folder.iterdir() if file.is_file())
+    for pattern in () if "_METADATA" in names else _FILE_PATTERNS:
+        found = [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
+        if len({_SHARD_NUMBER.sub("", name) for name in found}) > 1:
+            raise InputError(f"{folder} holds several checkpoints: {abridge(found)}. Name the one that you mean.")
+        if found and (numbered := _SHARD_NUMBER.search(found[0])):
+            shards = (_SHARD_NUMBER.sub(f"-{n:05}-of-{numbered[2]}", found[0]) for n in range(1, int(numbered[2]) + 1))
+            return _join_shards(folder, [folder / name for name in shards])
+        if found:
+            return _open_file(folder / found[0])
+    if orbax_items(folder):
+        with reading(folder, "Orbax checkpoint"):
+            return read_orbax(folder)
+    if any(name.endswith(".distcp") for name in names):
+        raise InputError(f"{folder / '.metadata'} is missing, so this distributed checkpoint was never finished.")
+    if "config.json" not in names:
+        raise InputError(f"{folder} holds neither a checkpoint that we know nor a config.json.")
+    return None
+
+
+def _open_file(path: Path, in_index: bool = False) -> Checkpoint | None:
+    kind, reader = _binary_format(path) if path.is_file() else ("", None)
+    with reading(path, kind or "listing"):
+        if reader:
+            return reader(path)
+        if in_index:
+            raise InputError(f"{path} is not a checkpoint.")
+        data = read_small(path)
+        document: Any = None
+        if (
+            re.match(rb"[^\w$#]{0,64}\{[\s\0]*\"", data)
+            and data.rstrip(b" \t\r\n\0").endswith(b"}")
+            and b'": (' not in data
+        ):
+            document = parse_json(data, str(path))
+        if document is None:
+            tree = read_listing(data, str(path))
+        elif isinstance(document.get("weight_map"), dict):
+            return _open_index(path, document["weight_map"])
+        elif isinstance(document.get("model_type", document.get("_class_name")), str):
+            return None
+        else:
+            tree = checked_tree(str(path), tensors_in(document, str(path)))
+    return Checkpoint(tree, no_values=f"{path} lists shapes, but holds no values.")
+
+
+def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None]:
+    """Goes by content, and by the name where the content is too damaged to tell."""
+    with path.open("rb") as file:
+        head = file.read(32)
+        file.seek(max(path.stat().st_size - len(leveldb.MAGIC), 0))
+        tail = file.read()
+    if not head:
+        raise InputError(f"{path}: the file is empty.")
+    suffix = "" if head.startswith(b"version https://git-lfs") else path.suffix.lower()
+    if head.startswith(b"PK\x03\x04"):
+        return "zip file", _read_zip
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors file", read_safetensors
+    if tail == leveldb.MAGIC or suffix == ".index":
+        return "TensorFlow index", read_bundle
+    if head[0] == 0x80 and path.name == ".metadata":
+        return "distributed checkpoint", read_torch_distributed
+    if head[0] == 0x80 and len(head) > 1:
+        return "torch checkpoint", read_torch_legacy
+    if 0x80 <= head[0] <= 0x8F or (head[0] in (0xDE, 0xDF) and head[1:2] < b"\x80"):
+        return "Flax checkpoint", read_msgpack
+    if head.startswith(b"\x89HDF"):
+        raise InputError(f"{path} is an HDF5 file, which we cannot read.")
+    if suffix in (".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".distcp"):
+        raise InputError(
+            f"{path} is named like a checkpoint, but does not begin like one. It may be truncated or damaged."
+        )
+    return "", None
+
+
+def _read_zip(path: Path) -> Checkpoint:
+    with ZipFile(path) as archive:
+        names = archive.namelist()
+    if any(name.partition("/")[2] == "data.pkl" for name in names):
+        return read_torch_zip(path)
+    from shardwright.formats.npz import read_npz  # only this reader needs NumPy for the shapes
+
+    return read_npz(path)
+
+
+def _open_index(index: Path, weight_map: dict[str, str]) -> Checkpoint:
+    joined = _join_shards(index, [beside(index, name) for name in dict.fromkeys(weight_map.values())])
+    absent = [name for name in weight_map if name not in joined.pieces]
+    if absent:
+        raise InputError(f"{index} puts {abridge(absent)} in {weight_map[absent[0]]}, which does not have it.")
+    unlisted = [name for name in joined.pieces if name not in weight_map]
+    notes = [f"In the shards, but not in the index: {abridge(unlisted)}."] * bool(unlisted)
+    return replace(joined, tree=replace(joined.tree, notes=(*joined.tree.notes, *notes)))
+
+
+def _join_shards(where: Path, files: Sequence[Path]) -> Checkpoint:
+    missing = [file.name for file in files if not file.is_file()]
+    if missing:
+        raise InputError(f"{where}: {len(missing)} of the {len(files)} shards are missing: {', '.join(missing[:3])}.")
+    shards = [shard for file in files if (shard := _open_file(file, in_index=True))]
+    tensors, notes = (
+        [tensor for shard in shards for tensor in shard.tree],
+        [note for shard in shards for note in shard.tree.notes],
+    )
+    tree = checked_tree(str(where), tensors, notes)
+    pieces = {name: parts for shard in shards for name, parts in shard.pieces.items()}
+    return Checkpoint(
+        tree, pieces, next((shard.no_values for shard in shards if shard.no_values), None), shards[0].metadata
+    )

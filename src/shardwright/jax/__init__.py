@@ -1,0 +1,18 @@
+"""Apply sharding rules in JAX.
+
+shardings = swj.shardings(params, rules, mesh)
+params = swj.load("checkpoint", shardings)
+"""
+
+from importlib.util import find_spec
+
+from shardwright.core.errors import MissingExtraError
+
+if find_spec("jax") is None:
+    raise MissingExtraError("jax", "jax")
+
+from shardwright.jax.loading import load
+from shardwright.jax.optimizers import optimizer_shardings
+from shardwright.jax.specs import partition_specs, shardings
+
+__all__ = ["load", "optimizer_shardings", "partition_specs", "shardings"]

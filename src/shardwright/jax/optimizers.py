@@ -1,0 +1,44 @@
+"""Shardings for an optax state that follow those of its parameters."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardwright.core.errors import InputError
+from shardwright.core.specs import padded
+from shardwright.formats.objects import key_names
+
+# Adafactor's factors are means over the parameter's largest dimension and over its second largest.
+_FACTOR_DROPS = {"v_row": -1, "v_col": -2}
+
+
+def optimizer_shardings(state: Any, params: Any, shardings: Any) -> Any:
+    """A `NamedSharding` for each leaf of `state`. The state and the parameters may be abstract.
+
+    A leaf that belongs to a parameter is split like it, a factor of Adafactor's like the dimensions that it keeps, and
+    anything else, such as a step count, is replicated.
+    """
+    if jax.tree.structure(params) != jax.tree.structure(shardings):
+        raise InputError("shardings must have the same tree structure as params.")
+    pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(shardings), strict=True)
+    owners = {key_names(path): (np.shape(leaf), sharding) for (path, leaf), sharding in pairs}
+    replicated = NamedSharding(jax.tree.leaves(shardings)[0].mesh, PartitionSpec())
+
+    def sharding_of(path: Any, leaf: Any) -> NamedSharding:
+        keys = key_names(path)
+        start = next((start for start in range(len(keys) + 1) if keys[start:] in owners), None)
+        if start is None:
+            return replicated
+        shape, sharding = owners[keys[start:]]
+        if np.shape(leaf) == shape:
+            return sharding
+        if start and keys[start - 1] in _FACTOR_DROPS and len(shape) > 1:
+            dropped = int(np.argsort(shape)[_FACTOR_DROPS[keys[start - 1]]])
+            if np.shape(leaf) == shape[:dropped] + shape[dropped + 1 :]:
+                spec = padded(tuple(sharding.spec), len(shape))
+                return NamedSharding(sharding.mesh, PartitionSpec(*spec[:dropped], *spec[dropped + 1 :]))
+        return replicated
+
+    return jax.tree.map_with_path(sharding_of, state)

@@ -1,0 +1,46 @@
+"""From rules to a tree of `PartitionSpec`s or `NamedSharding`s."""
+
+import warnings
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shardwright.core.rules import Rules
+from shardwright.core.specs import axes_of, parse_mesh
+from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.formats.objects import describe, is_boxed, key_names
+from shardwright.formats.rules import read_rules
+from shardwright.sharding.check import check_rules
+from shardwright.sharding.matching import apply_rules
+
+
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """In the order of `jax.tree.leaves`. Flax's boxes stay whole, so that they add nothing to a name."""
+    flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_boxed)
+    return [("/".join(key_names(path)) or "tensor", leaf) for path, leaf in flat if jax.tree.leaves(leaf)]
+
+
+def partition_specs(params: Any, rules: Any, mesh: Any = None) -> Any:
+    """A `PartitionSpec` for each leaf of `params`, which may be abstract, in a tree of the same structure.
+
+    The rules are checked first: errors raise, all at once, and the rest is warned about. Without a mesh, what depends
+    on its axes cannot be checked.
+    """
+    tensors = (describe(name, leaf) or Tensor(name, ()) for name, leaf in named_leaves(params))
+    tree, parsed = checked_tree("params", tensors), read_rules(rules)
+    check = check_rules(tree, parsed, _any_mesh(tree, parsed) if mesh is None else parse_mesh(mesh))
+    check.require_ok()
+    for finding in check.findings:
+        if finding.code != "dead-rule":  # one list often serves several models, and activations too
+            warnings.warn(f"{finding.code}: {finding.message}", stacklevel=2)
+    return jax.tree.unflatten(jax.tree.structure(params), [PartitionSpec(*check.specs[tensor.name]) for tensor in tree])
+
+
+def shardings(params: Any, rules: Any, mesh: Mesh) -> Any:
+    """The same as `NamedSharding`s, for `jax.device_put`, `jax.jit` or `load`."""
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), partition_specs(params, rules, mesh))
+
+
+def _any_mesh(tree: ParamTree, rules: Rules) -> dict[str, int]:
+    return {axis: 1 for match in apply_rules(tree, rules) for axis in axes_of(match.spec or ())}

@@ -1,0 +1,42 @@
+"""The findings of `check` in the terminal."""
+
+from collections import Counter
+
+from rich.text import Text
+
+from shardwright.core.findings import Check
+from shardwright.core.names import size_text
+from shardwright.report.text import counted, plain
+
+SHOWN_PER_CODE = 40
+
+
+def render_check(check: Check) -> Text:
+    lines = []
+    shown: Counter[str] = Counter()
+    for finding in check.findings:
+        shown[finding.code] += 1
+        if shown[finding.code] <= SHOWN_PER_CODE:
+            count = f" ({counted(len(finding.tensors), 'tensor')})" * bool(finding.tensors)
+            style = "bold red" if finding.severity == "error" else "bold yellow"
+            lines += [plain(f"{finding.severity}: {finding.code}{count}", style), plain(f"  {finding.message}"), Text()]
+    for code, count in shown.items():
+        if count > SHOWN_PER_CODE:
+            lines.append(plain(f"There are {count - SHOWN_PER_CODE:,} more findings of {code}; --json lists them all."))
+    severities = Counter(finding.severity for finding in check.findings)
+    verdict = (
+        f"{counted(severities['error'], 'error')}, {counted(severities['warning'], 'warning')}."
+        if shown
+        else "No faults."
+    )
+    mesh = ",".join(f"{axis}={size}" for axis, size in check.mesh.items())
+    lines += [
+        plain(verdict, "bold"),
+        plain(
+            f"Parameters per device on {mesh}: {size_text(check.bytes_per_device)} ({check.bytes_per_device:,} bytes) of {size_text(check.total_bytes)}."
+        ),
+        plain(
+            f"With gradients and {check.optimizer} state: {size_text(check.training_bytes_per_device)}, before activations."
+        ),
+    ]
+    return Text("\n").join(lines)

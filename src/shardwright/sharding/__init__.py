@@ -1,0 +1,1 @@
+"""Applies sharding rules to a `ParamTree`, and finds their faults."""

@@ -1,0 +1,47 @@
+"""Every fault at once, and the memory that the rules leave on each device."""
+
+from math import prod
+
+from shardwright.core.findings import Check
+from shardwright.core.graph import Parameter
+from shardwright.core.rules import Rules
+from shardwright.core.specs import Mesh, axes_of, padded, shard_shape
+from shardwright.core.tree import ParamTree
+from shardwright.core.workload import Optimizer, require_choice
+from shardwright.cost.optimizer import state_bytes
+from shardwright.sharding.matching import Match, apply_rules
+from shardwright.sharding.rule_faults import idle_rules, loose_searches, loose_windows
+from shardwright.sharding.tensor_faults import TensorFaults
+from shardwright.sharding.wording import over_layers
+
+_LOOSE = {"window": loose_windows, "search": loose_searches}
+
+
+def check_rules(tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer = "adamw") -> Check:
+    require_choice("optimizer", optimizer, Optimizer)
+    matches = apply_rules(tree, rules, mesh)
+    groups, total_bytes = over_layers(matches, rules), tree.size_bytes
+    findings = [*TensorFaults(groups, rules, mesh, total_bytes), *idle_rules(matches, rules)]
+    findings += _LOOSE[rules.match](matches, rules) if rules.match in _LOOSE else ()
+    weight_bytes = training_bytes = 0
+    for group in groups:
+        shard, copies = _shard(group[0], mesh), sum(not match.tensor.tied_to for match in group)
+        weight_bytes += copies * shard.size_bytes
+        training_bytes += copies * (shard.size_bytes * (1 + shard.trained) + state_bytes(shard, optimizer))
+    return Check(
+        findings=tuple(sorted(findings, key=lambda finding: (finding.severity, finding.code))),
+        specs={m.tensor.name: padded(m.spec, len(m.tensor.shape)) for m in matches if m.spec is not None},
+        mesh=mesh,
+        bytes_per_device=weight_bytes,
+        total_bytes=total_bytes,
+        optimizer=optimizer,
+        training_bytes_per_device=training_bytes,
+        notes=tree.notes,
+    )
+
+
+def _shard(match: Match, mesh: Mesh) -> Parameter:
+    tensor, spec = match.tensor, match.spec or ()
+    usable = len(spec) <= len(tensor.shape) and len(set(axes_of(spec))) == len(axes_of(spec))
+    shape = shard_shape(tensor.shape, spec if usable else (), mesh)
+    return Parameter(shape, prod(shape) * tensor.item_bytes, trained="float" in (tensor.dtype or "float"))

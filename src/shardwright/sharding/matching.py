@@ -1,0 +1,131 @@
+"""Which rules match which tensor, in each dialect."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from shardwright.core.errors import InputError
+from shardwright.core.rules import TP_STYLES, Rules
+from shardwright.core.specs import DATA_AXES, Axes, Mesh, Spec, names_in
+from shardwright.core.tree import ParamTree, Path, Tensor, loose_key
+
+Matcher = Callable[[Tensor], tuple[int, ...]]
+"""All the rules that match a tensor, the one that wins first."""
+
+REPLICATING_BY_DEFAULT = ("fullmatch", "logical", "tp_plan")
+
+
+class Match(NamedTuple):
+    tensor: Tensor
+    spec: Spec | None  # as written, so possibly short; None if the dialect wants a rule and none matches
+    winners: tuple[int, ...]  # the rule that gave the spec, or for logical axes the rules
+    matches: tuple[int, ...]
+
+
+def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> list[Match]:
+    if rules.match == "logical":
+        if all(tensor.axes is None for tensor in tree):
+            raise InputError("These rules are for logical axes, but no tensor here has names for its dimensions.")
+        resolve = cache(lambda axes: _resolve_logical(axes, rules))
+        return [Match(tensor, *resolve(tensor.axes or ())) for tensor in tree]
+    matcher = _MATCHERS[rules.match](rules)
+    axis = _model_axis(rules, mesh) if rules.match == "tp_plan" else ""
+    result = []
+    for tensor in tree:
+        matches = matcher(tensor)
+        spec = rules.rules[matches[0]].spec if matches else None
+        if rules.match == "tp_plan" and matches:
+            spec = _style_spec(rules.rules[matches[0]].spec, tensor, axis)
+        if not matches and (rules.match in REPLICATING_BY_DEFAULT or not tensor.shape):
+            spec = ()
+        if rules.match == "search" and tensor.values == 1:  # EasyLM never splits a single number
+            spec = ()
+        result.append(Match(tensor, spec, matches[:1], matches))
+    return result
+
+
+def window_matcher(rules: Rules, fits: Callable[[str, str], object] = re.fullmatch) -> Matcher:
+    """Layers look alike to the patterns, so a path is reduced to the patterns that each component fits."""
+    patterns = {pattern for rule in rules.rules for pattern in rule.pattern}
+    fitting = cache(lambda component: frozenset(pattern for pattern in patterns if fits(pattern, component)))
+
+    @cache
+    def matches(path: tuple[frozenset[str], ...]) -> tuple[int, ...]:
+        return tuple(index for index, rule in enumerate(rules.rules) if _has_window(path, rule.pattern))
+
+    return lambda tensor: matches(tuple(map(fitting, tensor.path)))
+
+
+def _has_window(path: Sequence[frozenset[str]], window: Sequence[str]) -> bool:
+    starts = range(len(path) - len(window) + 1)
+    return any(all(pattern in path[start + offset] for offset, pattern in enumerate(window)) for start in starts)
+
+
+def separator_for(pattern: str) -> str:
+    """Paths are joined by slashes, unless the pattern was plainly written for torch's dotted names."""
+    return "." if "/" not in pattern and re.search(r"\\\.|\[\^?\.\]", pattern) else "/"
+
+
+def _regex_matcher(rules: Rules) -> Matcher:
+    tests = [(getattr(re.compile(rule.pattern), rules.match), separator_for(rule.pattern)) for rule in rules.rules]
+
+    def matches(tensor: Tensor) -> tuple[int, ...]:
+        path = tensor.path
+        joined = {"/": "/".join(path), ".": ".".join(path)}
+        return tuple([index for index, (test, separator) in enumerate(tests) if test(joined[separator])])
+
+    return matches
+
+
+def _specs_matcher(rules: Rules) -> Matcher:
+    by_name = {loose_key(rule.pattern): (index,) for index, rule in enumerate(rules.rules)}
+    return lambda tensor: by_name.get(loose_key(tensor.name), ())
+
+
+def _tp_plan_matcher(rules: Rules) -> Matcher:
+    by_name = {tuple(rule.pattern.split(".")): index for index, rule in enumerate(rules.rules)}
+
+    def matches(tensor: Tensor) -> tuple[int, ...]:
+        path: Path = tuple("*" if part.isdigit() and at else part for at, part in enumerate(loose_key(tensor.name)))
+        # A config's base_model_tp_plan leaves out the first component, which transformers adds.
+        return tuple(by_name[key] for key in (path, path[:-1], path[1:], path[1:-1]) if key in by_name)
+
+    return matches
+
+
+_MATCHERS: dict[str, Callable[[Rules], Matcher]] = {
+    "window": window_matcher,
+    "search": _regex_matcher,
+    "fullmatch": _regex_matcher,
+    "specs": _specs_matcher,
+    "tp_plan": _tp_plan_matcher,
+}
+
+
+def _model_axis(rules: Rules, mesh: Mesh | None) -> str:
+    candidates = [axis for axis in mesh or () if axis not in (*DATA_AXES, "fsdp")]
+    if rules.axis is None and len(candidates) > 1:
+        raise InputError(f"A tp_plan splits over one axis, which could be {' or '.join(candidates)}. Set its axis.")
+    return rules.axis or next(iter(candidates), "model")
+
+
+def _style_spec(style: str, tensor: Tensor, axis: str) -> Spec:
+    rank = len(tensor.shape)
+    dim = TP_STYLES[style][rank < 2 or tensor.name.endswith("bias")]
+    return () if dim is None else tuple(axis if index == dim % rank else None for index in range(rank))
+
+
+def _resolve_logical(axes: tuple[str | None, ...], rules: Rules) -> tuple[Spec, tuple[int, ...], tuple[int, ...]]:
+    """Rule order is priority. A rule is skipped if its dimension is settled or one of its mesh axes is taken."""
+    settled: dict[int, Axes] = {}
+    taken: set[str] = set()
+    winners, matches = [], []
+    for index, (name, mesh_axes) in enumerate(rules.rules):
+        if name in axes:
+            matches.append(index)
+            if axes.index(name) not in settled and taken.isdisjoint(names_in(mesh_axes)):
+                settled[axes.index(name)] = mesh_axes
+                taken.update(names_in(mesh_axes))
+                winners.append(index)
+    return tuple(settled.get(dim) for dim in range(len(axes))), tuple(winners), tuple(matches)

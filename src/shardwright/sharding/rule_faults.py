@@ -1,0 +1,108 @@
+"""Faults in the rules themselves: ones that do nothing, and ones that match more than they seem to."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from shardwright.core.errors import suggestion
+from shardwright.core.findings import Finding
+from shardwright.core.names import abridge
+from shardwright.core.rules import Rules
+from shardwright.core.specs import names_in
+from shardwright.sharding.matching import Match, separator_for, window_matcher
+from shardwright.sharding.wording import cite, names, spelled
+
+_CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
+
+
+def idle_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+    winning = {index for match in matches for index in match.winners}
+    losing: dict[int, list[Match]] = defaultdict(list)
+    for match in matches:
+        for index in match.matches:
+            if index not in winning:
+                losing[index].append(match)
+    dead = [index for index in range(len(rules)) if index not in winning and index not in losing]
+    if dead and rules.match in ("specs", "logical"):  # these come by the dozen, so they share a finding
+        unused = abridge(list(dict.fromkeys(rules.rules[index].pattern for index in dead)))
+        kind, purpose = ("tensor", "") if rules.match == "specs" else ("dimension", ", unless they are for activations")
+        message = f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
+        yield Finding("dead-rule", "warning", (), message)
+    else:
+        components = cache(lambda: {component for match in matches for component in match.tensor.path})
+        for index in dead:
+            words = re.findall(r"(?<!\\)[A-Za-z_]\w+", " ".join(names_in(rules.rules[index].pattern)))
+            hint = next((suggestion(word, components()) for word in words if word not in components()), "")
+            yield Finding(
+                "dead-rule", "warning", (), f"{cite(rules, [index])} matches no tensor.{hint} Correct or remove it."
+            )
+    for index, group in sorted(losing.items()):
+        ahead = _ahead_of(index, group, rules)
+        if ahead:
+            message = (
+                f"{cite(rules, [index])} never applies, because {cite(rules, ahead[:3])} takes precedence for all that it matches "
+                f"({abridge(names(group))}). Remove it, or move it before rule {ahead[0] + 1}."
+            )
+            yield Finding("shadowed-rule", "warning", names(group), message)
+
+
+def _ahead_of(index: int, group: Sequence[Match], rules: Rules) -> list[int]:
+    """The rules that shadow one that never wins. None do if it is a fallback, which is meant to be idle."""
+    rule = rules.rules[index]
+    if rules.match == "logical":
+        earlier = enumerate(rules.rules[:index])
+        return [
+            at for at, (name, axes) in earlier if name == rule.pattern and {*names_in(axes)} <= {*names_in(rule.spec)}
+        ]
+    if index == len(rules) - 1 and _CATCH_ALL.fullmatch("".join(rule.pattern)):
+        return []
+    return sorted({match.winners[0] for match in group})
+
+
+def loose_windows(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+    """T5X appends `$` and matches from the start, so that only the last branch of `q|k|v` is anchored."""
+
+    def as_t5x(pattern: str, component: str) -> object:
+        return re.match(pattern + "$", component)
+
+    components = {component for match in matches for component in match.tensor.path}
+    original = window_matcher(rules, as_t5x)
+    for index, rule in enumerate(rules.rules):
+        for pattern in (pattern for pattern in rule.pattern if "|" in pattern):
+            extra = sorted(name for name in components if as_t5x(pattern, name) and not re.fullmatch(pattern, name))
+            if extra:
+                hit = [match for match in matches if index in original(match.tensor) and index not in match.matches]
+                effect = f", and so the rule {abridge(names(hit))}" if hit else ""
+                message = (
+                    f"{cite(rules, [index])}: we match whole components, but in T5X's own matcher {spelled(pattern)} would "
+                    f"also match {abridge(extra)}{effect}. Write {spelled(f'({pattern})')}."
+                )
+                yield Finding("loose-pattern", "warning", names(hit), message)
+
+
+def loose_searches(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+    """A pattern that covers whole components of some paths, but only part of a component of others."""
+    whole: set[int] = set()
+    partial: dict[int, list[Match]] = defaultdict(list)
+    patterns = [(re.compile(rule.pattern), separator_for(rule.pattern)) for rule in rules.rules]
+    for match in matches:
+        for index in match.winners:
+            pattern, separator = patterns[index]
+            text = separator.join(match.tensor.path)
+
+            def at_boundary(at: int, text: str = text, separator: str = separator) -> bool:
+                return at in (0, len(text)) or separator in text[at - 1 : at + 1]
+
+            if any(all(map(at_boundary, found.span())) for found in pattern.finditer(text)):
+                whole.add(index)
+            else:
+                partial[index].append(match)
+    for index in sorted(whole & partial.keys()):
+        separator = re.escape(patterns[index][1])
+        tight = f"(^|{separator})({rules.rules[index].pattern.strip('/')})({separator}|$)"
+        message = (
+            f"{cite(rules, [index])} also matches part of a name in {abridge(names(partial[index]))}. "
+            f"If that is not meant, write {spelled(tight)}."
+        )
+        yield Finding("loose-pattern", "warning", names(partial[index]), message)
