@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shardwright.core.errors import InputError, suggestion
 from shardwright.core.files import MAX_NESTING, PathLike, format_json, read_json, write_text
-from shardwright.core.specs import is_partition_spec, parse_axes, parse_spec
+from shardwright.core.specs import is_partition_spec, parse_axes, parse_fsdp, parse_spec
 from shardwright.core.tree import MAX_NAME_LENGTH, loose_key
 
 Dialect = Literal["window", "search", "fullmatch", "logical", "tp_plan", "specs"]
@@ -15,6 +15,7 @@ Dialect = Literal["window", "search", "fullmatch", "logical", "tp_plan", "specs"
 # The dimension of a weight that each of transformers' styles splits, and that of a bias.
 TP_STYLES: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "local_colwise", "packed_colwise"), (-2, -1)),
+    "unit_colwise": (-2, -1),
     **dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "local_rowwise", "packed_rowwise"), (-1, None)),
     "embedding_rowwise": (0, None),
     "embedding_colwise": (-1, None),
@@ -27,7 +28,7 @@ TP_STYLES: dict[str, tuple[int | None, int | None]] = {
 
 class Rule(NamedTuple):
     pattern: Any  # regexes for a window; a regex; a logical axis; a module's name; a parameter's name
-    spec: Any  # a Spec, but mesh axes for a logical axis and a style in a tp_plan
+    spec: Any  # a Spec, but mesh axes for a logical axis, a style in a tp_plan, and big_vision's fsdp as text
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,8 @@ class Rules:
             raise InputError(f"{path}: {error}") from None
 
     def to_json(self) -> str:
-        return (
-            format_json({"match": self.match, **({"axis": self.axis} if self.axis else {}), "rules": self.rules}) + "\n"
-        )
+        axis = {"axis": self.axis} if self.axis else {}
+        return format_json({"match": self.match, **axis, "rules": self.rules}) + "\n"
 
     def save(self, path: PathLike) -> None:
         """Writes our rule file, replacing `path` atomically."""
@@ -136,7 +136,13 @@ def _guess(pairs: list[Any], mapping: bool) -> Dialect:
     if any(isinstance(pattern, list | tuple) for pattern, _ in pairs):
         return "window"
     words = all(isinstance(name, str) and name.isidentifier() and not is_partition_spec(spec) for name, spec in pairs)
-    return "logical" if words and any(isinstance(spec, str) and spec.isidentifier() for _, spec in pairs) else "search"
+    if words and any(isinstance(spec, str) and spec.isidentifier() for _, spec in pairs):
+        return "logical"
+    return "fullmatch" if any(spec == "replicate" or _is_fsdp(spec) for _, spec in pairs) else "search"
+
+
+def _is_fsdp(spec: Any) -> bool:
+    return isinstance(spec, str) and spec.startswith("fsdp(")
 
 
 def _parse(dialect: Dialect, number: int, pattern: Any, spec: Any) -> Rule:
@@ -144,6 +150,8 @@ def _parse(dialect: Dialect, number: int, pattern: Any, spec: Any) -> Rule:
         if dialect == "window":
             parts = pattern if isinstance(pattern, list | tuple) and pattern else [pattern]
             return Rule(tuple(map(_regex, parts)), parse_spec(spec))
+        if dialect == "fullmatch" and _is_fsdp(spec) and parse_fsdp(spec):
+            return Rule(_regex(pattern), spec)
         if dialect in ("search", "fullmatch"):
             return Rule(_regex(pattern), parse_spec(spec))
         if not isinstance(pattern, str):

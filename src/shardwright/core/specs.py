@@ -4,7 +4,8 @@ import ast
 import re
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.core.tree import MAX_NAME_LENGTH, MAX_RANK
@@ -42,12 +43,30 @@ def parse_axes(axes: Any) -> Axes:
 
 def _from_text(text: str) -> Any:
     if re.fullmatch(r"[\w-]+", text):
-        return None if text.lower() in ("none", "null") else [text]
+        return None if text.lower() in ("none", "null", "replicate") else [text]
     try:
         value = ast.literal_eval(re.sub(r"^[\w.]+\((.*?),?\s*\)$", r"[\1]", text[:MAX_NAME_LENGTH]))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise InputError(f"{text!r:.60} is not a spec, such as \"(None, 'model')\".") from None
     return [value] if isinstance(value, str) else value
+
+
+class Fsdp(NamedTuple):
+    """big_vision's strategy: split one dimension of every tensor that is larger than `min_bytes`."""
+
+    axes: Axes
+    min_bytes: float
+
+
+def parse_fsdp(text: str) -> Fsdp:
+    """Takes `fsdp(axis="data", min_size_to_shard_mb=4)`. The text is parsed, and never evaluated."""
+    try:
+        call: Any = ast.parse(text[:MAX_NAME_LENGTH], mode="eval").body
+        nodes = dict(zip(("axis", "min_size_to_shard_mb"), call.args, strict=False))
+        given = {key: ast.literal_eval(node) for key, node in (nodes | {k.arg: k.value for k in call.keywords}).items()}
+        return Fsdp(parse_axes(given["axis"]), float(given.get("min_size_to_shard_mb", 4)) * 2**20)
+    except (ValueError, SyntaxError, TypeError, AttributeError, KeyError, OverflowError, MemoryError, RecursionError):
+        raise InputError(f"{text!r:.60} is not a strategy that we know, such as \"fsdp(axis='data')\".") from None
 
 
 def names_in(axes: Axes) -> tuple[str, ...]:
@@ -80,6 +99,6 @@ def parse_mesh(mesh: Any) -> dict[str, int]:
     else:
         sizes = getattr(mesh, "shape", mesh)
         pairs = list(sizes.items()) if isinstance(sizes, Mapping) else []
-    if not pairs or len(dict(pairs)) < len(pairs) or not all(isinstance(size, int) and size > 0 for _, size in pairs):
+    if not pairs or len(dict(pairs)) < len(pairs) or not all(isinstance(n, Integral) and int(n) > 0 for _, n in pairs):
         raise InputError(f"The mesh {mesh!r:.80} must give each axis once with a positive size, as in data=2,model=4.")
-    return dict(pairs)
+    return {axis: int(size) for axis, size in pairs}

@@ -29,7 +29,7 @@ def _python(rules: Rules) -> str:
         return "RULES = {\n" + "".join(f"    {name!r}: {style!r},\n" for name, style in rules.rules) + "}\n"
 
     def written(spec: Any) -> str:
-        return repr(spec) if rules.match == "logical" else f"P({', '.join(map(repr, spec))})"
+        return repr(spec) if rules.match == "logical" or isinstance(spec, str) else f"P({', '.join(map(repr, spec))})"
 
     imports = "" if rules.match == "logical" else "from jax.sharding import PartitionSpec as P\n\n"
     entries = "".join(f"    ({pattern!r}, {written(spec)}),\n" for pattern, spec in rules.rules)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.core.errors import InputError, ShardwrightError, summary
 from shardwright.core.names import abridge
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # reading shapes must not wait for NumPy to load
     from numpy.typing import NDArray
 
 Window = tuple[slice, ...]
+Contents = Callable[[], bytes | bytearray | memoryview | mmap.mmap]
 
 
 class Piece(NamedTuple):
@@ -76,10 +77,11 @@ def in_one_piece(tensor: Tensor, read: Callable[[Window], NDArray]) -> list[Piec
     return [Piece((0,) * len(tensor.shape), tensor.shape, read)]
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Stored:
     """A tensor's values inside some bytes. Calling it reads a window."""
 
-    open: Callable[[], bytes | mmap.mmap]
+    open: Contents
     offset: int
     shape: tuple[int, ...]
     item_bytes: int
@@ -89,7 +91,8 @@ class Stored(NamedTuple):
         import numpy as np
 
         strides = self.strides and tuple(stride * self.item_bytes for stride in self.strides)
-        return np.ndarray(self.shape, raw_dtype(self.item_bytes), self.open(), self.offset, strides)[*window, ...]
+        values: Any = np.ndarray(self.shape, raw_dtype(self.item_bytes), self.open(), self.offset, strides)
+        return values[*window, ...]
 
 
 def mapped(path: Path) -> mmap.mmap:

@@ -26,7 +26,11 @@ _SIZED = {
     **{0xD9 + i: ("string", 2**i) for i in range(3)},
     **{0xDC + i: ("list", 2 * 2**i) for i in range(2)},
     **{0xDE + i: ("map", 2 * 2**i) for i in range(2)},
-    0xC0: ("other", 0), 0xC2: ("other", 0), 0xC3: ("other", 0), 0xCA: ("other", 4), 0xCB: ("other", 8),
+    0xC0: ("other", 0),
+    0xC2: ("other", 0),
+    0xC3: ("other", 0),
+    0xCA: ("other", 4),
+    0xCB: ("other", 8),
 }
 
 

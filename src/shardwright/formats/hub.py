@@ -10,6 +10,12 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.tree import ParamTree, Tensor, checked_tree
 
 _FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")
+_WEIGHTS = (
+    ("model", "safetensors"),
+    ("diffusion_pytorch_model", "safetensors"),
+    ("pytorch_model", "bin"),
+    ("flax_model", "msgpack"),
+)
 
 
 def is_hub_id(source: str) -> bool:
@@ -63,10 +69,17 @@ def stored_tensors(repository: str) -> ParamTree | None:
     )
 
 
-def download_safetensors(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
+def download_weights(repository: str) -> Path:
+    """Fetches the first of the usual formats that it has, and returns that file or its index."""
+    from huggingface_hub import list_repo_files, snapshot_download
 
     with explaining(repository):
-        return Path(
-            snapshot_download(repository, allow_patterns=["model*.safetensors", "model.safetensors.index.json"])
-        )
+        files = list_repo_files(repository)
+        for stem, suffix in _WEIGHTS:
+            pattern = rf"{stem}(-[0-9]+-of-[0-9]+)?\.{suffix}(\.index\.json)?"
+            if names := [name for name in files if re.fullmatch(pattern, name)]:
+                snapshot_download(repository, allow_patterns=names)
+                return download(repository, min(names, key=lambda name: (not name.endswith(".json"), len(name))))
+    raise InputError(
+        f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."
+    )

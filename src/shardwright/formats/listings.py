@@ -99,7 +99,8 @@ def _read_lines(lines: Sequence[str], where: str, tensors: list[Tensor]) -> Para
         word = line.split(maxsplit=1)[0][:MAX_NAME_LENGTH]
         if _LOOKS_LIKE_TENSOR.search(line[:MAX_NAME_LENGTH]) or (len(path_of(word)) > 1 and path_of(word)[0] in roots):
             raise InputError(
-                f"{where}, line {number}: {line!r:.100} looks like a tensor, but is not a name, a dtype and a shape that we can read."
+                f"{where}, line {number}: {line!r:.100} looks like a tensor, but is not a name, a dtype and a shape "
+                "that we can read."
             )
     notes = [
         f"{name} is listed in {len(parts)} parts, which were joined."

@@ -17,10 +17,13 @@ def read_object(source: Any) -> ParamTree:
         source = dict(source.named_parameters())
     tensors, others = [], []
     first: dict[Any, str] = {}
-    for keys, leaf in _leaves(source, ()):
+    leaves = list(_leaves(source, ()))
+    # Beside real arrays, a list of numbers is a setting, such as an optimizer's parameter indices, and not a shape.
+    only_shapes = not any(hasattr(leaf, "shape") for _, leaf in leaves)
+    for keys, leaf in leaves:
         from_torch = hasattr(leaf, "data_ptr")
         name = ("." if from_torch else "/").join(keys) or "tensor"
-        tensor = describe(name, leaf)
+        tensor = describe(name, leaf) if only_shapes or not _is_shape(leaf) else None
         if tensor is None:
             others.append(name)
             continue
@@ -53,9 +56,8 @@ def describe(name: str, leaf: Any) -> Tensor | None:
     if not hasattr(leaf, "shape"):
         return None
     dtype = str(getattr(leaf, "dtype", "")) or None
-    dtype = (
-        "uint64" if dtype and dtype.startswith("key<") else dtype and (dtype_named(dtype) or dtype)
-    )  # JAX's random keys
+    if dtype:
+        dtype = "uint64" if dtype.startswith("key<") else dtype_named(dtype) or dtype  # a JAX key is 8 bytes
     return Tensor(name, tuple(map(int, leaf.shape)), dtype, tuple(axes) if isinstance(axes, tuple | list) else None)
 
 

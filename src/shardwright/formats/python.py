@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,7 @@ def import_object(source: str) -> tuple[Any, ModuleType]:
     """The object, and the module that holds it."""
     file, _, name = source.rpartition(":")
     if source.endswith(".py") or not name:
-        raise InputError(f"{source}: say which function to use, as in {source.rstrip(':')}:build.")
+        raise InputError(f"{source}: say which name in it to use, as in {source.rstrip(':')}:build.")
     path = Path(file).resolve()
     if not path.is_file():
         raise InputError(f"{file}: no such file.")
@@ -31,9 +32,10 @@ def import_object(source: str) -> tuple[Any, ModuleType]:
         sys.path.insert(0, str(path.parent))
     with blaming(source):
         spec.loader.exec_module(module)
-    if not hasattr(module, name):
-        raise InputError(f"{file} defines no {name!r}.{suggestion(name, vars(module))}")
-    return getattr(module, name), module
+    try:
+        return attrgetter(name)(module), module
+    except AttributeError:
+        raise InputError(f"{file} defines no {name!r}.{suggestion(name, vars(module))}") from None
 
 
 @contextmanager

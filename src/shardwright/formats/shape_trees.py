@@ -40,29 +40,38 @@ def tensors_in(node: Any, where: str, name: str = "") -> Iterator[Tensor]:
 
 
 def _leaf(node: Any, name: str, where: str) -> Tensor | None:
-    place = f"{where}: {name}"
     if isinstance(node, dict) and isinstance(node.get("shape"), list) and (len(node) == 1 or not _are_shapes(node)):
-        shape, axes = require_shape(node["shape"], place), node.get("axes", node.get("partition_spec"))
-        if axes is not None and not (
-            isinstance(axes, list) and len(axes) <= len(shape) and all(isinstance(a, str | None) for a in axes)
-        ):
-            raise InputError(f"{place}: expected a logical name or null for each dimension, not {axes!r:.60}.")
-        dtype, tied_to = node.get("dtype"), node.get("tied_to")
-        return Tensor(
-            name, shape, dtype and (dtype_named(dtype) or str(dtype)), axes and tuple(axes), tied_to and str(tied_to)
-        )
+        return _record(node, name, f"{where}: {name}")
     if isinstance(node, str) and (text := re.fullmatch(rf"(?:{SHAPE}|([\w.]+)\s*{SHAPE})", node.strip())):
-        return Tensor(name, sizes_in(text[1] or text[3] or ""), text[2] and (dtype_named(text[2]) or text[2]))
-    if not isinstance(node, list) or any(isinstance(item, dict | list) for item in node):
-        return None
-    dtype = dtype_named(node[0]) if node and isinstance(node[0], str) and not node[0].isdigit() else None
-    dims = [
-        re.fullmatch(r"(?:(.+)=)?([0-9]{1,19})", str(dim)) for dim in node[bool(dtype) :]
-    ]  # Flaxformer: "embed=512"
+        return Tensor(name, sizes_in(text[1] or text[3] or ""), _dtype(text[2]))
+    if isinstance(node, list) and not any(isinstance(item, dict | list) for item in node):
+        return _dimensions(node, name, f"{where}: {name}")
+    return None
+
+
+def _record(fields: dict[str, Any], name: str, where: str) -> Tensor:
+    """`{"shape": [512], "dtype": "float32", "axes": ["embed"]}`. MaxText calls the axes `partition_spec`."""
+    shape, axes = require_shape(fields["shape"], where), fields.get("axes", fields.get("partition_spec"))
+    named = isinstance(axes, list) and len(axes) <= len(shape) and all(isinstance(axis, str | None) for axis in axes)
+    if axes is not None and not named:
+        raise InputError(f"{where}: expected a logical name or null for each dimension, not {axes!r:.60}.")
+    tied_to = str(fields["tied_to"]) if fields.get("tied_to") else None
+    return Tensor(name, shape, _dtype(fields.get("dtype")), None if axes is None else tuple(axes), tied_to)
+
+
+def _dimensions(items: list[Any], name: str, where: str) -> Tensor:
+    """`[13, 512]`, or Flaxformer's `["float32", "embed=13", "mlp=512"]`."""
+    dtype = dtype_named(items[0]) if items and isinstance(items[0], str) and not items[0].isdigit() else None
+    dims = [re.fullmatch(r"(?:(.+)=)?([0-9]{1,19})", str(dim)) for dim in items[bool(dtype) :]]
     if not all(dims):
-        raise InputError(f"{place}: {node!r:.60} is not a shape such as [768, 3072].")
+        raise InputError(f"{where}: {items!r:.60} is not a shape such as [768, 3072].")
     axes = tuple(dim[1] for dim in dims if dim)
     return Tensor(name, tuple(int(dim[2]) for dim in dims if dim), dtype, axes if any(axes) else None)
+
+
+def _dtype(spelling: Any) -> str | None:
+    """An unknown one is kept, for `checked_tree` to refuse by name."""
+    return dtype_named(spelling) or str(spelling) if spelling else None
 
 
 def _are_shapes(node: dict[str, Any]) -> bool:

@@ -38,32 +38,36 @@ _SHARD_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})")
 
 def open_source(source: str) -> Checkpoint | None:
     """Reads headers only. `None` means that the source is a model to build: a config or `file.py:function`."""
-    path = Path(source)
+    if names_python(source):
+        return None
     with reading(source, "path"):
-        if names_python(source):
-            return None
-        prefix = re.sub(r"\.(data-[0-9]+-of-[0-9]+|meta)$", "", source)
-        if (prefix != source or not path.exists()) and Path(f"{prefix}.index").is_file():
-            path = Path(f"{prefix}.index")
-        if path.is_dir():
-            return _open_folder(path)
-        if path.exists():
-            return _open_file(path)
-    if not hub.is_hub_id(source):
-        raise InputError(f"{source}: no such file or folder.")
+        if path := _on_disk(source):
+            return _open_folder(path) if path.is_dir() else _open_file(path)
     tree = hub.stored_tensors(source)
     return tree and Checkpoint(tree, no_values=f"{source} has not been downloaded.")
 
 
 def open_values(source: str) -> Checkpoint:
     """A checkpoint whose values can be read. One on the Hub is downloaded."""
-    checkpoint = open_source(source)
-    if checkpoint and checkpoint.no_values and not Path(source).exists() and not Path(f"{source}.index").exists():
-        checkpoint = _open_folder(hub.download_safetensors(source))
+    with reading(source, "path"):
+        here = names_python(source) or _on_disk(source)
+    checkpoint = open_source(source) if here else _open_file(hub.download_weights(source))
     if checkpoint is None:
         raise InputError(f"{source} describes a model, but holds no weights.")
     checkpoint.require_values()
     return checkpoint
+
+
+def _on_disk(source: str) -> Path | None:
+    """`None` means a Hub id. A TensorFlow checkpoint goes by its prefix, or by any of its files."""
+    prefix = re.sub(r"\.(data-[0-9]+-of-[0-9]+|meta)$", "", source)
+    if (prefix != source or not Path(source).exists()) and Path(f"{prefix}.index").is_file():
+        return Path(f"{prefix}.index")
+    if source and Path(source).exists():
+        return Path(source)
+    if not hub.is_hub_id(source):
+        raise InputError(f"{source}: no such file or folder.")
+    return None
 
 
 def _open_folder(folder: Path) -> Checkpoint | None:
@@ -170,11 +174,8 @@ def _join_shards(where: Path, files: Sequence[Path]) -> Checkpoint:
     if missing:
         raise InputError(f"{where}: {len(missing)} of the {len(files)} shards are missing: {', '.join(missing[:3])}.")
     shards = [shard for file in files if (shard := _open_file(file, in_index=True))]
-    tensors, notes = (
-        [tensor for shard in shards for tensor in shard.tree],
-        [note for shard in shards for note in shard.tree.notes],
-    )
-    tree = checked_tree(str(where), tensors, notes)
+    notes = [note for shard in shards for note in shard.tree.notes]
+    tree = checked_tree(str(where), (tensor for shard in shards for tensor in shard.tree), notes)
     pieces = {name: parts for shard in shards for name, parts in shard.pieces.items()}
     return Checkpoint(
         tree, pieces, next((shard.no_values for shard in shards if shard.no_values), None), shards[0].metadata

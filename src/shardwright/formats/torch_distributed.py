@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +10,19 @@ from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import read_small
 from shardwright.core.tree import Tensor, checked_tree, require_shape
-from shardwright.formats.checkpoint import Checkpoint, Piece, Window, beside, left_out, require_length, require_tiling
+from shardwright.formats.checkpoint import (
+    Checkpoint,
+    Piece,
+    Window,
+    beside,
+    left_out,
+    mapped,
+    require_length,
+    require_tiling,
+)
 from shardwright.formats.pickles import read_pickle
 from shardwright.formats.torch_files import parse_zip, stored
+from shardwright.formats.zips import BufferFile
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -59,10 +68,8 @@ def _read_chunk(
 ) -> NDArray:
     if getattr(storage.get("transform_descriptors"), "elements", None):
         raise InputError(f"{path} was written through an extension, such as compression, which we cannot undo.")
-    with path.open("rb") as file:
-        file.seek(storage["offset"])
-        data = file.read(storage["length"])
-    ((_, view),), _, storages = parse_zip(partial(BytesIO, data), lambda: data, path)
+    data = memoryview(mapped(path))[storage["offset"] : storage["offset"] + storage["length"]]
+    ((_, view),), _, storages = parse_zip(partial(BufferFile, data), lambda: data, path)
     if (view.shape, view.dtype) != (shape, dtype):
         raise InputError(f"{path}: the chunk at byte {storage['offset']:,} is not what the metadata describes.")
     return stored(view, storages)(window)

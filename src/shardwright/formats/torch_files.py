@@ -1,18 +1,18 @@
 """What `torch.save` writes, as a zip or in the legacy layout, read without torch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 from zipfile import ZipFile
 
 from shardwright.core.dtypes import DTYPES, dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING, MAX_TEXT_BYTES
 from shardwright.core.tree import Tensor, checked_tree, require_shape
-from shardwright.formats.checkpoint import Checkpoint, Stored, in_one_piece, left_out, mapped, require_length
+from shardwright.formats.checkpoint import Checkpoint, Contents, Stored, in_one_piece, left_out, mapped, require_length
 from shardwright.formats.pickles import DICT, LIST, Object, read_pickle
-from shardwright.formats.zips import Contents, locate
+from shardwright.formats.zips import Opener, locate
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
@@ -37,9 +37,7 @@ def read_torch_zip(path: Path) -> Checkpoint:
     return _checkpoint(path, views, others, storages)
 
 
-def parse_zip(
-    reopen: Callable[[], IO[bytes]], contents: Contents, where: object
-) -> tuple[list[tuple[str, View]], list[str], Storages]:
+def parse_zip(reopen: Opener, contents: Contents, where: object) -> tuple[list[tuple[str, View]], list[str], Storages]:
     with reopen() as file, ZipFile(file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if "byteorder" in members and archive.open(members["byteorder"]).read(16) != b"little":

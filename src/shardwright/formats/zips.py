@@ -1,18 +1,41 @@
 """The members of a zip file, read in place where they are not compressed."""
 
-import mmap
+import io
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import IO
+from typing import Any
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
-Contents = Callable[[], bytes | mmap.mmap]
+from shardwright.formats.checkpoint import Contents
+
+Opener = Callable[[], Any]  # returns a binary file
 
 
-def locate(
-    file: IO[bytes], reopen: Callable[[], IO[bytes]], contents: Contents, member: ZipInfo
-) -> tuple[Contents, int]:
+class BufferFile(io.RawIOBase):
+    """A file over a buffer. `BytesIO` would copy it, and so read all of a mapped archive."""
+
+    def __init__(self, buffer: memoryview) -> None:
+        self.buffer, self.at = buffer, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        target = offset + (0, self.at, len(self.buffer))[whence]
+        if target < 0:
+            raise OSError("an offset lies before its start")
+        self.at = target
+        return target
+
+    def readinto(self, target: Any) -> int:
+        part = self.buffer[self.at : self.at + len(target)]
+        target[: len(part)] = part
+        self.at += len(part)
+        return len(part)
+
+
+def locate(file: io.IOBase, reopen: Opener, contents: Contents, member: ZipInfo) -> tuple[Contents, int]:
     """Some bytes that hold the member, and its offset in them. `contents` gives the whole archive's."""
     if member.compress_type != ZIP_STORED:
         return partial(_inflate, reopen, member), 0
@@ -24,9 +47,9 @@ def locate(
     return contents, offset
 
 
-def _inflate(reopen: Callable[[], IO[bytes]], member: ZipInfo) -> bytes:
+def _inflate(reopen: Opener, member: ZipInfo) -> bytearray:
     data = bytearray()
     with reopen() as file, ZipFile(file) as archive, archive.open(member) as stream:
         while block := stream.read(2**24):
             data += block
-    return data  # type: ignore[return-value]
+    return data

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,32 +28,32 @@ def load(source: PathLike, target: Any, mesh: Mesh | None = None, *, prefix: str
     checkpoint = open_values(os.fspath(source))
     stored = _below(checkpoint.tree, prefix)
     if mesh is not None:
-        abstract = ((name, jax.ShapeDtypeStruct(t.shape, t.dtype)) for name, t in stored.items() if t.dtype != "string")
-        target = shardings(nest(abstract), target, mesh)
+        target = shardings(_abstract(stored), target, mesh)
+    leaves, structure = jax.tree.flatten(target)
     tensors = _find([name for name, _ in named_leaves(target)], stored, source)
-    leaves = jax.tree.leaves(target)
     places = [_sharding(leaf, tensor) for leaf, tensor in zip(leaves, tensors, strict=True)]
-    unread = sorted({tensor.name for tensor in stored.values()} - {tensor.name for tensor in tensors})
-    narrowed = [t.name for t in tensors if jax.dtypes.canonicalize_dtype(t.dtype) != jnp.dtype(t.dtype)]
-    for names, problem in (
-        (unread, "were not loaded"),
-        (narrowed, "are 64-bit, and were narrowed since jax_enable_x64 is off"),
-    ):
-        if names:
-            warnings.warn(f"{source}: {abridge(names)} {problem}.", stacklevel=2)
-    arrays = [_read(checkpoint, tensor, sharding) for tensor, sharding in zip(tensors, places, strict=True)]
-    return jax.tree.unflatten(jax.tree.structure(target), arrays)
+    _warn_of_losses(tensors, stored, source)
+    return structure.unflatten(_read(checkpoint, *pair) for pair in zip(tensors, places, strict=True))
 
 
 def _below(tree: ParamTree, prefix: str) -> dict[str, Tensor]:
     above = tuple(filter(None, prefix.replace(".", "/").split("/")))
-    found = {"/".join(tensor.path[len(above) :]): tensor for tensor in tree if tensor.path[: len(above)] == above}
+    below = (tensor for tensor in tree if tensor.path[: len(above)] == above)
+    found: dict[str, Tensor] = {}
+    for tensor in below:
+        twin = found.setdefault("/".join(tensor.path[len(above) :]), tensor)
+        if twin is not tensor:
+            raise InputError(f"{twin.name} and {tensor.name} would have the same place in a tree.")
     if not found:
         raise InputError(f"No tensor's name begins with {prefix}.")
     return found
 
 
-def _find(names: list[str], stored: dict[str, Tensor], source: PathLike) -> list[Tensor]:
+def _abstract(stored: Mapping[str, Tensor]) -> dict[str, Any]:
+    return nest((name, jax.ShapeDtypeStruct(t.shape, t.dtype)) for name, t in stored.items() if t.dtype != "string")
+
+
+def _find(names: Sequence[str], stored: Mapping[str, Tensor], source: PathLike) -> list[Tensor]:
     """By exact name, or else whatever the separators, a leading `params` and the `value` that NNX appends."""
     loosely: dict[Path, list[Tensor]] = defaultdict(list)
     for name, tensor in stored.items():
@@ -68,15 +69,24 @@ def _sharding(leaf: Any, tensor: Tensor) -> Sharding:
     sharding = getattr(leaf, "sharding", leaf)
     if not isinstance(sharding, Sharding):
         raise InputError(f"Expected a sharding for {tensor.name}, not a {type(leaf).__name__}. Rules need a mesh too.")
+    if tensor.dtype == "string":
+        raise InputError(f"{tensor.name} holds strings, which JAX cannot.")
+    stored_as = f"{tensor.name} is stored with the shape {list(tensor.shape)}"
     if tuple(getattr(leaf, "shape", tensor.shape)) != tensor.shape:
-        raise InputError(f"{tensor.name} is stored with the shape {list(tensor.shape)}, not {list(leaf.shape)}.")
+        raise InputError(f"{stored_as}, not {list(leaf.shape)}.")
     try:
         sharding.shard_shape(tensor.shape)
     except (ValueError, IndexError) as error:
-        raise InputError(
-            f"{tensor.name}, stored as {list(tensor.shape)}, does not fit its sharding: {summary(error)}"
-        ) from None
+        raise InputError(f"{stored_as}, which does not fit its sharding: {summary(error)}") from None
     return sharding
+
+
+def _warn_of_losses(tensors: Sequence[Tensor], stored: Mapping[str, Tensor], source: PathLike) -> None:
+    wanted = set(tensors)
+    if unread := [tensor.name for tensor in stored.values() if tensor not in wanted]:
+        warnings.warn(f"{source}: not loaded: {abridge(unread)}.", stacklevel=3)
+    if narrowed := [t.name for t in tensors if jax.dtypes.canonicalize_dtype(t.dtype) != jnp.dtype(t.dtype)]:
+        warnings.warn(f"{source}: narrowed to 32 bits, as jax_enable_x64 is off: {abridge(narrowed)}.", stacklevel=3)
 
 
 def _read(checkpoint: Checkpoint, tensor: Tensor, sharding: Sharding) -> jax.Array:

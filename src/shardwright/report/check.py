@@ -17,9 +17,13 @@ def render_check(check: Check) -> Text:
     for finding in check.findings:
         shown[finding.code] += 1
         if shown[finding.code] <= SHOWN_PER_CODE:
-            count = f" ({counted(len(finding.tensors), 'tensor')})" * bool(finding.tensors)
+            extent = f" ({counted(len(finding.tensors), 'tensor')})" * bool(finding.tensors)
             style = "bold red" if finding.severity == "error" else "bold yellow"
-            lines += [plain(f"{finding.severity}: {finding.code}{count}", style), plain(f"  {finding.message}"), Text()]
+            lines += [
+                plain(f"{finding.severity}: {finding.code}{extent}", style),
+                plain(f"  {finding.message}"),
+                Text(),
+            ]
     for code, count in shown.items():
         if count > SHOWN_PER_CODE:
             lines.append(plain(f"There are {count - SHOWN_PER_CODE:,} more findings of {code}; --json lists them all."))
@@ -30,13 +34,11 @@ def render_check(check: Check) -> Text:
         else "No faults."
     )
     mesh = ",".join(f"{axis}={size}" for axis, size in check.mesh.items())
+    weights = f"{size_text(check.bytes_per_device)} ({check.bytes_per_device:,} bytes)"
+    training = size_text(check.training_bytes_per_device)
     lines += [
         plain(verdict, "bold"),
-        plain(
-            f"Parameters per device on {mesh}: {size_text(check.bytes_per_device)} ({check.bytes_per_device:,} bytes) of {size_text(check.total_bytes)}."
-        ),
-        plain(
-            f"With gradients and {check.optimizer} state: {size_text(check.training_bytes_per_device)}, before activations."
-        ),
+        plain(f"Parameters per device on {mesh}: {weights} of {size_text(check.total_bytes)}."),
+        plain(f"With gradients and {check.optimizer} state: {training}, before activations."),
     ]
     return Text("\n").join(lines)

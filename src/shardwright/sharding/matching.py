@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.core.rules import TP_STYLES, Rules
-from shardwright.core.specs import DATA_AXES, Axes, Mesh, Spec, names_in
+from shardwright.core.specs import DATA_AXES, Axes, Fsdp, Mesh, Spec, names_in, parse_fsdp, ways
 from shardwright.core.tree import ParamTree, Path, Tensor, loose_key
 
 Matcher = Callable[[Tensor], tuple[int, ...]]
@@ -31,12 +31,15 @@ def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> list
         return [Match(tensor, *resolve(tensor.axes or ())) for tensor in tree]
     matcher = _MATCHERS[rules.match](rules)
     axis = _model_axis(rules, mesh) if rules.match == "tp_plan" else ""
+    strategies = cache(parse_fsdp)
     result = []
     for tensor in tree:
         matches = matcher(tensor)
-        spec = rules.rules[matches[0]].spec if matches else None
+        spec: Any = rules.rules[matches[0]].spec if matches else None
         if rules.match == "tp_plan" and matches:
-            spec = _style_spec(rules.rules[matches[0]].spec, tensor, axis)
+            spec = _style_spec(spec, tensor, axis)
+        elif isinstance(spec, str):
+            spec = _fsdp_spec(strategies(spec), tensor, mesh or {})
         if not matches and (rules.match in REPLICATING_BY_DEFAULT or not tensor.shape):
             spec = ()
         if rules.match == "search" and tensor.values == 1:  # EasyLM never splits a single number
@@ -83,11 +86,16 @@ def _specs_matcher(rules: Rules) -> Matcher:
     return lambda tensor: by_name.get(loose_key(tensor.name), ())
 
 
+def plan_key(tensor: Tensor) -> Path:
+    """A tensor's name as a tp_plan spells it."""
+    return tuple("*" if part.isdigit() and at else part for at, part in enumerate(loose_key(tensor.name)))
+
+
 def _tp_plan_matcher(rules: Rules) -> Matcher:
     by_name = {tuple(rule.pattern.split(".")): index for index, rule in enumerate(rules.rules)}
 
     def matches(tensor: Tensor) -> tuple[int, ...]:
-        path: Path = tuple("*" if part.isdigit() and at else part for at, part in enumerate(loose_key(tensor.name)))
+        path = plan_key(tensor)
         # A config's base_model_tp_plan leaves out the first component, which transformers adds.
         return tuple(by_name[key] for key in (path, path[:-1], path[1:], path[1:-1]) if key in by_name)
 
@@ -113,7 +121,26 @@ def _model_axis(rules: Rules, mesh: Mesh | None) -> str:
 def _style_spec(style: str, tensor: Tensor, axis: str) -> Spec:
     rank = len(tensor.shape)
     dim = TP_STYLES[style][rank < 2 or tensor.name.endswith("bias")]
+    if dim in (-1, -2) and rank > 1 and tensor.name.endswith("kernel"):  # Flax stores the transpose of torch's weight
+        dim = -3 - dim
     return () if dim is None else tuple(axis if index == dim % rank else None for index in range(rank))
+
+
+def style_for(spec: Spec, tensor: Tensor) -> str:
+    """A style that splits the tensor as the spec does, or failing that its outputs."""
+    axis = next(filter(None, spec), "")
+    embedding = ("embedding_rowwise", "embedding_colwise") if "embed" in tensor.name else ()
+    styles = (*embedding, "colwise", "rowwise", "grouped_gemm")
+    return next((style for style in styles if _style_spec(style, tensor, str(axis)) == spec), "colwise")
+
+
+def _fsdp_spec(strategy: Fsdp, tensor: Tensor, mesh: Mesh) -> Spec:
+    """The largest dimension that can be split, and of equal ones the last."""
+    dims = [dim for dim, size in enumerate(tensor.shape) if size % ways(strategy.axes, mesh) == 0]
+    if not dims or tensor.size_bytes <= strategy.min_bytes:
+        return ()
+    best = max(dims, key=lambda dim: (tensor.shape[dim], dim))
+    return tuple(strategy.axes if dim == best else None for dim in range(len(tensor.shape)))
 
 
 def _resolve_logical(axes: tuple[str | None, ...], rules: Rules) -> tuple[Spec, tuple[int, ...], tuple[int, ...]]:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 from shardwright.core.errors import suggestion
 from shardwright.core.findings import Finding
@@ -11,7 +10,7 @@ from shardwright.core.names import abridge
 from shardwright.core.rules import Rules
 from shardwright.core.specs import names_in
 from shardwright.sharding.matching import Match, separator_for, window_matcher
-from shardwright.sharding.wording import cite, names, spelled
+from shardwright.sharding.wording import any_layer, cite, names, spelled
 
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
 
@@ -24,27 +23,29 @@ def idle_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
             if index not in winning:
                 losing[index].append(match)
     dead = [index for index in range(len(rules)) if index not in winning and index not in losing]
-    if dead and rules.match in ("specs", "logical"):  # these come by the dozen, so they share a finding
-        unused = abridge(list(dict.fromkeys(rules.rules[index].pattern for index in dead)))
-        kind, purpose = ("tensor", "") if rules.match == "specs" else ("dimension", ", unless they are for activations")
-        message = f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
+    for message in _describe_dead(dead, matches, rules) if dead else ():
         yield Finding("dead-rule", "warning", (), message)
-    else:
-        components = cache(lambda: {component for match in matches for component in match.tensor.path})
-        for index in dead:
-            words = re.findall(r"(?<!\\)[A-Za-z_]\w+", " ".join(names_in(rules.rules[index].pattern)))
-            hint = next((suggestion(word, components()) for word in words if word not in components()), "")
-            yield Finding(
-                "dead-rule", "warning", (), f"{cite(rules, [index])} matches no tensor.{hint} Correct or remove it."
-            )
     for index, group in sorted(losing.items()):
-        ahead = _ahead_of(index, group, rules)
-        if ahead:
+        if ahead := _ahead_of(index, group, rules):
             message = (
-                f"{cite(rules, [index])} never applies, because {cite(rules, ahead[:3])} takes precedence for all that it matches "
-                f"({abridge(names(group))}). Remove it, or move it before rule {ahead[0] + 1}."
+                f"{cite(rules, [index])} never applies, because {cite(rules, ahead[:3])} takes precedence for all that "
+                f"it matches ({abridge(names(group))}). Remove it, or move it before rule {ahead[0] + 1}."
             )
             yield Finding("shadowed-rule", "warning", names(group), message)
+
+
+def _describe_dead(dead: Sequence[int], matches: Sequence[Match], rules: Rules) -> Iterator[str]:
+    if rules.match in ("specs", "logical"):  # these come by the dozen, so they share a finding
+        unused = abridge(list(dict.fromkeys(rules.rules[index].pattern for index in dead)))
+        kind, purpose = ("tensor", "") if rules.match == "specs" else ("dimension", ", unless they are for activations")
+        yield f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
+        return
+    components = {component for match in matches for component in match.tensor.path}
+    examples = {any_layer(component): component for component in sorted(components, reverse=True)}.values()
+    for index in dead:
+        words = re.findall(r"(?<!\\)[A-Za-z_]\w+", " ".join(names_in(rules.rules[index].pattern)))
+        hint = next((suggestion(word, examples) for word in words if word not in components), "")
+        yield f"{cite(rules, [index])} matches no tensor.{hint} Correct or remove it."
 
 
 def _ahead_of(index: int, group: Sequence[Match], rules: Rules) -> list[int]:
@@ -75,8 +76,9 @@ def loose_windows(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
                 hit = [match for match in matches if index in original(match.tensor) and index not in match.matches]
                 effect = f", and so the rule {abridge(names(hit))}" if hit else ""
                 message = (
-                    f"{cite(rules, [index])}: we match whole components, but in T5X's own matcher {spelled(pattern)} would "
-                    f"also match {abridge(extra)}{effect}. Write {spelled(f'({pattern})')}."
+                    f"{cite(rules, [index])}: we match whole components, but in T5X's own matcher "
+                    f"{spelled(pattern)} would also match {abridge(extra)}{effect}. "
+                    f"Write {spelled(f'({pattern})')}."
                 )
                 yield Finding("loose-pattern", "warning", names(hit), message)
 

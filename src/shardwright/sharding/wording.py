@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from shardwright.core.names import abridge
 from shardwright.core.rules import Rules
-from shardwright.sharding.matching import Match
+from shardwright.core.specs import Spec
+from shardwright.sharding.matching import Match, plan_key, style_for
 
 _NUMBER = re.compile("[0-9]+")
 
@@ -23,6 +24,21 @@ def cite(rules: Rules, indices: Sequence[int]) -> str:
     if rules.match == "specs":
         return f"the spec {spelled(rules.rules[indices[0]].spec)}"
     return " and ".join(f"rule {index + 1} {spelled(rules.rules[index])}" for index in indices)
+
+
+def remedy(rules: Rules, group: Sequence[Match], spec: Spec | None, add: str = "Put this rule first:") -> str:
+    """How to give the group that spec, in the rules' own dialect."""
+    tensor = group[0].tensor
+    if rules.match == "specs":
+        return f"Give each the spec {spelled(spec)}"
+    if rules.match == "tp_plan":
+        return f"Set {spelled('.'.join(plan_key(tensor)))}: {spelled(style_for(spec or (), tensor))}"
+    if rules.match == "logical":
+        split = [(name, axes) for name, axes in zip(tensor.axes or (), spec or (), strict=False) if name and axes]
+        return f"{add} {spelled(split[0])}" if split else f"Name its dimensions so that they give {spelled(spec)}"
+    columns = zip(*(match.tensor.path for match in group), strict=True)
+    window = [re.escape(column[0]) if len(set(column)) == 1 else any_layer(column[0]) for column in columns]
+    return f"{add} {spelled([window if rules.match == 'window' else '^' + '/'.join(window) + '$', spec])}"
 
 
 def any_layer(text: str) -> str:
