@@ -1,7 +1,9 @@
 """What a forward pass does either keeps its meaning or is refused with its line."""
 
 import random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from oracle import assert_close, assert_same_step, split_and_twin
@@ -115,6 +117,42 @@ def lazy_table_and_a_note(net, h):
     return net.b(h) * net.wave
 
 
+def accumulated_in_a_new_tensor(net, h):
+    total = torch.tensor(0.0).double()
+    for parameter in net.b.parameters():
+        total += parameter.norm()
+    return h * total
+
+
+def written_after_detaching(net, h):
+    other = net.b(h.cos())
+    loose = other.detach()
+    loose[:, :1] = h[:, :1].sin()
+    loose += h
+    return loose * other  # both see the writes, and each has its own gradient
+
+
+def inference_branch(net, h):
+    with torch.inference_mode():
+        gate = net.b(h).sigmoid()
+    return h * gate.clone()
+
+
+def view_without_grad_across_the_cut(net, h):
+    with torch.no_grad():
+        first = h[:, 0]
+    return net.b(h) * first.unsqueeze(1)
+
+
+@torch.library.custom_op("shardwright_tests::dropout_add", mutates_args=())
+def dropout_add(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+dropout_add.register_fake(torch.empty_like)
+dropout_add.register_autograd(lambda context, gradient: gradient)
+
+
 @torch.library.custom_op("shardwright_tests::reverse", mutates_args=())
 def reverse(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
@@ -137,6 +175,12 @@ KEPT = [
     checkpointed,
     layer_drop_at_zero,
     lazy_table_and_a_note,
+    accumulated_in_a_new_tensor,
+    written_after_detaching,
+    inference_branch,
+    view_without_grad_across_the_cut,
+    lambda net, h: net.b(dropout_add(h)),
+    lambda net, h: torch.distributions.Normal(net.b(h), 2.0).log_prob(h),
     lambda net, h: net.b(h.detach()),
     lambda net, h: net.b(h.detach().requires_grad_()),
     lambda net, h: net.b(h) * net.table * net.state * h.shape[1] ** -0.5,
@@ -220,7 +264,22 @@ def remembering(net, h):
     return h - net.mean
 
 
+def remembering_in_a_tuple(net, h):
+    (previous,) = getattr(net, "hidden", [0])
+    net.hidden = (h.detach().mean(),)
+    return h + previous
+
+
+def written_on_both_sides_of_a_detach(net, h):
+    h = h * 1
+    loose = h.detach()
+    loose += net.b.bias
+    h += 1
+    return loose
+
+
 OUTSIDE = torch.ones(4, requires_grad=True)
+SCALE = torch.tensor(2.0)
 LINE = r"test_capture.py:\d+ \(.*"
 
 REFUSED = [
@@ -235,6 +294,10 @@ REFUSED = [
     (hooked, LINE + "register_hook"),
     (assigned_data, LINE + "assigns to .data"),
     (remembering, LINE + "reads mean"),
+    (remembering_in_a_tuple, LINE + r"reads hidden\[0\]"),
+    (written_on_both_sides_of_a_detach, "both changed in place"),
+    (lambda net, h: h * float(SCALE), LINE + "into a Python value"),
+    (lambda net, h: h * torch.manual_seed(5).initial_seed(), "seeds torch"),
     (counted, "changes the Python value scale"),
 ]
 
@@ -266,6 +329,49 @@ def test_a_variable_that_the_loss_reads_is_followed():
     assert_same_step(split, twin, batch(), loss)
     strength = 5.0
     assert_same_step(split, twin, batch(), loss)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net, options: setattr(net, "scale", np.float64(3)),
+        lambda net, options: setattr(net, "bounds", (-0.1, 0.1)),
+        lambda net, options: setattr(net, "act", nn.GELU()),
+        lambda net, options: net.b.register_forward_hook(lambda module, args, output: 2 * output),
+        lambda net, options: setattr(options, "power", 2),
+        lambda net, options: setattr(options.teacher.bias, "data", options.teacher.bias + 1),
+    ],
+)
+def test_other_changes_between_steps_are_followed(change):
+    def term(value):
+        return value**options.power
+
+    def loss(model, x):
+        return sum(term(part) for part in [1.5]) * model(options.teacher(x))
+
+    options = SimpleNamespace(power=1, teacher=nn.Linear(4, 4).double().requires_grad_(False))
+    net = Net(lambda net, h: net.act(net.b(h) * net.scale).clamp(*net.bounds))
+    net.scale, net.bounds, net.act = np.float64(1), (-1, 1), nn.Tanh()
+    split, twin = split_and_twin(net, batch(), loss)
+    assert_same_step(split, twin, batch(), loss, 1e-12)
+    change(net, options)
+    change(twin, options)
+    assert_same_step(split, twin, batch(), loss, 1e-12)
+
+
+def test_a_layer_that_is_replaced_after_splitting_is_refused():
+    split, _ = split_and_twin(Net(lambda net, h: net.b(h)), batch())
+    split.forward_backward(**batch())
+    split.model.c = nn.Linear(4, 4).double()
+    with pytest.raises(InputError, match=r"c.weight.*replaced"):
+        split.forward_backward(**batch())
+
+
+def test_evaluating_in_inference_mode_leaves_training_intact():
+    split, twin = split_and_twin(Net(lambda net, h: net.b(h) * torch.tensor([1.0, 2, 3, 4])).eval(), batch())
+    with torch.inference_mode():
+        split.evaluate(**batch())
+    assert_same_step(split, twin, batch(), tolerance=1e-12)
 
 
 def test_ties_that_are_not_one_parameter_are_refused():

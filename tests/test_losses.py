@@ -66,6 +66,13 @@ EXACT = {
     "picked by row": lambda m, o, y, t: o[torch.arange(len(y)), y.argmax(1)].square().mean(),
     "squeezed": lambda m, o, y, t: (o[:, :1].squeeze() * t[:, 0]).sum(1).mean(),
     "two views in one batch": lambda m, o, y, t: F.mse_loss(*torch.cat([o, t]).tanh().chunk(2)),
+    "two halves by slices": lambda m, o, y, t: ((z := torch.cat([o, t]).tanh())[: len(y)] - z[len(y) :]).exp().mean(),
+    "dot product": lambda m, o, y, t: o.square().mean((1, 2)) @ t[:, 0, 0],
+    "einsum to a sum": lambda m, o, y, t: torch.einsum("bsd,bsd->", o, t),
+    "squared norm": lambda m, o, y, t: (o - t).norm() ** 2,
+    "true_divide": lambda m, o, y, t: torch.true_divide(o.square().sum(), len(y)),
+    "soft margin": lambda m, o, y, t: F.soft_margin_loss(o, t),
+    "padded": lambda m, o, y, t: F.pad(o, (1, 0, 0, 1)).exp().mean(),
     "einsum": lambda m, o, y, t: torch.einsum("bsd,btd->bst", o, t).square().mean(),
 }
 
@@ -76,6 +83,9 @@ MIXED = {
     "softmax over rows": lambda m, o, y, t: (o.softmax(0) * t).mean(),
     "running sum": lambda m, o, y, t: o.cumsum(0).square().mean(),
     "rolled": lambda m, o, y, t: F.mse_loss(o, t.roll(1, 0)),
+    "shifted by padding": lambda m, o, y, t: F.mse_loss(o, F.pad(t, (0, 0, 0, 0, 1, -1))),
+    "straddling two halves": lambda m, o, y, t: F.mse_loss(o, torch.cat([t, o])[1 : len(y) + 1]),
+    "scrambled selection": lambda m, o, y, t: o[y < 9].reshape(5, -1).softmax(0).square().mean(),
     "flipped": lambda m, o, y, t: F.mse_loss(o, t.flip(0)),
     "root": lambda m, o, y, t: F.mse_loss(o, t).sqrt(),
     "product of means": lambda m, o, y, t: o.square().mean() * o.exp().mean(),
@@ -127,9 +137,10 @@ def test_the_refusal_names_the_place():
         swt.plan(model, tagged(), devices="2xcpu", loss=as_loss(EXACT["labels"]))
 
 
-@pytest.mark.parametrize("name", ["labels", "sum over a clamped count"])
+@pytest.mark.parametrize("name", ["labels", "sum over a clamped count", "nan_to_num"])
 def test_accumulation_weighs_by_labels_and_survives_a_microbatch_without_any(name):
-    model, loss = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)).double(), as_loss(EXACT[name])
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)).double()
+    loss = as_loss(EXACT.get(name, lambda m, o, y, t: entropy(o, y).nan_to_num()))
     split, twin = split_and_twin(model, tagged(), loss, microbatch=2, stages_per_device=2)
     assert_same_step(split, twin, tagged(), loss, 1e-10, microbatch=2, weigh=lambda part: int((part["y"] >= 0).sum()))
     assert_close(dict(split.named_buffers()), dict(twin.named_buffers()))

@@ -223,6 +223,8 @@ def disagreements():
         split.forward_backward(**tokens(seed=rank))
     with pytest.raises(RankError, match="same calls"):
         (split.evaluate if rank else split.forward_backward)(**tokens())
+    with pytest.raises(RankError, match="rank 1 clip_grad_norm_"):
+        split.clip_grad_norm_(1.0) if rank else split.evaluate(**tokens())
     with pytest.raises((InputError, RankError), match="unexpected keyword"):
         split.forward_backward(**tokens(), **({"extra": 1} if rank else {}))
     assert_same_step(split, twin, tokens())

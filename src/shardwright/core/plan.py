@@ -70,6 +70,7 @@ class ModelRecord:
     name: str  # a Hub id, a path, or a class name
     fingerprint: str
     loss: Literal["model", "custom", "stand-in"] = "model"
+    mixing: str | None = None  # why the result depends on the microbatch size, if it does
     config: dict[str, Any] | None = None
 
 

@@ -25,6 +25,10 @@ def heading(plan: Plan) -> list[Text]:
         plan.schedule,
     ]
     lines = [plain(f"{plan.model.name} on {plan.cluster}, {plan.split} split", "bold"), plain(", ".join(parts))]
+    if plan.model.mixing and plan.microbatch < work.batch:
+        lines.append(
+            plain(f"The model mixes examples ({plan.model.mixing}), so training accumulates over microbatches.")
+        )
     return lines + [plain(STAND_IN)] * (plan.model.loss == "stand-in")
 
 

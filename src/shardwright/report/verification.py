@@ -16,9 +16,7 @@ def render_verification(result: Verification) -> RenderableType:
         plain(f"Ran with {result.weights} weights on {first.device}, over {first.backend}; compared with dropout off.")
     ]
     if result.mixing:
-        lines.append(
-            plain(f"The model mixes examples, so the reference accumulates over microbatches of {plan.microbatch}.")
-        )
+        lines.append(plain(f"The reference accumulates over microbatches of {plan.microbatch} too."))
     if plan.cluster.platform == "cuda" and first.device == "cpu":
         lines.append(plain(f"The predictions are for {plan.cluster}, which this machine does not have."))
     rows = table("", "predicted", "measured", left=("",))

@@ -128,6 +128,7 @@ def plan_model(
     except NoLossError:
         loss, record = stand_in_loss, replace(record, loss="stand-in")
         program = capture(model, loss, batch)
+    record = replace(record, mixing=program.graph.mixing)
 
     def graph_at(rows: int) -> Graph:
         part = batch.resized(rows, program.signature.batched) if program.mixing and pins.microbatch else None

@@ -1,16 +1,18 @@
 """Every use of a private part of torch. tests/test_internals.py pins what each one relies on."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
-__all__ = ["FakeTensorMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_unflatten"]
+__all__ = ["FakeTensor", "FakeTensorMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_unflatten"]
 
 
 class KernelObserver(TorchDispatchMode):
@@ -67,6 +69,11 @@ def assumptions(traced: Any) -> tuple[list[sympy.Expr], Mapping[sympy.Symbol, in
             guards.append(sizes.replace(symbol) >= bounds.lower)
             guards += [sizes.replace(symbol) <= bounds.upper] if isinstance(bounds.upper, sympy.Integer) else []
     return guards, {symbol: int(value) for symbol, value in seen.items()}
+
+
+def unvalidated_distributions() -> AbstractContextManager[Any]:
+    """Their checks read values, which a trace does not have. The public switch cannot be read to set it back."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
 def custom_function(backward_node: Any) -> type | None:

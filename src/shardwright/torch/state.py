@@ -1,12 +1,10 @@
-"""A model's tensors and settings, and a batch, in the forms that capture and runtime share."""
+"""A model's tensors, and a batch, in the forms that capture and runtime share."""
 
-import inspect
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from torch import nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.graph import fingerprint
-from shardwright.torch.internals import TreeSpec, tree_flatten, tree_unflatten
+from shardwright.torch.internals import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -64,31 +62,17 @@ def model_fingerprint(model: nn.Module) -> str:
     return fingerprint((name, parameter.shape) for name, parameter in model.named_parameters())
 
 
-def settings(model: nn.Module) -> list[tuple[str, str, Any]]:
-    """The plain attributes that a capture takes as constants, such as `training` or a dropout's `p`."""
-    return [
-        (path, name, value)
+def contained_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that modules keep in tuples, lists and dicts, other than parameters and buffers."""
+    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    return {
+        f"{path}.{name}[{position}]".lstrip("."): leaf
         for path, module in model.named_modules()
         for name, value in vars(module).items()
-        if type(value) in (bool, int, float, str)
-    ]
-
-
-def outer_settings(function: Callable[..., Any]) -> list[tuple[str, Any]]:
-    """The same for a loss function: the plain variables that it reads from around it, and which tensors."""
-    if isinstance(function, partial):
-        return [*outer_settings(function.func), *_plain(function.keywords)]
-    owner = getattr(function, "__self__", function)
-    found = _plain(getattr(owner, "__dict__", {}))
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        around = inspect.getclosurevars(function)
-        found += _plain({**around.globals, **around.nonlocals})
-    return found
-
-
-def _plain(variables: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    kept = {name: value for name, value in variables.items() if isinstance(value, (torch.Tensor, *SCALARS))}
-    return [(name, id(value) if torch.is_tensor(value) else value) for name, value in kept.items()]
+        if isinstance(value, tuple | list | dict) and value
+        for position, leaf in enumerate(tree_leaves(value))
+        if torch.is_tensor(leaf) and id(leaf) not in registered
+    }
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ from torch import nn
 from shardwright.torch.capture.describe import describe
 from shardwright.torch.capture.export import export
 from shardwright.torch.capture.lower import lower
-from shardwright.torch.capture.nodes import is_constant, is_random, prune
+from shardwright.torch.capture.nodes import is_constant, is_custom, is_random, prune
 from shardwright.torch.capture.pitfalls import keeping_len_symbolic
 from shardwright.torch.capture.simplify import simplify
 from shardwright.torch.capture.weighting import weigh_loss
@@ -21,6 +21,7 @@ from shardwright.torch.state import Batch, find_slots
 CPU = torch.device("cpu")
 
 
+@torch.inference_mode(False)
 def capture(
     model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths = (), device: torch.device = CPU
 ) -> Program:
@@ -31,7 +32,8 @@ def capture(
     graph, signature = lower(trace, slots, batch)
     results = tree_leaves(graph.output_node().args)
     notes = zip(reversed(trace.notes), reversed(results), strict=False)
-    varying = [name for name, node in notes if not is_constant(node)]  # a table that is built on first use is harmless
+    # A table that is built on first use is harmless.
+    varying = [name for name, node in notes if name in trace.overwritten or not is_constant(node)]
     if varying:
         keeping_len_symbolic(partial(export_loss, varying))
     isolate_writes(graph, trace.reassigned)
@@ -39,4 +41,4 @@ def capture(
     mixing = weigh_loss(graph, signature)
     prune(graph)
     nodes, description = describe(graph, model, slots, trace.trained, signature, mixing)
-    return Program(nodes, description, signature, mixing, any(map(is_random, nodes)))
+    return Program(nodes, description, signature, mixing, any(is_random(node) or is_custom(node) for node in nodes))

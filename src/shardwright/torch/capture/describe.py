@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Call, Graph, Op, Parameter
+from shardwright.core.names import abridge
 from shardwright.torch.capture.nodes import from_batch_alone, op_name, operations
 from shardwright.torch.program import Mixing, Signature, facts
 from shardwright.torch.state import Slot
@@ -27,6 +28,9 @@ def describe(
         raise CaptureError("The loss does not come from the model's parameters, so there is nothing to split.")
     index = {node: position for position, node in enumerate(nodes)}
     differentiable = _differentiable(graph, loss, trained)
+    lost = set(trained).difference(source.key for node in differentiable if (source := facts(node).source))
+    if lost:
+        raise CaptureError(f"Cannot capture the model: the trace loses the gradient of {abridge(sorted(lost))}.")
     strided = _read_by_strides(nodes)
     ops = []
     for node, calls in zip(nodes, _calls(nodes), strict=True):

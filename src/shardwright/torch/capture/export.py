@@ -17,9 +17,9 @@ from torch.export import Dim, ExportedProgram
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.torch.capture.lines import model_line
 from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
-from shardwright.torch.internals import FakeTensorMode
+from shardwright.torch.internals import FakeTensorMode, unvalidated_distributions
 from shardwright.torch.program import Lengths, LossFunction
-from shardwright.torch.state import Batch, Slot, find_slots
+from shardwright.torch.state import Batch, Slot, contained_tensors, find_slots
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -29,6 +29,7 @@ class Trace:
     exported: ExportedProgram  # returns the loss, the reassigned tensors' new values, and the notes
     reassigned: tuple[str, ...]
     notes: tuple[str, ...]  # tensors that the forward pass leaves on the model, where there was none
+    overwritten: frozenset[str]  # the notes that took the place of a tensor in a container
     trained: frozenset[str]
 
 
@@ -46,6 +47,7 @@ def export(
     reassigned: list[str] = []
     trained: set[str] = set()
     first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
+    contained = contained_tensors(model)
 
     class Loss(nn.Module):
         def __init__(self) -> None:
@@ -64,6 +66,7 @@ def export(
             reassigned.extend(name for name in slots if after[name] is not before[name] and after[name] is not None)
             trained.update(first_name[name] for name in trained_parameters(model, value, run))
             left = {name: slot.get() for name, slot in find_slots(model).items() if name not in first_name}
+            left |= {name: new for name, new in contained_tensors(model).items() if new is not contained.get(name)}
             notes.extend(left)
             if unread:
                 with refusing_reads({name: left[name] for name in unread}):
@@ -82,14 +85,14 @@ def export(
         for position, (tensor, batched) in enumerate(zip(inputs, batch.may_be_batched, strict=True))
     ]
     try:
-        with _restoring(model), _without_cache(model), _quiet(), torch.enable_grad():
+        with _restoring(model), _without_cache(model), _quiet(), unvalidated_distributions(), torch.enable_grad():
             _fake_tensors(slots, fake_mode, device)
             exported = torch.export.export(Loss(), (inputs,), dynamic_shapes=(dynamic,), strict=False)
     except ShardwrightError:
         raise
     except Exception as error:
         raise _explain(error) from error
-    return Trace(exported, tuple(reassigned), tuple(notes), frozenset(trained))
+    return Trace(exported, tuple(reassigned), tuple(notes), frozenset(notes) & frozenset(contained), frozenset(trained))
 
 
 def _scalar(loss: Any) -> torch.Tensor:
@@ -159,7 +162,7 @@ def _explain(error: Exception) -> CaptureError:
         return CaptureError(
             f"Cannot capture the model: at {line}, Python reads a tensor's values, so the ops would differ from batch "
             "to batch. Use torch.where or a mask in place of the branch, or turn the feature off (set layer drop to 0; "
-            "give experts a grouped implementation)."
+            "give experts a grouped implementation; pass is_causal beside a mask for nn.Transformer)."
         )
     return CaptureError(
         f"Cannot capture the model: {line} raised {summary(error)} Check that the model itself runs on this batch. "

@@ -15,9 +15,16 @@ from shardwright.torch.program import Facts, Source, Spec, facts
 
 
 def op_name(node: fx.Node) -> str:
-    """`add` for `aten.add.Tensor` and for `aten.add_.Tensor`."""
+    """`add` for `aten.add.Tensor` and for `aten.add_.Tensor`. A custom operator keeps its namespace."""
     name = getattr(node.target, "__name__", "").split(".")[0]
+    if is_custom(node):
+        return f"{node.target.namespace}::{name}"  # type: ignore[union-attr]
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def is_custom(node: fx.Node) -> bool:
+    """Whether it is an operator that we cannot see into. It may be random without saying so."""
+    return getattr(node.target, "namespace", "aten") != "aten"
 
 
 def spec(node: fx.Node) -> Spec:
@@ -53,7 +60,8 @@ def from_batch_alone(graph: fx.Graph) -> set[fx.Node]:
         if node.op == "output":
             continue
         known = facts(node)
-        own = known.source.kind != "parameter" if known.source else not (known.updates or is_random(node))
+        opaque = known.updates or is_random(node) or is_custom(node)
+        own = known.source.kind != "parameter" if known.source else not opaque
         if own and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found

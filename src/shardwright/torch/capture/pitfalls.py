@@ -15,12 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.lines import model_line
-from shardwright.torch.internals import custom_function, tree_leaves
-from shardwright.torch.state import settings
+from shardwright.torch.internals import FakeTensor, custom_function, tree_leaves
+from shardwright.torch.settings import plain_attributes
 
 _CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
-
-
+_TO_PYTHON = ("item", "tolist", "__float__", "__int__", "__bool__")
 _BUILTIN_LEN = len
 T = TypeVar("T")
 
@@ -61,6 +60,14 @@ class _Watch(TorchFunctionMode):
             raise CaptureError(
                 f"Cannot capture the model: {model_line(traceback.format_stack())} {self.refused[func]}."
             )
+        if getattr(func, "__name__", "") in _TO_PYTHON and not isinstance(args[0], FakeTensor):
+            raise CaptureError(
+                f"Cannot capture the model: {model_line(traceback.format_stack())} turns a tensor into a Python "
+                "value, which would keep its first value. Compute with the tensor itself."
+            )
+        if torch.is_inference_mode_enabled():  # export records no_grad, and not this
+            with torch.inference_mode(False), torch.no_grad():
+                return func(*args, **(kwargs or {}))
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # the same meaning, in a form that export records
         if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
@@ -88,10 +95,14 @@ def _require_grad(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Ten
 def refusing_side_effects(model: nn.Module) -> Iterator[None]:
     """Around the traced forward pass: Python runs once while capturing, and never again."""
 
-    def generators() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    members = (value for module in model.modules() for value in vars(module).values())
+    own_generators = [value for value in members if isinstance(value, kinds)]
 
-    draws, before = generators(), {(path, name): value for path, name, value in settings(model)}
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), own_generators))
+
+    draws, seed, before = generators(), torch.initial_seed(), plain_attributes(model)
     with _Watch():
         yield
     if generators() != draws:
@@ -99,11 +110,13 @@ def refusing_side_effects(model: nn.Module) -> Iterator[None]:
             "Cannot capture the model: its forward pass draws from Python's or NumPy's random numbers, so every step "
             "would repeat one draw. Draw with torch, pass the draw in the batch, or turn that feature off."
         )
-    for path, name, value in settings(model):
-        old = before.get((path, name), value)
-        if type(value) is not str and old != value and old == old:
+    if torch.initial_seed() != seed:
+        raise CaptureError("Cannot capture the model: its forward pass seeds torch. Make that draw a buffer.")
+    for name, value in plain_attributes(model).items():
+        old = before.get(name, value)
+        if old != value and old == old:
             raise CaptureError(
-                f"Cannot capture the model: its forward pass changes the Python value {f'{path}.{name}'.lstrip('.')}, "
+                f"Cannot capture the model: its forward pass changes the Python value {name}, "
                 "which would keep its first value. Make it a buffer, or change it between steps."
             )
 

@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch import fx
 
-from shardwright.torch.capture.nodes import op_name, producer, spec
-from shardwright.torch.internals import arguments, schema, tree_leaves
+from shardwright.torch.capture.nodes import is_custom, op_name, producer, spec
+from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.program import ROWS, Signature, Spec, facts
 
 
@@ -39,14 +39,15 @@ RESHAPES = _names("reshape view _unsafe_view flatten unflatten ravel squeeze uns
 COPIES = _names("to _to_copy clone contiguous detach alias")
 MOVES = _names("transpose t permute movedim swapaxes swapdims mT numpy_T expand broadcast_to")
 ELEMENTWISE_LOSSES = _names(
-    "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"
+    "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits "
+    "soft_margin_loss hinge_embedding_loss poisson_nll_loss"
 )
 _FILLS = _names("empty zeros ones full rand randn randint normal expand broadcast_to repeat tile")
 _TILES = _names("cat concat concatenate stack chunk repeat tile broadcast_tensors")
 _SHAPE_ARGUMENTS = _names("size sizes shape repeats output_size")
 # Ops that keep examples apart along any dimension, besides those that are pointwise or name their dimension.
 _ANY_LAYOUT = ELEMENTWISE_LOSSES | _names(
-    "linear matmul mm bmm addmm baddbmm einsum outer layer_norm rms_norm dropout one_hot pad constant_pad_nd "
+    "linear matmul mm bmm addmm baddbmm einsum outer layer_norm rms_norm dropout one_hot "
     "embedding copy fill zero masked_fill where write_through __and__ __or__ __xor__ __iand__ __ior__ rsub "
     "bernoulli uniform normal zeros_like ones_like full_like empty_like rand_like randn_like prelu log_sigmoid "
     "complex polar floor_divide"
@@ -54,7 +55,8 @@ _ANY_LAYOUT = ELEMENTWISE_LOSSES | _names(
 # Ops that pair up the rows of several operands whose examples come first. Any other op takes rows only as its first.
 _PAIRWISE = _names(
     "scaled_dot_product_attention cross_entropy_loss nll_loss nll_loss_nd grid_sampler bilinear pairwise_distance "
-    "cosine_embedding_loss margin_ranking_loss triplet_margin_loss lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell cdist"
+    "cosine_embedding_loss margin_ranking_loss triplet_margin_loss lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell "
+    "cdist multi_margin_loss multilabel_margin_loss"
 )
 _MATRIX_OPS = _names("tril triu scaled_dot_product_attention inverse cholesky matrix_exp cdist pdist")
 _RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
@@ -100,6 +102,16 @@ class RowFlow:
             and bool(_common(operands.values(), 0))
         )
 
+    def sums_products(self, node: fx.Node) -> bool:
+        """Whether an op whose result has no rows adds up one product for each example."""
+        operands = {operand: self.state[operand] for operand in node.all_input_nodes if operand in self.state}
+        laid_out = {t: state for t, state in operands.items() if isinstance(state, Rows) and state.holds == "data"}
+        if laid_out != operands or not _common(laid_out.values(), 0):
+            return False
+        if op_name(node) == "einsum":
+            return _row_letter(node, laid_out) is not None
+        return op_name(node) in ("dot", "vdot", "inner", "matmul") and all(len(spec(t).shape) == 1 for t in laid_out)
+
     def _follow(self, node: fx.Node) -> Rows | Pooled | None:
         source, result = facts(node).source, facts(node).spec
         if source is not None:
@@ -132,9 +144,24 @@ class RowFlow:
                 and self.sizes.knows(result.shape)
             ):
                 found = Rows(0, self.sizes[result.shape[0]] // self.rows, holds="positions")
+            elif name == "slice" and isinstance(first, Rows) and self._takes_whole_copies(named, first):
+                found = first
             elif not sizes_as_values:
                 found = self._carry(node, laid_out, dims[0]) if laid_out else Rows(dims[0]) if name in _FILLS else None
         return found if found and self._whole_runs(found, result) else Pooled(op)
+
+    def _takes_whole_copies(self, named: dict[str, Any], rows: Rows) -> bool:
+        """As `both[len(first):]` does, after `both = cat([first, second])`."""
+        start = named["start"] or 0
+        start = facts(start).source.key if self.counts_rows(start) else start  # type: ignore[union-attr]
+        along_rows = named["dim"] % len(spec(named["self"]).shape) == rows.dim and named["step"] == 1
+        return bool(
+            along_rows
+            and rows.run
+            and rows.holds == "data"
+            and not isinstance(start, fx.Node)
+            and sympy.sympify(start / (ROWS * rows.run)).is_Integer
+        )
 
     def _proportional(self, size: sympy.Expr) -> bool:
         if not self.sizes.knows([size]):
@@ -177,7 +204,8 @@ class RowFlow:
 
     def _reshaped(self, rows: Rows, before: Spec, after: Spec, dim: int) -> Rows | None:
         if rows.run is None:
-            return rows._replace(dim=dim)
+            alike = rows.order is None or sympy.prod(before.shape[: rows.dim]) == sympy.prod(after.shape[:dim])
+            return rows._replace(dim=dim) if alike else None
         if not self.sizes.knows(before.shape + after.shape):
             return None
         stride = rows.run * prod(self.sizes.shape(before.shape[rows.dim + 1 :]))
@@ -281,19 +309,27 @@ def _pointwise(op: fx.Node) -> bool:
     return any(torch.Tag.pointwise in getattr(family, overload).tags for overload in overloads)
 
 
+def _row_letter(einsum: fx.Node, operands: dict[fx.Node, Rows]) -> str | None:
+    """The one letter that stands for the examples in all the operands."""
+    named = arguments(einsum)
+    terms = zip(named["equation"].replace(" ", "").partition("->")[0].split(","), named["tensors"], strict=True)
+    pairs = [(term, operands[tensor].dim) for term, tensor in terms if tensor in operands]
+    letters = {term[dim] if "." not in term[:dim] else None for term, dim in pairs}
+    return letters.pop() if len(letters) == 1 else None
+
+
 def _keeps_apart(op: fx.Node, operands: dict[fx.Node, Rows]) -> bool:
     name, named = op_name(op), arguments(op)
-    if schema(op.target) and op.target.namespace != "aten":  # type: ignore[union-attr]
-        return False  # we cannot see inside
+    if is_custom(op):
+        return False
     if name == "embedding":
-        return op.args[0] not in operands
+        return op.args[0] not in operands and not named["scale_grad_by_freq"]
+    if name in ("pad", "constant_pad_nd"):
+        return all(not any(named["pad"][2 * (len(spec(t).shape) - 1 - s.dim) :][:2]) for t, s in operands.items())
     if name == "einsum":
-        terms, arrow, result = named["equation"].replace(" ", "").partition("->")
-        pairs = [
-            (term, operands[t].dim) for term, t in zip(terms.split(","), named["tensors"], strict=True) if t in operands
-        ]
-        letters = {term[dim] if "." not in term[:dim] else None for term, dim in pairs}
-        return len(letters) == 1 and None not in letters and (not arrow or letters <= set(result))
+        _, arrow, result = named["equation"].partition("->")
+        letter = _row_letter(op, operands)
+        return letter is not None and (not arrow or letter in result)
     if name in _TILES:
         return name not in ("cat", "concat", "concatenate") or all(t in operands for t in named["tensors"])
     if name in _RECURRENT:

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardwright.torch.capture.nodes import add, from_batch_alone, is_random, op_name, operations, prune, size_argument
+from shardwright.torch.capture.nodes import (
+    add,
+    from_batch_alone,
+    is_custom,
+    is_random,
+    op_name,
+    operations,
+    prune,
+    size_argument,
+)
 from shardwright.torch.internals import arguments
 from shardwright.torch.program import Mode, Sizes, facts
 
@@ -36,14 +45,14 @@ def simplify(graph: fx.Graph, sizes: Sizes) -> None:
 def _simpler(graph: fx.Graph, node: fx.Node, first: fx.Node, sizes: Sizes) -> fx.Node | None:
     known, name, before = facts(node), op_name(node), facts(first).spec
     after = known.spec
-    if before is None or after is None:
+    if before is None or after is None or is_custom(node):
         return None
     if "dropout" in name and not is_random(node):
         return first
     if known.view and name in ("to", "type_as"):
         return first
-    if name == "slice" and before.shape == after.shape and not known.mode.no_grad:
-        return first
+    if name == "slice" and before.shape == after.shape:
+        return add(graph, aten.detach.default, (first,), known, view=True) if known.mode.no_grad else first
     if name == "contiguous" and known.view:
         known.mode = Mode()  # it returned its argument, whose gradient flows on even from under no_grad
     if name == "view" and node.target is aten.view.default:

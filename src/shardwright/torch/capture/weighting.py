@@ -30,6 +30,7 @@ from shardwright.torch.program import ALL_ROWS, ROWS, Mixing, Signature, Source,
 
 aten = torch.ops.aten
 _MEAN, _SUM = 1, 2  # the values of a loss op's `reduction`
+_PRODUCTS, _QUOTIENTS = ("mul", "multiply"), ("div", "divide", "true_divide")
 _CLASS_LOSSES = ("cross_entropy_loss", "nll_loss", "nll_loss_nd")
 
 
@@ -103,7 +104,11 @@ class _Walk:
             shared = None
         if shared is None:
             self.causes.append(state.cause if isinstance(state, Pooled) else node)
-            self.averaged |= not self._has_rows(node)
+            if not self._has_rows(node):
+                self.averaged = True
+                for operand in node.all_input_nodes:  # to learn which labels the loss is a mean over
+                    if operand in self.flow.state and not self._has_rows(operand):
+                        self.share(operand)
         return shared or node
 
     def _linear(self, node: fx.Node) -> fx.Node | None:
@@ -116,8 +121,8 @@ class _Walk:
             return None if has_rows else self._reduction(node)
         if name in RESHAPES | COPIES | MOVES | {"neg", "select"} and has_rows == self._has_rows(args[0]):
             return self._again(node, [self.share(args[0]), *args[1:]])
-        if name in ("mul", "div") and named.get("rounding_mode") is None:
-            for term, factor in ((0, 1), (1, 0))[: 1 if name == "div" else 2]:
+        if name in _PRODUCTS + _QUOTIENTS and named.get("rounding_mode") is None:
+            for term, factor in ((0, 1), (1, 0))[: 1 if name in _QUOTIENTS else 2]:
                 if self._is_known(args[factor]) and args[term] in self.flow.state:
                     args[factor], args[term] = self._whole(args[factor]), self.share(args[term])
                     return self._again(node, args)
@@ -125,6 +130,8 @@ class _Walk:
                 return self._again(node, [self.share(factor) for factor in args[:2]])
         if has_rows:
             return None
+        if self.flow.sums_products(node) or self._squares_a_norm(node):
+            return node
         if name in ("stack", "cat"):
             return self._again(node, [[self.share(term) for term in args[0]], *args[1:]])
         if name in ("add", "sub", "rsub"):
@@ -132,6 +139,14 @@ class _Walk:
         if name == "where" and self._is_known(args[0]):
             return self._again(node, [self._whole(args[0]), self.share(args[1]), self.share(args[2])])
         return None
+
+    def _squares_a_norm(self, node: fx.Node) -> bool:
+        if not (op_name(node) == "square" or (op_name(node) == "pow" and node.args[1] == 2)):
+            return False
+        norm = node.all_input_nodes[0]
+        named = arguments(norm)
+        rows = self.flow.state.get(named.get("self"))  # type: ignore[arg-type]
+        return op_name(norm) == "linalg_vector_norm" and named["ord"] == 2 and isinstance(rows, Rows)
 
     def _reduction(self, node: fx.Node) -> fx.Node | None:
         name, named = op_name(node), arguments(node)

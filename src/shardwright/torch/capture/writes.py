@@ -65,9 +65,11 @@ class _Writer:
         self.parent: dict[fx.Node, fx.Node] = {}  # what each view looks at
         self.same: dict[fx.Node, fx.Node] = {}  # an in-place op returns the tensor that it was given
         self.latest: dict[fx.Node, fx.Node] = {}  # the newest version of each root that has been written
-        self.taken: dict[
-            fx.Node, tuple[fx.Node, fx.Node]
-        ] = {}  # each view's newest copy, and the version that it shows
+        # Each view's newest copy, and the version that it shows.
+        self.taken: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+        # A detached tensor that is written gets a history of its own, and so is a root that shares another's memory.
+        self.detached_from: dict[fx.Node, fx.Node] = {}
+        self.outdated: set[fx.Node] = set()
         self.updated_unseen: set[str] = set()
 
     def root(self, node: fx.Node) -> fx.Node:
@@ -79,6 +81,11 @@ class _Writer:
         node = self.same.get(node, node)
         root = self.root(node)
         version = self.latest.get(root, root)
+        if root in self.outdated:
+            raise CaptureError(
+                f"Cannot capture the model: the result of {where(root)} and the tensor that it was detached from are "
+                "both changed in place. Clone it."
+            )
         if node is root:
             return version
         if self.taken[node][1] is not version:
@@ -122,25 +129,37 @@ class _Writer:
         return False
 
     def _write(self, node: fx.Node, target: fx.Node) -> None:
-        known, root = facts(node), self.root(target)
+        known = facts(node)
+        known.in_place, known.view = True, False
+        self.same[node] = target
+        detach = next((view for view in reversed(self._views(target)) if op_name(view) == "detach"), None)
+        if detach is not None and not known.mode.no_grad:
+            self.latest[detach] = self.read(detach, node)
+            self.detached_from[detach] = self.parent.pop(detach)
+        self._store(node, target, known.mode.no_grad)
+
+    def _store(self, value: fx.Node, target: fx.Node, no_grad: bool, through: fx.Node | None = None) -> None:
+        root, views = self.root(target), self._views(target)
         source = facts(root).source
         if source and source.kind == "constant":
             raise CaptureError(
-                f"Cannot capture the model: {where(node)} changes a tensor that is not the model's. Make it a buffer."
+                f"Cannot capture the model: {where(value)} changes a tensor that is not the model's. Make it a buffer."
             )
-        known.in_place, known.view = True, False
-        self.same[node] = target
-        version = node
-        if target is not root:
-            views = [target]
-            while self.parent[views[0]] is not root:
-                views.insert(0, self.parent[views[0]])
+        if views or through:
             write = _write_through([facts(view).mode.apply(view.target) for view in views])  # type: ignore[arg-type]
-            args = (self.latest.get(root, root), node, [[list(view.args[1:]), dict(view.kwargs)] for view in views])
-            with self.graph.inserting_after(node):
-                mode = Mode(known.mode.no_grad)
-                version = add(self.graph, write, args, known, spec=facts(root).spec, mode=mode, in_place=True)
-        self.latest[root] = version
+            args = (self.latest.get(root, root), value, [[list(view.args[1:]), dict(view.kwargs)] for view in views])
+            with self.graph.inserting_after(value):
+                value = add(
+                    self.graph, write, args, facts(value), spec=facts(root).spec, mode=Mode(no_grad), in_place=True
+                )
+        self.latest[root] = value
+        self.outdated |= {other for other, base in self.detached_from.items() if self.root(base) is root} - {through}
+        if root in self.detached_from:
+            self._store(value, self.detached_from[root], no_grad=True, through=root)
+
+    def _views(self, node: fx.Node) -> list[fx.Node]:
+        """The steps from its root to the node."""
+        return [*self._views(self.parent[node]), node] if node in self.parent else []
 
 
 def _write_through(views: Sequence[Callable[..., Any]]) -> Callable[..., torch.Tensor]:

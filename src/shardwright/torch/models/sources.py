@@ -89,5 +89,7 @@ def _call_without_weights(function: Callable[[], Any]) -> Any:
 
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     with hook, warnings.catch_warnings(action="ignore"), suppress(Exception):  # it may really need its weights
-        return function()
+        made = function()
+        loose = {id(twin) for _, twin in moved.values()} - set(map(id, made[0].parameters()))
+        return None if loose and len(made) > 2 else made  # the loss may use another model, such as a teacher
     return None

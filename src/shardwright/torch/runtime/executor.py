@@ -69,7 +69,10 @@ class Executor:
         if graph.loss in results and microbatch.weight:
             self.losses.append(results[graph.loss].detach().double() * microbatch.weight)
         if trains:  # edges let the results themselves be freed once they are sent
-            edges = {op: get_gradient_edge(result) for op, result in results.items() if result.requires_grad}
+            roots = {
+                op: result for op, result in results.items() if result.requires_grad and graph.ops[op].differentiable
+            }
+            edges = {op: get_gradient_edge(result) for op, result in roots.items()}
             leaves = {op: tensor for op, tensor in inputs.items() if tensor.requires_grad}
             self.in_flight[action.stage, action.microbatch] = (leaves, edges)
         return {op: result.detach() for op, result in results.items()}

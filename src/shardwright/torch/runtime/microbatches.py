@@ -8,10 +8,12 @@ import torch
 from torch import fx, nn
 
 from shardwright.core.errors import InputError
+from shardwright.core.names import abridge
 from shardwright.core.plan import Plan
 from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source
 from shardwright.torch.runtime.stages import Function, Pipeline
-from shardwright.torch.state import Batch, Slot, find_slots, outer_settings, settings
+from shardwright.torch.settings import settings
+from shardwright.torch.state import Batch, Slot, find_slots
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
@@ -59,11 +61,12 @@ class Microbatcher:
         self.slots = find_slots(model)
         self.first_sizes: dict[tuple[int, int], int] = {}
         self.lengths: set[tuple[int, int]] = set()
+        self.conditions: Any = None
         self.captured: list[tuple[Any, Pipeline]] = []  # the most recently used first
 
     def cut(self, batch: Batch) -> list[Microbatch]:
-        conditions = self._conditions(batch)
-        whole = self._as_one(batch, conditions)
+        self.conditions = self._conditions(batch)
+        whole = self._as_one(batch)
         program = whole.pipeline.program
         parts = batch.split(self.plan.microbatch, program.signature.batched)
         if len(parts) == 1:
@@ -83,7 +86,7 @@ class Microbatcher:
             counts = [float(microbatch.total(labels)) if labels else 0.0 for microbatch in microbatches]
             counts = counts if sum(counts) > 0 else [part.rows for part in parts]
             weights = [count / sum(counts) for count in counts]
-        return [self._as_one(part, conditions, weight) for part, weight in zip(parts, weights, strict=True)]
+        return [self._as_one(part, weight) for part, weight in zip(parts, weights, strict=True)]
 
     def _conditions(self, batch: Batch) -> Any:
         """Everything but sizes that a capture takes for granted."""
@@ -92,7 +95,7 @@ class Microbatcher:
         platform = batch.tensors[0].device.type
         autocast = torch.is_autocast_enabled(platform) and torch.get_autocast_dtype(platform)
         arguments = batch.layout, list(map(type, batch.layout[1]))  # 1, 1.0 and True are equal
-        return arguments, settings(self.model), outer_settings(self.loss), kinds, autocast
+        return arguments, settings(self.model, self.loss), kinds, autocast
 
     def _lengths(self, batch: Batch) -> Lengths:
         """Those of tokens and masks, and any that has changed. Symbolic image sizes can take minutes to trace."""
@@ -101,12 +104,16 @@ class Microbatcher:
         self.lengths |= changed | {key for key in sizes if not batch.tensors[key[0]].is_floating_point()}
         return self.lengths
 
-    def _as_one(self, batch: Batch, conditions: Any, weight: float = 1.0) -> Microbatch:
+    def _as_one(self, batch: Batch, weight: float = 1.0) -> Microbatch:
         for position, (assumed, pipeline) in enumerate(self.captured):
-            sizes = pipeline.program.signature.bind(batch) if assumed == conditions else None
+            sizes = pipeline.program.signature.bind(batch) if assumed == self.conditions else None
             if sizes is not None:
                 self.captured.insert(0, self.captured.pop(position))
                 return Microbatch(pipeline, batch, sizes, self.slots, weight)
+        changed = [name for name, slot in find_slots(self.model).items() if slot != self.slots.get(name)]
+        if changed:
+            raise InputError(f"{abridge(changed)}: added or replaced since parallelize. Plan and parallelize again.")
         pipeline = Pipeline(self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.rank)
-        self.captured = [(conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
+        self.conditions = self._conditions(batch)  # a hook that logs has just changed its list
+        self.captured = [(self.conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
         return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.slots, weight)

@@ -3,6 +3,7 @@
 import atexit
 import os
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -65,6 +66,16 @@ class Ranks:
         if self.size > 1:
             dist.all_gather(rows, row, self.control)
         return torch.stack(rows)
+
+    def require_same_call(self, name: str) -> None:
+        """Gloo aborts the process if messages differ in size, so each public call begins with this one."""
+        with self.connected():
+            names = self.share(name) if len(self.gather([zlib.crc32(name.encode())]).unique()) > 1 else []
+        for rank, other in enumerate(names):
+            if other != names[0]:
+                raise RankError(
+                    f"Rank 0 called {names[0]}, and rank {rank} {other}. Make the same calls on every rank."
+                )
 
     def copy(self, tensor: torch.Tensor, source: int, targets: Sequence[int]) -> None:
         """Overwrites the targets' tensor with the source's."""

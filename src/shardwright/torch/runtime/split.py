@@ -59,6 +59,7 @@ class Split:
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Like `torch.nn.utils.clip_grad_norm_` on the unsplit model, whose norm it returns."""
+        self._ranks.require_same_call("clip_grad_norm_")
         with self._ranks.connected():
             return self._weights.clip_grad_norm(max_norm, float(norm_type), self.device)
 
@@ -104,6 +105,7 @@ class Split:
     def _prepare(self, keywords: Mapping[str, Any], backward: bool) -> tuple[list[Microbatch], Sequence[Action]]:
         """Everything that can go wrong before the first transfer. It leaves the split usable if it does."""
         ranks = self._ranks
+        ranks.require_same_call("forward_backward" if backward else "evaluate")
         with ranks.connected():
             flags = ranks.gather(self._weights.trainable())
         if (flags != flags[0]).any():
@@ -120,9 +122,8 @@ class Split:
             edges = {edge[:2]: edge for edge in sorted(edge for pipeline in pipelines for edge in pipeline.edges)}
             actions = self._actions(tuple(edges.values()), len(microbatches), backward)
         with ranks.connected():
-            notes = ranks.gather([backward, sample, sum(pipeline.digest for pipeline in pipelines)])
+            notes = ranks.gather([sample, sum(pipeline.digest for pipeline in pipelines)])
         differences = (
-            "called forward_backward while the other called evaluate. Make the same calls on every rank",
             "got a different batch. Every rank of a pipeline needs the same one: seed the data loader alike, "
             "and shard data by split.dp_rank, not by the process's rank",
             "has a model that computes something else. Give it the same code, mode and settings on every rank",

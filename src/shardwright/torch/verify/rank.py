@@ -46,7 +46,8 @@ def main(folder: Folder, source: str) -> None:
         loaded = load_for(source, plan)
         slots = find_slots(loaded.model)
         for name, tensor in load_file(folder.weights).items():  # the user's function need not be deterministic
-            slots[name].get().detach().copy_(tensor)
+            if not torch.equal(own := slots[name].get().detach(), tensor.to(own.device)):  # it may be expanded
+                own.copy_(tensor)
         tensors = load_file(folder.batch)
         batch = Batch.of(loaded.example).keywords([tensors[str(index)] for index in range(len(tensors))])
         result = check_rank(loaded.model, loss_of(loaded, plan), plan, batch, load_file(folder.gradients))

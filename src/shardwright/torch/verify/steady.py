@@ -39,6 +39,8 @@ class _Steady(TorchFunctionMode):
             return result  # layer drop: capture settles a rate of zero, and refuses any other
         if name in _FIXED_DRAW:
             return torch.full_like(result, _FIXED_DRAW[name])
+        if name == "randperm":
+            return torch.arange(len(result), dtype=result.dtype, device=result.device).flip(0)
         if name in ("randint", "randint_like"):
             high = kwargs.get("high") or [argument for argument in args if isinstance(argument, int)][-1]
             return torch.full_like(result, high - 1)
