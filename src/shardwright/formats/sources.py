@@ -33,6 +33,13 @@ _FILE_PATTERNS = (
     r"pytorch_model.*\.bin|flax_model.*\.msgpack",
     r".*\.(index|msgpack|npz|pt|pth|ckpt|bin)",
 )
+_UNREADABLE = {
+    b"\x89HDF\r\n": "an HDF5 file, which we cannot read",
+    b"\x89PNG\r\n": "a PNG image, not a checkpoint",
+    b"GGUF\x03\0\0\0": "a GGUF file, which we cannot read",
+    b"\x93NUMPY": "one NumPy array without a name. Save it with numpy.savez",
+    b"\x1f\x8b\x08": "compressed with gzip. Unpack it first",
+}
 _SHARD_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})")
 
 
@@ -132,6 +139,9 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
         return "zip file", _read_zip
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors file", read_safetensors
+    for magic, kind in _UNREADABLE.items():
+        if head.startswith(magic):
+            raise InputError(f"{path} is {kind}.")
     if tail == leveldb.MAGIC or suffix == ".index":
         return "TensorFlow index", read_bundle
     if head[0] == 0x80 and path.name == ".metadata":
@@ -140,8 +150,6 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
         return "torch checkpoint", read_torch_legacy
     if 0x80 <= head[0] <= 0x8F or (head[0] in (0xDE, 0xDF) and head[1:2] < b"\x80"):
         return "Flax checkpoint", read_msgpack
-    if head.startswith(b"\x89HDF"):
-        raise InputError(f"{path} is an HDF5 file, which we cannot read.")
     if suffix in (".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".distcp"):
         raise InputError(
             f"{path} is named like a checkpoint, but does not begin like one. It may be truncated or damaged."
