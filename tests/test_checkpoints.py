@@ -345,9 +345,12 @@ def test_a_flipped_bit_in_a_tensorflow_index_is_noticed(cli, tmp_path):
     assert "checksum" in refusal(cli, "inspect", index)
 
 
-def test_a_hub_id_is_read_from_its_headers():
-    tree = shardwright.inspect("google-t5/t5-small")
-    assert (len(tree), described(tree)["shared.weight"]) == (132, ((32128, 512), "float32"))
+def test_a_hub_id_is_read_from_its_headers(tmp_path, monkeypatch):
+    from huggingface_hub import get_local_safetensors_metadata
+
+    checkpoints.safetensors_shards(tmp_path, ARRAYS)
+    monkeypatch.setattr("huggingface_hub.get_safetensors_metadata", lambda _: get_local_safetensors_metadata(tmp_path))
+    assert described(shardwright.inspect("someone/model")) == SHAPES
 
 
 def test_convert_takes_whatever_weights_a_hub_repository_has(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from shardwright.cli.terminal import FAILED, progress, show, show_json, show_not
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 from shardwright.export.rules import format_rules
+from shardwright.formats.python import names_python
 from shardwright.formats.rules import read_rules
 from shardwright.report.check import render_check
 
@@ -35,7 +36,8 @@ def check(
         result = api.check(source, parsed, mesh, optimizer=chosen)
     notes = list(result.notes)
     if output:
-        require_other_file(output, source)
+        for file in source, rules:
+            require_other_file(output, file.rpartition(":")[0] if names_python(file) else file)
         text = format_rules(parsed, result.specs, to or ("python" if output.suffix == ".py" else "rules"))
         if result.ok:
             write_text(output, text)

@@ -24,6 +24,11 @@ DTYPES = {
         DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ", "DT_FLOAT8_E4M3FNUZ", 26),
         DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ", "DT_FLOAT8_E5M2FNUZ", 28),
         DType("float8_e8m0fnu", 1, "F8_E8M0"),
+        DType("float8_e4m3b11fnuz", 1),
+        DType("float8_e4m3", 1),
+        DType("float8_e3m4", 1),
+        DType("int4", 1),  # NumPy and Flax give each value a byte
+        DType("uint4", 1),
         DType("int64", 8, "I64", "DT_INT64", 9, "LongStorage"),
         DType("int32", 4, "I32", "DT_INT32", 3, "IntStorage"),
         DType("int16", 2, "I16", "DT_INT16", 5, "ShortStorage"),

@@ -124,10 +124,17 @@ def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[
         raise InputError(f"The specs are nested deeper than the limit of {MAX_NESTING} levels.")
     for key, value in node.items():
         path = (*above, *map(str, key if isinstance(key, tuple) else [key]))
+        if isinstance(value, list | tuple) and any(map(_is_subtree, value)):
+            value = dict(enumerate(value))
         if isinstance(value, Mapping) and "partition_spec" not in value:
             yield from _flatten(value, path)
         else:
             yield "/".join(path), value["partition_spec"] if isinstance(value, Mapping) else value
+
+
+def _is_subtree(item: Any) -> bool:
+    """Whether a list that holds this is a list of layers, and not a spec."""
+    return isinstance(item, Mapping) or is_partition_spec(getattr(item, "spec", item))
 
 
 def _guess(pairs: list[Any], mapping: bool) -> Dialect:
@@ -136,7 +143,8 @@ def _guess(pairs: list[Any], mapping: bool) -> Dialect:
     if any(isinstance(pattern, list | tuple) for pattern, _ in pairs):
         return "window"
     words = all(isinstance(name, str) and name.isidentifier() and not is_partition_spec(spec) for name, spec in pairs)
-    if words and any(isinstance(spec, str) and spec.isidentifier() for _, spec in pairs):
+    placed = any(spec == "replicate" or (isinstance(spec, list | tuple) and None in spec) for _, spec in pairs)
+    if words and not placed and any(isinstance(spec, str) and spec.isidentifier() for _, spec in pairs):
         return "logical"
     return "fullmatch" if any(spec == "replicate" or _is_fsdp(spec) for _, spec in pairs) else "search"
 

@@ -20,6 +20,8 @@ DATA_AXES = ("data", "dp", "batch")
 
 def parse_spec(spec: Any) -> Spec:
     """Takes a `PartitionSpec`, a sequence, either as a string, one axis's name, or `None` for replicated."""
+    if hasattr(type(spec), "get_value") or hasattr(type(spec), "unbox"):  # Flax's box around a parameter's spec
+        spec = spec.get_value() if hasattr(type(spec), "get_value") else spec.value
     spec = getattr(spec, "spec", spec)  # a NamedSharding
     if isinstance(spec, str):
         spec = _from_text(spec.strip())

@@ -89,6 +89,9 @@ def checked_tree(where: str, tensors: Iterable[Tensor], notes: Iterable[str] = (
         if tensor.dtype is not None and tensor.dtype not in DTYPES:
             raise InputError(f"{where}: {name} has the dtype {tensor.dtype}, which we do not know.")
         seen[name] = tensor
+    for tensor in seen.values():
+        if tensor.tied_to and (tensor.tied_to not in seen or seen[tensor.tied_to].tied_to):
+            raise InputError(f"{where}: {tensor.name} is tied to {tensor.tied_to}, which has no values of its own.")
     if not seen:
         raise InputError(f"{where}: it holds no tensors.")
     return ParamTree(tuple(seen.values()), tuple(notes))

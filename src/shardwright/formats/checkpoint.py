@@ -35,6 +35,7 @@ class Checkpoint:
     pieces: Mapping[str, Sequence[Piece]] = field(default_factory=dict)
     no_values: str | None = None  # why the values cannot be read, if they cannot
     metadata: Mapping[str, str] = field(default_factory=dict)
+    numbers: Mapping[str, int | float] = field(default_factory=dict)  # plain ones beside the tensors, such as a step
 
     def require_values(self) -> None:
         if self.no_values:

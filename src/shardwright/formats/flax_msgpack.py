@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -22,15 +23,15 @@ _SIZED = {
     **{0xC4 + i: ("bytes", 2**i) for i in range(3)},
     **{0xC7 + i: ("extension", 2**i) for i in range(3)},
     **{0xCC + i: ("unsigned", 2**i) for i in range(4)},
-    **{0xD0 + i: ("other", 2**i) for i in range(4)},
+    **{0xD0 + i: ("signed", 2**i) for i in range(4)},
     **{0xD9 + i: ("string", 2**i) for i in range(3)},
     **{0xDC + i: ("list", 2 * 2**i) for i in range(2)},
     **{0xDE + i: ("map", 2 * 2**i) for i in range(2)},
     0xC0: ("other", 0),
     0xC2: ("other", 0),
     0xC3: ("other", 0),
-    0xCA: ("other", 4),
-    0xCB: ("other", 8),
+    0xCA: ("f", 4),
+    0xCB: ("d", 8),
 }
 
 
@@ -75,12 +76,16 @@ class _Scanner:
             return self._extension(length, depth)
         if kind == "string" and length <= MAX_NAME_LENGTH:
             return self.take(length).decode()
-        return self.skip(length) if kind in ("bytes", "string") else length if kind == "unsigned" else None
+        return self.skip(length) if kind in ("bytes", "string") else None if kind == "other" else length
 
-    def _head(self, first: int) -> tuple[str, int]:
+    def _head(self, first: int) -> tuple[str, Any]:
+        """What follows and its length, or a number."""
         if first in _SIZED:
             kind, width = _SIZED[first]
-            return kind, int.from_bytes(self.take(width))
+            data = self.take(width)
+            if kind in ("f", "d"):
+                return kind, struct.unpack(f">{kind}", data)[0]
+            return kind, int.from_bytes(data, signed=kind == "signed")
         if 0xD4 <= first <= 0xD8:
             return "extension", 2 ** (first - 0xD4)
         for limit, kind, mask in (
@@ -93,7 +98,7 @@ class _Scanner:
                 return kind, first & mask
         if first == 0xC1:
             raise InputError(f"{self.path} is not msgpack: see byte {self.file.tell() - 1:,}.")
-        return "other", 0
+        return "signed", first - 256
 
     def _extension(self, length: int, depth: int) -> Array | None:
         code, span = self.take(1)[0], self.skip(length)
@@ -115,7 +120,7 @@ def read_msgpack(path: Path) -> Checkpoint:
         root = scanner.value()
         if file.tell() != scanner.size:
             raise InputError(f"{path} is not a Flax checkpoint: more follows its first value, at byte {file.tell():,}.")
-    tensors, pieces, others = [], {}, []
+    tensors, pieces, others = [], {}, {}
 
     def stored(array: Array) -> Stored:
         return Stored(partial(mapped, path), array.offset, array.shape, DTYPES[array.dtype].size_bytes)
@@ -134,10 +139,12 @@ def read_msgpack(path: Path) -> Checkpoint:
             for key, child in node.items() if isinstance(node, dict) else enumerate(node):
                 visit(child, f"{name}/{key}" if name else str(key))
         else:
-            others.append(name)
+            others[name] = node
 
     visit(root, "")
-    return Checkpoint(checked_tree(str(path), tensors, left_out(others)), pieces, metadata={"format": "flax"})
+    numbers = {name: value for name, value in others.items() if isinstance(value, int | float)}
+    tree = checked_tree(str(path), tensors, left_out(list(others)))
+    return Checkpoint(tree, pieces, metadata={"format": "flax"}, numbers=numbers)
 
 
 def _read_chunks(chunks: list[Stored], shape: list[int], window: Window) -> NDArray:

@@ -6,26 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json
 from shardwright.core.names import fold
-from shardwright.core.tree import MAX_NAME_LENGTH, ParamTree, Tensor, checked_tree, path_of
-from shardwright.formats.shape_trees import SHAPE, parse_printed, sizes_in, tensors_in
+from shardwright.core.tree import MAX_PATH_LENGTH, ParamTree, Tensor, checked_tree
+from shardwright.formats.listing_lines import looks_like_tensor, tensor_on, total_on
+from shardwright.formats.shape_trees import parse_printed, tensors_in
 
-_GAP = r"[\s:,;|=]*(?:->\s*)?"
-_TENSOR = re.compile(
-    rf"""(?:tensor:\s*)?[|"'(]*\s*(?P<name>[\w\0][^\s"',;|=]*?(?::[0-9]+)?)["']?(?=[\s:,;|=]){_GAP}"""
-    rf"""(?:\(?(?P<before>[A-Za-z][\w.]*)\)?{_GAP})??["']?(?P<shape>{SHAPE})["']?(?P<rest>[\w\s.:,;|=()'"]*)""",
-    re.IGNORECASE,
-)
-_LOOKS_LIKE_TENSOR = re.compile(
-    r"\(DT_|torch\.Size|^tensor(_name)?:|^\w[\w-]*[./][\w./-]*[A-Za-z][\s:]+[\[(]", re.IGNORECASE
-)
-_TOTAL = re.compile(r"\W*total[a-z ]*(?:param|value)[a-z ]*[:=]?\s*([0-9][0-9,_]{0,30})\s*", re.IGNORECASE)
 _SLICE = re.compile("\0(.+?)\0\1.*?( \\(DT_.*)", re.DOTALL)
 _OPENS_TREE = re.compile(r"""\s*(?:(?:\w*[Dd]ict\w*|State)\(|\{|\[\s*(?:$|[{(\[]\s*["']))""")
-_ANSI_STYLE = re.compile("\x1b\\[[0-9;]*[mK]")
+_DECORATION = re.compile(r"\x1b\[[0-9;]*[mK]|^Out ?\[[0-9]+\]: ?|Parameter containing:", re.MULTILINE)
+_ROOT = re.compile(r"[\w-]+[./](?![\w.]*\()")  # but not the start of a call that was typed at a prompt
+_HEADING = re.compile(r"([\w.-]+):")
+_OUR_TABLE = re.compile(r"shape +dtype +values +size")
 
 
 def read_listing(data: bytes, where: str) -> ParamTree:
@@ -38,9 +31,9 @@ def read_listing(data: bytes, where: str) -> ParamTree:
         ) from None
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{where} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    lines = re.split("\r\n|\r|\n", _ANSI_STYLE.sub("", text))
+    lines = re.split("\r\n|\r|\n", _DECORATION.sub("", text))
     first = next(
-        (index for index, line in enumerate(lines) if _OPENS_TREE.match(line) or _parse_line(line.strip())), None
+        (index for index, line in enumerate(lines) if _OPENS_TREE.match(line) or tensor_on(line.strip())), None
     )
     if first is None or not _OPENS_TREE.match(lines[first]):
         return _read_lines(lines, where, [])
@@ -59,49 +52,37 @@ def _parse_tree(text: str, where: str, first_line: int) -> Any:
     return parse_json("\n" * (first_line - 1) + text, where) if is_json else parse_printed(text, where, first_line)
 
 
-def _parse_line(line: str) -> Tensor | None:
-    found = _TENSOR.fullmatch(line) if len(line) < 2 * MAX_NAME_LENGTH else None
-    if not found:
-        return None
-    stated = found["before"] if (found["before"] or "").lower() not in ("shape", "size") else None
-    if stated and not dtype_named(stated):
-        return None
-    words = (dtype_named(word) for word in re.findall(r"[A-Za-z][\w.]*", found["rest"]))
-    dtype = dtype_named(stated) if stated else next(filter(None, words), None)
-    plain_word = re.fullmatch("[A-Z][a-z]*|[A-Z]+", found["name"]) and not dtype and "Size" not in found["shape"]
-    return (
-        None
-        if plain_word or found["rest"].count("(") != found["rest"].rstrip("),").count(")")
-        else Tensor(found["name"], sizes_in(found["shape"]), dtype)
-    )
-
-
 def _read_lines(lines: Sequence[str], where: str, tensors: list[Tensor]) -> ParamTree:
     first_line: dict[str, int] = {}
     slices: dict[str, list[Tensor]] = defaultdict(list)
     noise: dict[int, str] = {}
     totals = []
-    for number, line in enumerate((line.strip() for line in lines), 1):
+    headings: list[tuple[int, int, str]] = []  # of an indented outline: each one's depth, line number and name
+    for number, indented in enumerate(lines, 1):
+        line, depth = indented.strip(), len(indented) - len(indented.lstrip())
+        while line and headings and headings[-1][0] >= depth:
+            headings.pop()
         part = _SLICE.fullmatch(line)
-        tensor = _parse_line(part[1] + part[2] if part else line)
+        tensor = tensor_on(part[1] + part[2] if part else line)
         if tensor and part:
             slices[tensor.name].append(tensor)
         elif tensor:
+            if headings and len(tensor.path) == 1:
+                tensor = tensor._replace(name="/".join([*(name for *_, name in headings), tensor.name]))
+                for _, used, _ in headings:
+                    noise.pop(used, None)
             if first_line.setdefault(tensor.name, number) != number:
                 raise InputError(f"{where}, line {number}: {tensor.name} is already on line {first_line[tensor.name]}.")
             tensors.append(tensor)
-        elif total := _TOTAL.fullmatch(line[:200]):
-            totals.append((number, int(re.sub("[,_]", "", total[1]))))
+        elif (total := total_on(line)) is not None:
+            totals.append((number, total))
         elif line:
             noise[number] = line
-    roots = {tensor.path[0] for tensor in tensors} if noise else set()
-    for number, line in noise.items():
-        word = line.split(maxsplit=1)[0][:MAX_NAME_LENGTH]
-        if _LOOKS_LIKE_TENSOR.search(line[:MAX_NAME_LENGTH]) or (len(path_of(word)) > 1 and path_of(word)[0] in roots):
-            raise InputError(
-                f"{where}, line {number}: {line!r:.100} looks like a tensor, but is not a name, a dtype and a shape "
-                "that we can read."
-            )
+            if _OUR_TABLE.fullmatch(line):
+                raise InputError(f"{where}, line {number}: this table is for people. Save it with --to flat instead.")
+            if (heading := _HEADING.fullmatch(line)) and len(headings) <= MAX_PATH_LENGTH:
+                headings.append((depth, number, heading[1]))
+    _require_harmless(noise, tensors, where)
     notes = [
         f"{name} is listed in {len(parts)} parts, which were joined."
         for name, parts in slices.items()
@@ -121,6 +102,17 @@ def _read_lines(lines: Sequence[str], where: str, tensors: list[Tensor]) -> Para
     if noise:
         notes.append(f"Lines that list no tensor were passed over: {fold(map(str, noise))[0].strip('{}'):.60}.")
     return replace(tree, notes=tuple(notes))
+
+
+def _require_harmless(noise: dict[int, str], tensors: Sequence[Tensor], where: str) -> None:
+    """A line that begins as the tensors' names do is one that was cut short."""
+    roots = {root[0] for tensor in tensors if (root := _ROOT.match(tensor.name))} if noise else set()
+    for number, line in noise.items():
+        if looks_like_tensor(line) or ((root := _ROOT.match(line)) and root[0] in roots):
+            raise InputError(
+                f"{where}, line {number}: {line!r:.100} looks like a tensor, but is not a name, a dtype and a shape "
+                "that we can read."
+            )
 
 
 def _joined(parts: Sequence[Tensor], where: str) -> Tensor:

@@ -23,7 +23,7 @@ def read_object(source: Any) -> ParamTree:
     for keys, leaf in leaves:
         from_torch = hasattr(leaf, "data_ptr")
         name = ("." if from_torch else "/").join(keys) or "tensor"
-        tensor = describe(name, leaf) if only_shapes or not _is_shape(leaf) else None
+        tensor = describe(name, leaf) if only_shapes or not is_shape(leaf) else None
         if tensor is None:
             others.append(name)
             continue
@@ -51,7 +51,7 @@ def describe(name: str, leaf: Any) -> Tensor | None:
     elif hasattr(type(leaf), "get_metadata"):
         metadata = leaf.get_metadata()
         axes, leaf = metadata.get("out_sharding") or metadata.get("sharding_names"), leaf.get_value()
-    if _is_shape(leaf):
+    if is_shape(leaf):
         return Tensor(name, tuple(leaf))
     if not hasattr(leaf, "shape"):
         return None
@@ -61,7 +61,7 @@ def describe(name: str, leaf: Any) -> Tensor | None:
     return Tensor(name, tuple(map(int, leaf.shape)), dtype, tuple(axes) if isinstance(axes, tuple | list) else None)
 
 
-def _is_shape(node: Any) -> bool:
+def is_shape(node: Any) -> bool:
     return isinstance(node, tuple | list) and not hasattr(node, "_fields") and all(type(size) is int for size in node)
 
 
@@ -71,11 +71,11 @@ def _leaves(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
     children: Any = None
     if isinstance(node, Mapping):
         children = [(tuple(map(str, key if isinstance(key, tuple) else [key])), child) for key, child in node.items()]
-    elif isinstance(node, tuple | list) and not _is_shape(node):
+    elif isinstance(node, tuple | list) and not is_shape(node):
         children = [
             ((str(key),), child) for key, child in zip(getattr(node, "_fields", range(len(node))), node, strict=True)
         ]
-    elif "jax" in sys.modules and not (is_boxed(node) or hasattr(node, "shape") or _is_shape(node)):
+    elif "jax" in sys.modules and not (is_boxed(node) or hasattr(node, "shape") or is_shape(node)):
         flat, _ = sys.modules["jax"].tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
         children = [(key_names(path), child) for path, child in flat] if all(path for path, _ in flat) else None
     if children is None:

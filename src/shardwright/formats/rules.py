@@ -9,9 +9,9 @@ from shardwright.formats.python import blaming, import_object, names_python
 
 
 def read_rules(source: Any, match: str | None = None) -> Rules:
-    """Also takes `Rules`, or anything that `Rules.of` does."""
+    """Also takes anything that `Rules.of` does, or a function that returns it."""
     if not isinstance(source, str | os.PathLike):
-        return Rules.of(source, match)
+        return Rules.of(source() if callable(source) else source, match)
     source = os.fspath(source)
     if not names_python(source):
         return Rules.load(source, match)

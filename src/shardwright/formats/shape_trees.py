@@ -24,7 +24,7 @@ def tensors_in(node: Any, where: str, name: str = "") -> Iterator[Tensor]:
         yield leaf
         return
     if isinstance(node, dict):
-        members = list(node.items())
+        members = [member for member in node.items() if member[0] != "__metadata__"]  # in a safetensors header
     elif isinstance(node, list) and all(isinstance(item, dict) and isinstance(item.get("name"), str) for item in node):
         members = [(item["name"], item) for item in node]
     elif isinstance(node, list) and all(
@@ -76,7 +76,15 @@ def _dtype(spelling: Any) -> str | None:
 
 def _are_shapes(node: dict[str, Any]) -> bool:
     """Whether a dict with the key `shape` is a module that has a parameter of that name."""
-    return not node.keys() & {"name", "dtype", "axes", "partition_spec"}
+    return not node.keys() & {"name", "dtype", "axes", "partition_spec", "tied_to"}
+
+
+def _shape_of_values(node: ast.expr) -> list[int] | None:
+    """`None` if some were left out, or the rows differ."""
+    if not isinstance(node, ast.List):
+        return None if isinstance(node, ast.Constant) and node.value is ... else []
+    first, *others = list(map(_shape_of_values, node.elts)) or [[]]
+    return None if first is None or any(other != first for other in others) else [len(node.elts), *first]
 
 
 def parse_printed(text: str, where: str, first_line: int) -> Any:
@@ -97,20 +105,26 @@ def parse_printed(text: str, where: str, first_line: int) -> Any:
                     twice = next(name for index, name in enumerate(names) if name in names[:index])
                     raise InputError(f"{where}, line {first_line + node.lineno - 1}: the name {twice!r} appears twice.")
                 return dict(zip(names, map(data, values), strict=True))
+            case ast.Subscript(value=dtype, slice=sizes):  # float32[2,3]
+                return {"shape": data(sizes) if isinstance(sizes, ast.Tuple) else [data(sizes)], "dtype": data(dtype)}
             case ast.Call(func=function, args=args, keywords=keywords):
                 named = {keyword.arg: keyword.value for keyword in keywords}
                 shape = named.get("shape") or named.get("size")
+                dtype_name = data(named["dtype"]) if "dtype" in named else None
                 if shape:
-                    return {"shape": data(shape), "dtype": data(named["dtype"]) if "dtype" in named else None}
-                if len(args) == 1 and data(function) not in ("tensor", "array", "Array", "DeviceArray"):
-                    return data(args[0])
+                    return {"shape": data(shape), "dtype": dtype_name}
+                if len(args) == 1 and data(function) in ("tensor", "array", "Array", "DeviceArray"):
+                    if (counted := _shape_of_values(args[0])) is not None:
+                        return {"shape": counted, "dtype": dtype_name}
+                elif len(args) == 1 or "value" in named:
+                    return data(args[0] if args else named["value"])
         raise InputError(
-            f"{where}, line {first_line + node.lineno - 1}: this is not a shape. Printed values do not show their "
-            "shape, so print each tensor's name and .shape."
+            f"{where}, line {first_line + node.lineno - 1}: this does not show a shape; values with ... among them "
+            "do not. Print each tensor's name and .shape."
         )
 
     try:
-        return data(ast.parse(text, mode="eval").body)
+        return data(ast.parse(re.sub(r"(?<=[0-9l])\[\]", "[()]", text), mode="eval").body)
     except SyntaxError as error:
         raise InputError(
             f"{where}, line {first_line + (error.lineno or 1) - 1}: neither JSON nor Python ({error.msg})."

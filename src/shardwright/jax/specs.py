@@ -1,24 +1,30 @@
 """From rules to a tree of `PartitionSpec`s or `NamedSharding`s."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from shardwright.core.errors import InputError
 from shardwright.core.rules import Rules
 from shardwright.core.specs import axes_of, parse_mesh
 from shardwright.core.tree import ParamTree, Tensor, checked_tree
-from shardwright.formats.objects import describe, is_boxed, key_names
+from shardwright.formats.objects import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.matching import apply_rules
 
 
-def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = is_boxed) -> list[tuple[str, Any]]:
     """In the order of `jax.tree.leaves`. Flax's boxes stay whole, so that they add nothing to a name."""
-    flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_boxed)
-    return [("/".join(key_names(path)) or "tensor", leaf) for path, leaf in flat if jax.tree.leaves(leaf)]
+    flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_leaf)
+    return [
+        ("/".join(key_names(path)) or "tensor", leaf)
+        for path, leaf in flat
+        if not is_boxed(leaf) or jax.tree.leaves(leaf)
+    ]
 
 
 def partition_specs(params: Any, rules: Any, mesh: Any = None) -> Any:
@@ -27,18 +33,23 @@ def partition_specs(params: Any, rules: Any, mesh: Any = None) -> Any:
     The rules are checked first: errors raise, all at once, and the rest is warned about. Without a mesh, what depends
     on its axes cannot be checked.
     """
-    tensors = (describe(name, leaf) or Tensor(name, ()) for name, leaf in named_leaves(params))
+    only_shapes = all(type(leaf) is int for leaf in jax.tree.leaves(params))  # as in {"kernel": (8, 16)}
+    leaves = named_leaves(params, is_shape if only_shapes else is_boxed)
+    tensors = (describe(name, leaf) or Tensor(name, ()) for name, leaf in leaves)
     tree, parsed = checked_tree("params", tensors), read_rules(rules)
     check = check_rules(tree, parsed, _any_mesh(tree, parsed) if mesh is None else parse_mesh(mesh))
     check.require_ok()
     for finding in check.findings:
         if finding.code != "dead-rule":  # one list often serves several models, and activations too
             warnings.warn(f"{finding.code}: {finding.message}", stacklevel=2)
-    return jax.tree.unflatten(jax.tree.structure(params), [PartitionSpec(*check.specs[tensor.name]) for tensor in tree])
+    structure = jax.tree.structure(params, is_leaf=is_shape if only_shapes else None)
+    return jax.tree.unflatten(structure, [PartitionSpec(*check.specs[tensor.name]) for tensor in tree])
 
 
 def shardings(params: Any, rules: Any, mesh: Mesh) -> Any:
     """The same as `NamedSharding`s, for `jax.device_put`, `jax.jit` or `load`."""
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise InputError(f"Shardings need a jax.sharding.Mesh, not {mesh!r:.60}. partition_specs takes sizes alone.")
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), partition_specs(params, rules, mesh))
 
 

@@ -1,17 +1,17 @@
 """Faults in what the rules give each tensor."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from math import gcd
 
 from shardwright.core.errors import suggestion
 from shardwright.core.findings import Finding, Severity
-from shardwright.core.names import size_text
+from shardwright.core.names import abridge, size_text
 from shardwright.core.rules import Rules
 from shardwright.core.specs import DATA_AXES, Mesh, Spec, axes_of, names_in, padded, parse_axes, ways
 from shardwright.sharding.matching import Match
-from shardwright.sharding.wording import cite, either, names, remedy, spelled, subject
+from shardwright.sharding.wording import cite, either, names, remedy, spelled, subject, unnumbered
 
 # Replicated layers are worth a warning if each is this large and together they are this share of the model.
 LARGE_BYTES, LARGE_SHARE = 2**20, 0.01
@@ -27,25 +27,48 @@ class TensorFaults:
         used = Counter(axis for group in groups for axis in axes_of(group[0].spec or ()))
         splitting = [axis for axis, size in mesh.items() if size > 1 and (used[axis] or axis not in DATA_AXES)]
         self.splitting = sorted(splitting, key=lambda axis: -used[axis])
+        self.kinds = Counter(unnumbered(group[0].tensor.name) for group in groups)
+        self.patterns = {rule.pattern for rule in rules.rules}
         self.working_sizes = cache(self._working_sizes)
 
     def __iter__(self) -> Iterator[Finding]:
+        alike: dict[tuple[str, Severity, str, Shape], list[Match]] = defaultdict(list)
         for group in self.groups:
-            tests = (self._axes, self._rank, self._indivisible, self._large_replicated)
+            tests = (self._repeated_axes, self._rank, self._indivisible, self._large_replicated)
             for test in (self._unmatched,) if group[0].spec is None else tests:
                 for code, severity, problem in test(group):
-                    yield Finding(code, severity, names(group), f"{subject(group)}: {problem}")
+                    alike[code, severity, problem, group[0].tensor.shape] += group
+        for (code, severity, problem, _), members in alike.items():
+            yield Finding(code, severity, names(members), f"{subject(members)}: {problem}")
+        yield from self._unknown_axes()
+
+    def _unknown_axes(self) -> Iterator[Finding]:
+        users: dict[str, list[Match]] = defaultdict(list)
+        for group in self.groups:
+            for axis in dict.fromkeys(axes_of(group[0].spec or ())):
+                if axis not in self.mesh:
+                    users[axis] += group
+        for axis, members in users.items():
+            winners = sorted({index for match in members for index in match.winners})
+            if self.rules.match == "logical":
+                winners = [index for index in winners if axis in names_in(self.rules.rules[index].spec)]
+            more = f" (as do {len(winners) - 1} more)" * (len(winners) > 1)
+            message = (
+                f"{abridge(names(members))}: {cite(self.rules, winners[:1])} uses {axis}{more}, which the mesh lacks."
+                f"{suggestion(axis, self.mesh)} Use {either(list(self.mesh))}, or add {axis}=1 to the mesh."
+            )
+            yield Finding("unknown-axis", "error", names(members), message)
 
     def _unmatched(self, group: Group) -> Faults:
         shape = group[0].tensor.shape
         spec = self._split(shape) if len(shape) > 1 else None
-        yield "unmatched", "error", f"no rule matches. {remedy(self.rules, group, spec, 'Add the rule')}."
+        fix = self._remedy(group, spec, "Add the rule")
+        if self.rules.match != "window" and self.patterns.intersection(group[0].tensor.axes or ()):
+            fix = "The rules name its logical axes, so pass --match logical (Rules.from_logical in Python)"
+        yield "unmatched", "error", f"no rule matches. {fix}."
 
-    def _axes(self, group: Group) -> Faults:
+    def _repeated_axes(self, group: Group) -> Faults:
         for axis, count in Counter(axes_of(group[0].spec or ())).items():
-            if axis not in self.mesh:
-                problem = f"{self._cite(group)} uses {axis}, which the mesh lacks.{suggestion(axis, self.mesh)}"
-                yield "unknown-axis", "error", f"{problem} Use {either(list(self.mesh))}, or add {axis} to the mesh."
             if count > 1:
                 problem = f"{self._cite(group)} uses {axis} {count} times, but an axis can split only one dimension."
                 yield "repeated-axis", "error", f"{problem} Use {spelled(_once_each(group[0].spec or ()))}."
@@ -57,11 +80,11 @@ class TensorFaults:
         problem = f"{self._cite(group)} has a spec of length {len(spec)} for a tensor of rank {len(shape)}"
         as_written = spelled(padded(spec, len(shape)))
         if len(spec) > len(shape):
-            yield "rank", "error", f"{problem}. {remedy(self.rules, group, meant)}."
+            yield "rank", "error", f"{problem}. {self._remedy(group, meant)}."
         elif meant != spec:
             dim = next(dim for dim, axes in enumerate(spec) if axes)
             problem += f", so {spelled(spec[dim])} lands on dimension {dim}, of size {shape[dim]}"
-            yield "rank", "error", f"{problem}. {remedy(self.rules, group, meant)}. If it is meant, write {as_written}."
+            yield "rank", "error", f"{problem}. {self._remedy(group, meant)}. If it is meant, write {as_written}."
         elif any(spec) and spec[-1] is None:  # whoever spells out a trailing None means to cover every dimension
             stacked = spelled(_right_aligned(spec, len(shape)))
             yield "rank", "warning", f"{problem}. If layers are stacked in front, use {stacked}; if not, {as_written}."
@@ -82,11 +105,14 @@ class TensorFaults:
         if large and self.splitting and all(self.mesh.get(axis) == 1 for axis in axes_of(group[0].spec or ())):
             share = f"{size_text(size_bytes)}, {size_bytes / self.total_bytes:.0%} of the model"
             pad = f"Pad a dimension to a multiple of {self.mesh[self.splitting[0]]} and split it"
-            fix = remedy(self.rules, group, split) if (split := self._split(tensor.shape)) else pad
+            fix = self._remedy(group, split) if (split := self._split(tensor.shape)) else pad
             yield "large-replicated", "warning", f"{self._cite(group)} leaves {share}, on every device. {fix}."
 
     def _cite(self, group: Group) -> str:
         return cite(self.rules, group[0].winners)
+
+    def _remedy(self, group: Group, spec: Spec | None, add: str = "Put this rule first:") -> str:
+        return remedy(self.rules, group, spec, add, every_layer=self.kinds[unnumbered(group[0].tensor.name)] == 1)
 
     def _meant(self, match: Match) -> Spec:
         """The spec that was probably intended, where the one written has the wrong length."""

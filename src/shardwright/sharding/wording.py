@@ -26,8 +26,11 @@ def cite(rules: Rules, indices: Sequence[int]) -> str:
     return " and ".join(f"rule {index + 1} {spelled(rules.rules[index])}" for index in indices)
 
 
-def remedy(rules: Rules, group: Sequence[Match], spec: Spec | None, add: str = "Put this rule first:") -> str:
-    """How to give the group that spec, in the rules' own dialect."""
+def remedy(rules: Rules, group: Sequence[Match], spec: Spec | None, add: str, every_layer: bool) -> str:
+    """How to give the group that spec, in the rules' own dialect.
+
+    Without `every_layer`, other layers have other shapes or rules, and the pattern must leave them alone.
+    """
     tensor = group[0].tensor
     if rules.match == "specs":
         return f"Give each the spec {spelled(spec)}"
@@ -36,9 +39,18 @@ def remedy(rules: Rules, group: Sequence[Match], spec: Spec | None, add: str = "
     if rules.match == "logical":
         split = [(name, axes) for name, axes in zip(tensor.axes or (), spec or (), strict=False) if name and axes]
         return f"{add} {spelled(split[0])}" if split else f"Name its dimensions so that they give {spelled(spec)}"
-    columns = zip(*(match.tensor.path for match in group), strict=True)
-    window = [re.escape(column[0]) if len(set(column)) == 1 else any_layer(column[0]) for column in columns]
+    columns = [list(dict.fromkeys(column)) for column in zip(*(match.tensor.path for match in group), strict=True)]
+    window = [any_layer(column[0]) if every_layer and len(column) > 1 else _one_of(column) for column in columns]
     return f"{add} {spelled([window if rules.match == 'window' else '^' + '/'.join(window) + '$', spec])}"
+
+
+def _one_of(words: Sequence[str]) -> str:
+    choice = "|".join(map(re.escape, words))
+    return f"({choice})" if len(words) > 1 else choice
+
+
+def unnumbered(name: str) -> str:
+    return _NUMBER.sub("0", name)
 
 
 def any_layer(text: str) -> str:
@@ -51,7 +63,7 @@ def over_layers(matches: Iterable[Match], rules: Rules) -> list[list[Match]]:
     groups = defaultdict(list)
     for match in matches:
         tensor, rule = match.tensor, () if rules.match == "specs" else match.winners
-        groups[_NUMBER.sub("0", tensor.name), tensor.shape, tensor.dtype, match.spec, rule].append(match)
+        groups[unnumbered(tensor.name), tensor.shape, tensor.dtype, match.spec, rule].append(match)
     return list(groups.values())
 
 
