@@ -192,7 +192,7 @@ def test_names_stay_text(cli, user_file):
         ("{gpt2} --devices 200xcpu --microbatch 1", "too few layers"),
         ("{gpt2} --devices 2xcpu --stages {gpt2}/config.json", "stages: Field required"),
         ("{gpt2}/missing.json --devices 2xcpu", "no such file"),
-        ("{file} --devices 2xcpu", "which function"),
+        ("{file} --devices 2xcpu", "which name"),
         ("{file}:biuld --devices 2xcpu", "Did you mean build"),
         ("{file}:broken --devices 2xcpu", "ZeroDivisionError"),
         ("{file}:with_batch_norm --devices 2xcpu", "--microbatch"),

@@ -1,5 +1,6 @@
 """What we rely on in torch's private parts. If an upgrade breaks one of these, mend shardwright.torch.internals."""
 
+import pytest
 import torch
 from torch.export import Dim
 
@@ -10,7 +11,15 @@ aten = torch.ops.aten
 
 def test_fake_tensors_allocate_nothing():
     with internals.FakeTensorMode():
-        assert (torch.empty(2**20, 2**20) + 1).device.type == "cpu"
+        tensor = torch.empty(2**20, 2**20) + 1
+    assert tensor.device.type == "cpu" and isinstance(tensor, internals.FakeTensor)
+
+
+def test_distributions_are_validated_again_afterwards():
+    with internals.unvalidated_distributions():
+        torch.distributions.Normal(0.0, -1.0)
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
 
 
 def test_trees():

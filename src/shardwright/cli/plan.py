@@ -1,4 +1,3 @@
-
 import typer
 
 from shardwright.cli.options import Json, Model, Output, require_other_file

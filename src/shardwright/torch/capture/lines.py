@@ -8,10 +8,9 @@ from pathlib import Path
 import sympy
 import torch
 
-import shardwright
-
 _NOT_THE_MODEL = (
-    *(f"{Path(str(package.__file__)).parent}/" for package in (torch, sympy, shardwright)),
+    *(f"{Path(str(package.__file__)).parent}/" for package in (torch, sympy)),
+    f"{Path(__file__).parents[2]}/",
     traceback.__file__.removesuffix("traceback.py") + "contextlib.py",
     "torch/",
     "<",

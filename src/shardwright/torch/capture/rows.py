@@ -153,7 +153,7 @@ class RowFlow:
     def _takes_whole_copies(self, named: dict[str, Any], rows: Rows) -> bool:
         """As `both[len(first):]` does, after `both = cat([first, second])`."""
         start = named["start"] or 0
-        start = facts(start).source.key if self.counts_rows(start) else start  # type: ignore[union-attr]
+        start = facts(start).source.key if self.counts_rows(start) else start  # type: ignore[union-attr, arg-type]
         along_rows = named["dim"] % len(spec(named["self"]).shape) == rows.dim and named["step"] == 1
         return bool(
             along_rows
