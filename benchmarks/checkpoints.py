@@ -60,7 +60,10 @@ def measure_inspect(folder, sources):
     files = {f"safetensors of {label}": hollow_safetensors(folder / label, size) for label, size in sizes.items()}
     for label, source in (files | {source: source for source in sources}).items():
         seconds, _, frameworks = run("inspect", source, repeats=5)
-        yield f"inspect {label}: {seconds:.2f} s, frameworks {frameworks}", seconds < INSPECT_TARGET_S and not frameworks
+        yield (
+            f"inspect {label}: {seconds:.2f} s, frameworks {frameworks}",
+            seconds < INSPECT_TARGET_S and not frameworks,
+        )
 
 
 def measure_check(folder):
@@ -92,7 +95,9 @@ def measure_convert():
             continue
         with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as destination:
             _, peak_bytes, _ = run("convert", writer(Path(source), arrays), Path(destination) / "out.safetensors")
-        text = f"convert {writer.__name__}, {TENSORS} tensors of {TENSOR_BYTES // MIB} MiB: peak {peak_bytes // MIB} MiB"
+        text = (
+            f"convert {writer.__name__}, {TENSORS} tensors of {TENSOR_BYTES // MIB} MiB: peak {peak_bytes // MIB} MiB"
+        )
         yield text, peak_bytes < 2 * TENSOR_BYTES + CONVERT_BASE_BYTES
 
 

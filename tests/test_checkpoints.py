@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import checkpoints
@@ -166,7 +167,7 @@ def test_a_training_checkpoint_keeps_views_and_ties_and_names_the_rest(tmp_path,
     base = torch.arange(24.0).reshape(4, 6)
     model = {"w": base, "tied": base, "t": base.T, "part": base[1:, ::2], "wide": base[0].expand(3, 6)}
     model |= {"none": base[:0], "p": torch.nn.Parameter(base + 1)}
-    saved = {"model": model, "args": argparse.Namespace(lr=0.1), "epoch": 3}
+    saved = {"model": model, "args": argparse.Namespace(lr=0.1, make=partial(max, 1)), "epoch": 3}
     torch.save(saved, tmp_path / "in.pt", _use_new_zipfile_serialization=zipped)
     tree = shardwright.inspect(tmp_path / "in.pt")
     assert {tensor.name: tensor.tied_to for tensor in tree if tensor.tied_to} == {"model.tied": "model.w"}
@@ -275,6 +276,16 @@ def test_a_distributed_checkpoint_from_two_ranks(cli, tmp_path):
     assert "__1_0.distcp is missing" in refusal(cli, "inspect", saved)
     (saved / ".metadata").unlink()
     assert "never finished" in refusal(cli, "inspect", saved)
+
+
+def test_a_distributed_checkpoint_whose_chunks_are_safetensors(tmp_path):
+    from torch.distributed.checkpoint import FileSystemWriter, filesystem, save
+
+    writer = FileSystemWriter(tmp_path / "in", serialization_format=filesystem.SerializationFormat.SAFETENSORS)
+    with pytest.warns(UserWarning, match="single process"):
+        save(checkpoints.to_torch(ARRAYS) | {"epoch": 3}, storage_writer=writer, no_dist=True)
+    shardwright.convert(tmp_path / "in", tmp_path / "out")
+    assert converted(tmp_path / "out") == expected(ARRAYS)
 
 
 def test_npz_in_fortran_order_big_endian_and_with_strings(tmp_path):

@@ -109,7 +109,9 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 def test_our_pickle_reader_agrees_with_pythons(value, protocol):
     def plain(node):
         if isinstance(node, Object):
-            return {key: plain(item) for key, item in node.items} if node.maker == DICT else [*map(plain, node.elements)]
+            return (
+                {key: plain(item) for key, item in node.items} if node.maker == DICT else [*map(plain, node.elements)]
+            )
         return tuple(map(plain, node)) if isinstance(node, tuple) else node
 
     assert plain(read_pickle(pickle.dumps(value, protocol), "test")[0]) == value
@@ -123,7 +125,18 @@ def test_our_msgpack_reader_agrees_with_flaxs_writer(folder, number, shape):
     assert (checkpoint.numbers, described(checkpoint.tree)) == ({"n": number}, {"w": (tuple(shape), "int8")})
 
 
-TOKENS = [*"[](){},:'\"\n \0.-/|=", "a/w", "b.c", "12", "(DT_FLOAT)", "torch.Size(", "tensor(", "shape=", "Total: ", "..."]
+TOKENS = [
+    *"[](){},:'\"\n \0.-/|=",
+    "a/w",
+    "b.c",
+    "12",
+    "(DT_FLOAT)",
+    "torch.Size(",
+    "tensor(",
+    "shape=",
+    "Total: ",
+    "...",
+]
 TEXTS = [
     b"$ ls\na/w (DT_FLOAT) [2,3]\ntensor: b (int64) []\n# Total number of params: 7\n",
     b"OrderedDict([('a.w', tensor([[1., 2.]])), ('b', torch.Size([3]))])",

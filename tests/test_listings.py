@@ -36,6 +36,7 @@ LISTING = "fc/w (DT_FLOAT) [2,3]\nfc/b (DT_HALF) [3]\nstep (DT_INT64) []\n"
         "{name} \t torch.Size({list})",
         "{name}: {tuple} torch.float32",
         "{name} -> {tuple}",
+        "torch.Size({list})\t{name}",
         "('{name}', torch.Size({list}))",
         "Layer: {name} | Size: torch.Size({list})",
         "name={name}, shape={tuple}, dtype=float32",
@@ -86,7 +87,9 @@ def test_a_tree_of_shapes(read, text):
 
 
 def test_noise_is_passed_over_and_its_lines_are_named(read):
-    noise = "$ ls\ntotal 12\nfc.ckpt.index\nLayers (3)\n\x1b[33mWARNING\x1b[0m:tensorflow:From fc/x.py:1: f (from x)\n"
+    noise = (
+        "[1] 4242\ntotal 12\nfc.ckpt.index\nLayers (3)\n\x1b[33mWARNING\x1b[0m:tensorflow:From fc/x.py:1: f (from x)\n"
+    )
     tree = read(f"{noise}{LISTING}(venv) me@box:~$ ".replace("\n", "\r\n"), "utf-8-sig")
     assert described(tree) == {"fc/w": ((2, 3), "float32"), "fc/b": ((3,), "float16"), "step": ((), "int64")}
     assert tree.notes == ("Lines that list no tensor were passed over: 1..5,9.",)

@@ -17,6 +17,7 @@ TP_STYLES: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "local_colwise", "packed_colwise"), (-2, -1)),
     "unit_colwise": (-2, -1),
     **dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "local_rowwise", "packed_rowwise"), (-1, None)),
+    "unit_rowwise": (-1, None),
     "embedding_rowwise": (0, None),
     "embedding_colwise": (-1, None),
     "grouped_gemm": (0, 0),
@@ -123,7 +124,10 @@ def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[
     if len(above) > MAX_NESTING:
         raise InputError(f"The specs are nested deeper than the limit of {MAX_NESTING} levels.")
     for key, value in node.items():
-        path = (*above, *map(str, key if isinstance(key, tuple) else [key]))
+        path = (*above, *map(str, key)) if isinstance(key, tuple) else (*above, str(key))
+        if isinstance(value, str):
+            yield "/".join(path), value
+            continue
         if isinstance(value, list | tuple) and any(map(_is_subtree, value)):
             value = dict(enumerate(value))
         if isinstance(value, Mapping) and "partition_spec" not in value:

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -20,11 +21,11 @@ DATA_AXES = ("data", "dp", "batch")
 
 def parse_spec(spec: Any) -> Spec:
     """Takes a `PartitionSpec`, a sequence, either as a string, one axis's name, or `None` for replicated."""
+    if isinstance(spec, str):
+        return _parse_text(spec)
     if hasattr(type(spec), "get_value") or hasattr(type(spec), "unbox"):  # Flax's box around a parameter's spec
         spec = spec.get_value() if hasattr(type(spec), "get_value") else spec.value
     spec = getattr(spec, "spec", spec)  # a NamedSharding
-    if isinstance(spec, str):
-        spec = _from_text(spec.strip())
     if spec is None:
         return ()
     if not (isinstance(spec, list | tuple) or is_partition_spec(spec)) or len(spec) > MAX_RANK:
@@ -41,6 +42,11 @@ def parse_axes(axes: Any) -> Axes:
     if not all(isinstance(name, str) and name for name in names):
         raise InputError(f"{axes!r:.60} is not a mesh axis, a list of them, or null.")
     return names if len(names) > 1 else names[0] if names else None
+
+
+@lru_cache(maxsize=256)  # a file of specs repeats a few of them many times
+def _parse_text(text: str) -> Spec:
+    return parse_spec(_from_text(text.strip()))
 
 
 def _from_text(text: str) -> Any:

@@ -1,7 +1,7 @@
 """The names, shapes and dtypes of a model's or a checkpoint's tensors."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -98,8 +98,8 @@ def checked_tree(where: str, tensors: Iterable[Tensor], notes: Iterable[str] = (
 
 
 def require_shape(shape: Any, where: str) -> tuple[int, ...]:
-    sizes = isinstance(shape, Sequence) and all(type(size) is int and 0 <= size < 2**63 for size in shape)
-    if not sizes or len(shape) > MAX_RANK or prod(shape) >= 2**63:
+    sizes = isinstance(shape, tuple | list) and len(shape) <= MAX_RANK and set(map(type, shape)) <= {int}
+    if not sizes or (shape and (min(shape) < 0 or max(prod(shape), *shape) >= 2**63)):
         raise InputError(f"{where}: the shape is not a list of up to {MAX_RANK} sizes.")
     return tuple(shape)
 
@@ -113,10 +113,10 @@ def path_of(name: str) -> Path:
 
 def loose_key(name: str) -> Path:
     """The same for one parameter however it is spelled, and with or without Flax's wrappers."""
-    parts = [part for component in path_of(name) for part in component.split(".") if part]
-    while parts[:1] == ["params"] and len(parts) > 1:
-        del parts[0]
-    return tuple(parts)
+    parts = path_of(("/".join(path_of(name)) if "[" in name else name).replace(".", "/"))
+    while parts[0] == "params" and len(parts) > 1:
+        parts = parts[1:]
+    return parts
 
 
 def nest(leaves: Iterable[tuple[str, Any]]) -> dict[str, Any]:

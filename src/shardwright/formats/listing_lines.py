@@ -12,6 +12,7 @@ _TENSOR = re.compile(
     rf"""(?:\(?(?P<before>[A-Za-z][\w.]*+)\)?(?>{_GAP}))??["'`]?(?P<shape>{SHAPE})["'`]?(?P<rest>[\w\s.:,;|=()'"<>]*)""",
     re.IGNORECASE,
 )
+_SHAPE_FIRST = re.compile(rf"(?P<shape>{SHAPE})[\s,;|]+(?P<name>\w[\w./-]*)")
 # What a logger, a counter, a bullet or a label puts before a name.
 _PREAMBLE = re.compile(
     r"(?:(?:\[[\w :.,-]+\]:?\s|[0-9][0-9:.,/T-]*\)?\s|[-*]\s|(?:INFO|DEBUG)(?::[\w.]+:|[:\s])|<tf\.Variable\s"
@@ -51,6 +52,9 @@ def _parse(line: str) -> Tensor | None:
     if (keys := _KEY_PATH.match(line)) and "'" in keys[0]:
         quoted_or_bare = re.findall(r"'([^']+)'|(\w+)", keys[0])
         line = "/".join(map("".join, quoted_or_bare)) + line[keys.end() :]
+    swapped = _SHAPE_FIRST.fullmatch(line)
+    if swapped and not re.fullmatch(r"\[[0-9]+\]", swapped["shape"]):  # the shell numbers a job so: `[1] 4242`
+        line = f"{swapped['name']} {swapped['shape']}"
     found = _TENSOR.fullmatch(line)
     if not found:
         return None

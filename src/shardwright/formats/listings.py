@@ -9,7 +9,7 @@ from typing import Any
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json
 from shardwright.core.names import fold
-from shardwright.core.tree import MAX_PATH_LENGTH, ParamTree, Tensor, checked_tree
+from shardwright.core.tree import MAX_NAME_LENGTH, MAX_PATH_LENGTH, ParamTree, Tensor, checked_tree
 from shardwright.formats.listing_lines import looks_like_tensor, tensor_on, total_on
 from shardwright.formats.shape_trees import parse_printed, tensors_in
 
@@ -62,7 +62,7 @@ def _read_lines(lines: Sequence[str], where: str, tensors: list[Tensor]) -> Para
         line, depth = indented.strip(), len(indented) - len(indented.lstrip())
         while line and headings and headings[-1][0] >= depth:
             headings.pop()
-        part = _SLICE.fullmatch(line)
+        part = _SLICE.fullmatch(line[: 2 * MAX_NAME_LENGTH])
         tensor = tensor_on(part[1] + part[2] if part else line)
         if tensor and part:
             slices[tensor.name].append(tensor)

@@ -11,6 +11,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _LITERALS = ("int", "long", "float", "str", "bytes", "bytes_or_str", "bytearray", "int_or_bool")
 _DATA_MODULES = ("torch", "numpy", "_codecs", "collections", "datetime", "copyreg", "copy_reg", "argparse")
 _DATA_BUILTINS = ("set", "frozenset", "dict", "list", "tuple", "slice", "range", "complex", "bytes", "bytearray")
+_SETTINGS = ("partial", "_compile", "getattr")  # how saved hyperparameters name a function, a regex or a method
 
 
 @dataclass(frozen=True)
@@ -108,5 +109,5 @@ def _refuse_calls(maker: Any, opcode: str, where: object) -> None:
         raise InputError(f"{where} is not plain data: its pickle calls the result of a call. Nothing was run.")
     package = maker.module.partition(".")[0]
     builds = opcode != "REDUCE" or (maker.name.rpartition(".")[2].lstrip("_")[:1].isupper() and package != "subprocess")
-    if not (builds or package in _DATA_MODULES or maker.name in _DATA_BUILTINS):
+    if not (builds or package in _DATA_MODULES or maker.name in (*_DATA_BUILTINS, *_SETTINGS)):
         raise InputError(f"{where} is not plain data: its pickle calls {maker.module}.{maker.name}. Nothing was run.")

@@ -40,6 +40,8 @@ def tensors_in(node: Any, where: str, name: str = "") -> Iterator[Tensor]:
 
 
 def _leaf(node: Any, name: str, where: str) -> Tensor | None:
+    if isinstance(node, list) and set(map(type, node)) <= {int}:
+        return Tensor(name, tuple(node))
     if isinstance(node, dict) and isinstance(node.get("shape"), list) and (len(node) == 1 or not _are_shapes(node)):
         return _record(node, name, f"{where}: {name}")
     if isinstance(node, str) and (text := re.fullmatch(rf"(?:{SHAPE}|([\w.]+)\s*{SHAPE})", node.strip())):

@@ -51,7 +51,7 @@ def open_source(source: str) -> Checkpoint | None:
         if path := _on_disk(source):
             return _open_folder(path) if path.is_dir() else _open_file(path)
     tree = hub.stored_tensors(source)
-    return tree and Checkpoint(tree, no_values=f"{source} has not been downloaded.")
+    return Checkpoint(tree, no_values=f"{source} has not been downloaded.") if tree else None
 
 
 def open_values(source: str) -> Checkpoint:

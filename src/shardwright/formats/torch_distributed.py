@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
-from shardwright.core.files import read_small
+from shardwright.core.files import parse_json, read_small
 from shardwright.core.tree import Tensor, checked_tree, require_shape
 from shardwright.formats.checkpoint import (
     Checkpoint,
     Piece,
+    Stored,
     Window,
     beside,
     left_out,
@@ -54,7 +55,7 @@ def read_torch_distributed(path: Path) -> Checkpoint:
             (sizes(chunk.fields()["offsets"]), sizes(chunk.fields()["sizes"])) for chunk in fields["chunks"].elements
         ]
         pieces[name] = [
-            Piece(start, shape, partial(_read_chunk, *places[name, start], shape, tensor.dtype))
+            Piece(start, shape, partial(_read_chunk, *places[name, start], tensor._replace(shape=shape)))
             for start, shape in boxes
             if all(shape)
         ]
@@ -63,13 +64,19 @@ def read_torch_distributed(path: Path) -> Checkpoint:
     return Checkpoint(checked_tree(str(path), tensors, left_out(others)), pieces, metadata={"format": "pt"})
 
 
-def _read_chunk(
-    path: Path, storage: dict[str, Any], shape: tuple[int, ...], dtype: str | None, window: Window
-) -> NDArray:
+def _read_chunk(path: Path, storage: dict[str, Any], chunk: Tensor, window: Window) -> NDArray:
     if getattr(storage.get("transform_descriptors"), "elements", None):
         raise InputError(f"{path} was written through an extension, such as compression, which we cannot undo.")
-    data = memoryview(mapped(path))[storage["offset"] : storage["offset"] + storage["length"]]
-    ((_, view),), _, storages = parse_zip(partial(BufferFile, data), lambda: data, path)
-    if (view.shape, view.dtype) != (shape, dtype):
+    data = memoryview(mapped(path))[storage["offset"] :]
+    if data[4:9] == b"\0\0\0\0{":  # the writer was told to use safetensors: one header for all the file's chunks
+        start = 8 + int.from_bytes(data[:8], "little")
+        entry = parse_json(bytes(data[8:start]), f"{path}, header")[chunk.name]
+        found = tuple(entry["shape"]), dtype_named(entry["dtype"])
+        values = Stored(lambda: data, start + entry["data_offsets"][0], chunk.shape, chunk.item_bytes)
+    else:
+        data = data[: storage["length"]]
+        ((_, view),), _, storages = parse_zip(partial(BufferFile, data), lambda: data, path)
+        found, values = (view.shape, view.dtype), stored(view, storages)
+    if found != (chunk.shape, chunk.dtype):
         raise InputError(f"{path}: the chunk at byte {storage['offset']:,} is not what the metadata describes.")
-    return stored(view, storages)(window)
+    return values(window)

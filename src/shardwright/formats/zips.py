@@ -4,7 +4,7 @@ import io
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import IO, Any
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 from shardwright.formats.checkpoint import Contents
@@ -35,7 +35,7 @@ class BufferFile(io.RawIOBase):
         return len(part)
 
 
-def locate(file: io.IOBase, reopen: Opener, contents: Contents, member: ZipInfo) -> tuple[Contents, int]:
+def locate(file: IO[bytes], reopen: Opener, contents: Contents, member: ZipInfo) -> tuple[Contents, int]:
     """Some bytes that hold the member, and its offset in them. `contents` gives the whole archive's."""
     if member.compress_type != ZIP_STORED:
         return partial(_inflate, reopen, member), 0

@@ -40,7 +40,7 @@ def load(source: PathLike, target: Any, mesh: Mesh | None = None, *, prefix: str
     tensors = _find(names, _below(numbers, prefix) | stored, source)
     wanted = [_wanted(*triple) for triple in zip(leaves, boxes, tensors, strict=True)]
     _warn_of_losses(tensors, leaves, stored, source)
-    return structure.unflatten(_read(checkpoint, *pair) for pair in zip(tensors, wanted, strict=True))
+    return jax.tree.unflatten(structure, [_read(checkpoint, *pair) for pair in zip(tensors, wanted, strict=True)])
 
 
 def _below(tensors: Sequence[Tensor], prefix: str) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ def optimizer_shardings(state: Any, params: Any, shardings: Any) -> Any:
     A leaf that belongs to a parameter is split like it, a factor of Adafactor's like the dimensions that it keeps, and
     anything else, such as a step count, is replicated.
     """
-    if jax.tree.structure(params) != jax.tree.structure(shardings):
+    if len({jax.tree.structure(params), jax.tree.structure(shardings)}) > 1:
         raise InputError("shardings must have the same tree structure as params.")
     pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(shardings), strict=True)
     owners = {key_names(path): (np.shape(leaf), sharding) for (path, leaf), sharding in pairs}

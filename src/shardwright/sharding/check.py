@@ -1,15 +1,16 @@
 """Every fault at once, and the memory that the rules leave on each device."""
 
+from collections import Counter
 from math import prod
 
 from shardwright.core.findings import Check
 from shardwright.core.graph import Parameter
 from shardwright.core.rules import Rules
-from shardwright.core.specs import Mesh, axes_of, padded, shard_shape
-from shardwright.core.tree import ParamTree
+from shardwright.core.specs import Mesh, Spec, axes_of, padded, shard_shape
+from shardwright.core.tree import ParamTree, Tensor
 from shardwright.core.workload import Optimizer, require_choice
 from shardwright.cost.optimizer import state_bytes
-from shardwright.sharding.matching import Match, apply_rules
+from shardwright.sharding.matching import apply_rules
 from shardwright.sharding.rule_faults import idle_rules, loose_searches, loose_windows
 from shardwright.sharding.tensor_faults import TensorFaults
 from shardwright.sharding.wording import over_layers
@@ -24,8 +25,9 @@ def check_rules(tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer 
     findings = [*TensorFaults(groups, rules, mesh, total_bytes), *idle_rules(matches, rules)]
     findings += _LOOSE[rules.match](matches, rules) if rules.match in _LOOSE else ()
     weight_bytes = training_bytes = 0
-    for group in groups:
-        shard, copies = _shard(group[0], mesh), sum(not match.tensor.tied_to for match in group)
+    kinds = Counter((m.tensor.shape, m.tensor.dtype, m.spec or ()) for m in matches if not m.tensor.tied_to)
+    for (shape, dtype, spec), copies in kinds.items():
+        shard = _shard(Tensor("", shape, dtype), spec, mesh)
         weight_bytes += copies * shard.size_bytes
         training_bytes += copies * (shard.size_bytes * (1 + shard.trained) + state_bytes(shard, optimizer))
     return Check(
@@ -40,8 +42,7 @@ def check_rules(tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer 
     )
 
 
-def _shard(match: Match, mesh: Mesh) -> Parameter:
-    tensor, spec = match.tensor, match.spec or ()
+def _shard(tensor: Tensor, spec: Spec, mesh: Mesh) -> Parameter:
     usable = len(spec) <= len(tensor.shape) and len(set(axes_of(spec))) == len(axes_of(spec))
     shape = shard_shape(tensor.shape, spec if usable else (), mesh)
     return Parameter(shape, prod(shape) * tensor.item_bytes, trained="float" in (tensor.dtype or "float"))

@@ -10,8 +10,9 @@ from shardwright.core.names import abridge
 from shardwright.core.rules import Rules
 from shardwright.core.specs import names_in
 from shardwright.sharding.matching import Match, separator_for, window_matcher
-from shardwright.sharding.wording import any_layer, cite, names, spelled
+from shardwright.sharding.wording import cite, names, spelled, unnumbered
 
+_MOST_CANDIDATES = 2000  # for a "did you mean"; comparing each takes long
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
 
 
@@ -41,7 +42,8 @@ def _describe_dead(dead: Sequence[int], matches: Sequence[Match], rules: Rules) 
         yield f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
         return
     components = {component for match in matches for component in match.tensor.path}
-    examples = {any_layer(component): component for component in sorted(components, reverse=True)}.values()
+    kinds = {unnumbered(component): component for component in sorted(components, reverse=True)}
+    examples = list(kinds.values())[:_MOST_CANDIDATES]
     for index in dead:
         words = re.findall(r"(?<!\\)[A-Za-z_]\w+", " ".join(names_in(rules.rules[index].pattern)))
         hint = next((suggestion(word, examples) for word in words if word not in components), "")

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from math import gcd
 
 from shardwright.core.errors import suggestion
@@ -24,20 +24,29 @@ Faults = Iterator[tuple[str, Severity, str]]
 class TensorFaults:
     def __init__(self, groups: Sequence[Group], rules: Rules, mesh: Mesh, total_bytes: int) -> None:
         self.groups, self.rules, self.mesh, self.total_bytes = groups, rules, mesh, total_bytes
-        used = Counter(axis for group in groups for axis in axes_of(group[0].spec or ()))
+        self.axes_of = cache(axes_of)
+        used = Counter(axis for group in groups for axis in self.axes_of(group[0].spec or ()))
         splitting = [axis for axis, size in mesh.items() if size > 1 and (used[axis] or axis not in DATA_AXES)]
         self.splitting = sorted(splitting, key=lambda axis: -used[axis])
         self.kinds = Counter(unnumbered(group[0].tensor.name) for group in groups)
         self.patterns = {rule.pattern for rule in rules.rules}
+        self.citation = cache(partial(cite, rules))
+        self.split = cache(self._split)
         self.working_sizes = cache(self._working_sizes)
 
     def __iter__(self) -> Iterator[Finding]:
         alike: dict[tuple[str, Severity, str, Shape], list[Match]] = defaultdict(list)
+        sound: set[tuple[Shape, Spec | None]] = set()
         for group in self.groups:
-            tests = (self._repeated_axes, self._rank, self._indivisible, self._large_replicated)
-            for test in (self._unmatched,) if group[0].spec is None else tests:
-                for code, severity, problem in test(group):
-                    alike[code, severity, problem, group[0].tensor.shape] += group
+            shape, spec = group[0].tensor.shape, group[0].spec
+            tests = (self._unmatched,) if spec is None else (self._repeated_axes, self._rank, self._indivisible)
+            faults = [] if (shape, spec) in sound else [fault for test in tests for fault in test(group)]
+            if not faults:
+                sound.add((shape, spec))
+            if spec is not None:
+                faults += self._large_replicated(group)
+            for code, severity, problem in faults:
+                alike[code, severity, problem, shape] += group
         for (code, severity, problem, _), members in alike.items():
             yield Finding(code, severity, names(members), f"{subject(members)}: {problem}")
         yield from self._unknown_axes()
@@ -45,7 +54,7 @@ class TensorFaults:
     def _unknown_axes(self) -> Iterator[Finding]:
         users: dict[str, list[Match]] = defaultdict(list)
         for group in self.groups:
-            for axis in dict.fromkeys(axes_of(group[0].spec or ())):
+            for axis in dict.fromkeys(self.axes_of(group[0].spec or ())):
                 if axis not in self.mesh:
                     users[axis] += group
         for axis, members in users.items():
@@ -61,7 +70,7 @@ class TensorFaults:
 
     def _unmatched(self, group: Group) -> Faults:
         shape = group[0].tensor.shape
-        spec = self._split(shape) if len(shape) > 1 else None
+        spec = self.split(shape) if len(shape) > 1 else None
         fix = self._remedy(group, spec, "Add the rule")
         if self.rules.match != "window" and self.patterns.intersection(group[0].tensor.axes or ()):
             fix = "The rules name its logical axes, so pass --match logical (Rules.from_logical in Python)"
@@ -105,11 +114,11 @@ class TensorFaults:
         if large and self.splitting and all(self.mesh.get(axis) == 1 for axis in axes_of(group[0].spec or ())):
             share = f"{size_text(size_bytes)}, {size_bytes / self.total_bytes:.0%} of the model"
             pad = f"Pad a dimension to a multiple of {self.mesh[self.splitting[0]]} and split it"
-            fix = self._remedy(group, split) if (split := self._split(tensor.shape)) else pad
+            fix = self._remedy(group, split) if (split := self.split(tensor.shape)) else pad
             yield "large-replicated", "warning", f"{self._cite(group)} leaves {share}, on every device. {fix}."
 
     def _cite(self, group: Group) -> str:
-        return cite(self.rules, group[0].winners)
+        return self.citation(group[0].winners)
 
     def _remedy(self, group: Group, spec: Spec | None, add: str = "Put this rule first:") -> str:
         return remedy(self.rules, group, spec, add, every_layer=self.kinds[unnumbered(group[0].tensor.name)] == 1)

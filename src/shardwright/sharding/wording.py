@@ -72,7 +72,7 @@ def names(group: Sequence[Match]) -> tuple[str, ...]:
 
 
 def subject(group: Sequence[Match]) -> str:
-    return f"{abridge(names(group))} {list(group[0].tensor.shape)}"
+    return f"{abridge(names(group)) if len(group) > 1 else group[0].tensor.name} {list(group[0].tensor.shape)}"
 
 
 def either(options: Sequence[object]) -> str:
