@@ -16,6 +16,13 @@ def workers(tmp_path_factory):
 
 
 @pytest.fixture
+def timings(tmp_path, monkeypatch):
+    """The folder of an empty cache for `--profile`."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "shardwright" / "timings"
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs the command line in this process, and returns the exit code, stdout and stderr."""
     from shardwright.cli import app

@@ -58,7 +58,9 @@ def assert_same_gradients(split, twin, tolerance=1e-4):
         wanted = expected[name].grad
         assert (parameter.grad is None) == (wanted is None), name
         if wanted is not None:
-            error = (parameter.grad.cpu() - wanted.cpu()).abs().max().item() / max(wanted.abs().max(), floor).item()
+            error = (parameter.grad.to_dense().cpu() - wanted.to_dense().cpu()).abs().max().item() / max(
+                wanted.to_dense().abs().max(), floor
+            ).item()
             assert error <= tolerance, f"{name}: {error}"
 
 

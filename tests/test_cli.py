@@ -96,7 +96,7 @@ def test_plan_prints_a_table_and_writes_the_same_json(cli, gpt2, tmp_path):
     printed, saved = json.loads(out), json.loads((tmp_path / "plan.json").read_text())
     assert printed["format"] == 1 and printed["stages"] == saved["stages"] and printed["estimate"] == saved["estimate"]
     assert printed["workload"]["batch"] == 16 and printed["model"]["config"]["n_layer"] == 4
-    assert all("transformer.wte.weight" in stage["parameters"] for stage in printed["stages"])
+    assert all("transformer.wte.weight" in printed["stages"][end]["parameters"] for end in (0, -1))
 
 
 def test_every_split_goes_through_the_same_simulator(cli, gpt2, tmp_path):
@@ -115,7 +115,12 @@ def test_every_split_goes_through_the_same_simulator(cli, gpt2, tmp_path):
     assert best["estimate"]["step_s"] <= min(
         even["estimate"]["step_s"], plan("--split", "parameters")["estimate"]["step_s"]
     )
-    assert best["baselines"][0] == {"split": "even", "step_s": even["estimate"]["step_s"], "fits": True}
+    assert best["baselines"][0] == {
+        "split": "even",
+        "schedule": "1f1b",
+        "step_s": even["estimate"]["step_s"],
+        "fits": True,
+    }
 
 
 def test_a_hub_id(cli):
@@ -155,7 +160,7 @@ def test_an_example_is_made_for_each_kind(cli, tmp_path, config, loss):
 
 def test_72_gigabytes_are_planned_without_being_allocated_and_do_not_fit(cli, user_file, tmp_path):
     code, out, _ = cli("plan", f"{user_file}:huge", "--devices", "2xrtx2080ti", "-o", tmp_path / "plan.json")
-    assert code == 1 and "Does not fit" in out
+    assert code == 1 and all(words in " ".join(out.split()) for words in ("Does not fit", "of optimizer state"))
     assert not Plan.load(tmp_path / "plan.json").estimate.fits
 
 
@@ -164,7 +169,8 @@ def test_a_cluster_file_with_unequal_devices(cli, gpt2, tmp_path):
     slow = cluster["devices"][0] | {"name": "slow", "memory_bytes_per_s": 1e9}
     (tmp_path / "cluster.json").write_text(json.dumps(cluster | {"devices": [*cluster["devices"], slow]}))
     stages = json.loads(cli("plan", gpt2, "--devices", tmp_path / "cluster.json", "--json")[1])["stages"]
-    assert "transformer.h.3.ln_1.weight" in stages[0]["parameters"]
+    held = [sum(len(stage["parameters"]) for stage in stages if stage["device"] == device) for device in (0, 1)]
+    assert held[0] > 3 * held[1]
 
 
 def test_gpus_are_recognised_by_their_names():
@@ -187,7 +193,7 @@ def test_names_stay_text(cli, user_file):
         ("{gpt2} --devices 2xcpu --pp 3", "pp=3"),
         ("{gpt2} --devices 2xcpu --batch 0", "batch must be"),
         ("{gpt2} --devices 2xcpu --microbatch 99", "larger than"),
-        ("{gpt2} --devices 2xcpu --schedule best", "1f1b or gpipe"),
+        ("{gpt2} --devices 2xcpu --schedule best", "1f1b or interleaved"),
         ("{gpt2} --devices 2xcpu --seq 5000", "1024 positions"),
         ("{gpt2} --devices 200xcpu --microbatch 1", "too few layers"),
         ("{gpt2} --devices 2xcpu --stages {gpt2}/config.json", "stages: Field required"),
@@ -232,7 +238,7 @@ def test_verify_compares_a_mixing_model_with_accumulation(cli, user_file):
 
 
 def test_verify_fails_on_an_unreduced_tied_gradient(cli, user_file):
-    code, out, _ = cli("verify", f"{user_file}:with_unreduced_tie", "--devices", "2xcpu")
+    code, out, _ = cli("verify", f"{user_file}:with_unreduced_tie", "--devices", "2xcpu", "--split", "even")
     assert code == 1 and "FAILED" in out and "in embed.weight" in out
 
 

@@ -24,7 +24,7 @@ def test_flops_equal_torchs_count_at_another_batch_size(family):
     graph = described(model, make_batch(2, 9), rows=5)
     with FlopCounterMode(display=False) as counter:
         model(**make_batch(5, 9)).loss.backward()
-    assert sum(op.forward.flops + op.backward.flops for op in graph.ops) == pytest.approx(
+    assert sum(work.flops for op in graph.ops for work in op.passes) == pytest.approx(
         counter.get_total_flops(), rel=0.001
     )
 

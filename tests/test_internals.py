@@ -57,6 +57,14 @@ def test_a_branch_on_a_size_becomes_a_guard():
     assert [n for n in range(9) if all(guard.subs(size, n) for guard in guards)] == [4, 7]
 
 
+def test_hooks_on_a_gradient_are_seen():
+    weight = torch.ones(1, requires_grad=True)
+    for register in weight.register_hook, weight.register_post_accumulate_grad_hook:
+        with register(print):
+            assert internals.has_gradient_hooks(weight)
+        assert not internals.has_gradient_hooks(weight)
+
+
 def test_custom_functions_are_told_from_builtin_ones():
     class Same(torch.autograd.Function):
         @staticmethod

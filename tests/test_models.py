@@ -8,19 +8,22 @@ from oracle import assert_close, assert_same_step, split_and_twin
 SEPARATE = [zoo.t5, zoo.gpt2, zoo.llama, zoo.lora, zoo.bert, zoo.vit, zoo.clip_text, zoo.whisper, zoo.mixtral, zoo.unet]
 
 
-def train_on_changing_batches(family, microbatch):
+def train_on_changing_batches(family, pins):
     torch.manual_seed(0)
     model, make_batch, loss = family()
-    split, twin = split_and_twin(model.train(), make_batch(6, 9), loss, microbatch=microbatch)
+    split, twin = split_and_twin(model.train(), make_batch(6, 9), loss, **pins)
     for rows, length in (6, 9), (5, 12), (3, 7):  # gradients add up over the calls
         assert_same_step(split, twin, make_batch(rows, length), loss)
     return [name for name, _ in split.named_parameters()], [name for name, _ in twin.named_parameters()]
 
 
 @pytest.mark.parametrize("family", SEPARATE)
-@pytest.mark.parametrize(("ranks", "microbatch"), [(2, 1), (3, None)])
-def test_gradients_equal_one_process(workers, family, ranks, microbatch):
-    results = workers.run(ranks, train_on_changing_batches, family, microbatch)
+@pytest.mark.parametrize(
+    ("ranks", "pins"),
+    [(2, {"microbatch": 1, "recompute": "full", "schedule": "zero-bubble", "stages_per_device": 2}), (3, {})],
+)
+def test_gradients_equal_one_process(workers, family, ranks, pins):
+    results = workers.run(ranks, train_on_changing_batches, family, pins)
     everything = set(results[0][1])
     assert {name for held, _ in results for name in held} == everything
     assert all(set(held) < everything for held, _ in results)
@@ -31,9 +34,10 @@ def count_labels(part):
 
 
 def accumulate(family, microbatch):
+    recompute = "full" if microbatch < 3 else None
     torch.manual_seed(0)
     model, make_batch, _ = family()
-    split, twin = split_and_twin(model.train(), make_batch(6, 9), microbatch=microbatch)
+    split, twin = split_and_twin(model.train(), make_batch(6, 9), microbatch=microbatch, recompute=recompute)
     for rows in 6, 5:
         assert_same_step(split, twin, make_batch(rows, 9), microbatch=microbatch, weigh=count_labels)
     assert_close(dict(split.named_buffers()), dict(twin.named_buffers()))

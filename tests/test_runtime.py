@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright import InputError, RankError
+from shardwright.core.schedule import ScheduleName
 
 
 class Web(nn.Module):
@@ -65,7 +67,8 @@ def random_split(seed):
         stages = [
             {"device": d, "modules": calls[a:b]} for d, a, b in zip(devices, cuts, [*cuts[1:], None], strict=True)
         ]
-        pins = {"stages": stages, "microbatch": draw.randint(1, 3), "schedule": draw.choice(["gpipe", "1f1b"])}
+        pins = {"stages": stages, "microbatch": draw.randint(1, 3), "schedule": draw.choice(get_args(ScheduleName))}
+        pins["recompute"] = draw.choice(["none", "full"])
         if len(set(devices)) == world():
             try:
                 split, twin = split_and_twin(model, web_batch(6, 3), **pins)
@@ -128,7 +131,7 @@ def test_training_follows_one_process(workers):
 
 
 def tied_weight_after_training():
-    split, _ = split_and_twin(Tied(seed=dist.get_rank()), tokens())
+    split, _ = split_and_twin(Tied(seed=dist.get_rank()), tokens(), split="even")
     optimizer = torch.optim.AdamW(split.parameters())
     for step in range(3):
         split.forward_backward(**tokens(step))
@@ -206,7 +209,7 @@ def test_evaluate_is_in_eval_mode_and_leaves_no_trace(workers):
 
 def disagreements():
     rank, model = dist.get_rank(), Tied()
-    plan = swt.plan(model, tokens(), devices="2xcpu", microbatch=2)
+    plan = swt.plan(model, tokens(), devices="2xcpu", microbatch=2, split="contiguous")
     with pytest.raises(RankError, match="different plans"):
         swt.parallelize(model, replace(plan, microbatch=1 + rank))
     with pytest.raises(InputError, match="for 3 processes, but this job has 2"):

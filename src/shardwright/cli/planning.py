@@ -27,14 +27,18 @@ class Flags:
     target_seq: Annotated[int | None, Option(help="Target length of an encoder-decoder. Default: 128.")] = None
     precision: Annotated[str | None, Option(help="fp32.")] = None
     optimizer: Annotated[str | None, Option(help="adamw (default), adafactor or sgd.")] = None
+    compile: Annotated[bool | None, Option("--compile", help="Run the stages through torch.compile.")] = None
+    profile: Annotated[bool | None, Option("--profile", help="Time the model's blocks on this machine.")] = None
     pp: Annotated[int | None, Option(help="Devices along the pipeline: all of them.")] = None
     tp: Annotated[int | None, Option(help="Devices that share a layer: 1.")] = None
     dp: Annotated[int | None, Option(help="Replicas: 1.")] = None
     microbatch: Annotated[int | None, Option(help="Examples per microbatch. Searched if left out.")] = None
-    schedule: Annotated[str | None, Option(help="1f1b or gpipe. Searched if left out.")] = None
-    stages_per_device: Annotated[int | None, Option(help="Loop over the devices this many times. Default: 1.")] = None
-    recompute: Annotated[str | None, Option(help="none.")] = None
-    split: Annotated[str | None, Option(help="contiguous (default), even or parameters.")] = None
+    schedule: Annotated[str | None, Option(help="1f1b, interleaved, zero-bubble or gpipe. Searched if left out.")] = (
+        None
+    )
+    stages_per_device: Annotated[int | None, Option(help="Searched if left out.")] = None
+    recompute: Annotated[str | None, Option(help="none or full. Default: only where memory needs it.")] = None
+    split: Annotated[str | None, Option(help="mixed (default), contiguous, even or parameters.")] = None
     stages: Annotated[Path | None, Option(metavar="FILE", help="Your own stages and their devices.")] = None
 
 
@@ -83,4 +87,6 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     if names_python(source) and flags.batch is None:
         workload = replace(workload, batch=Batch.of(loaded.example).rows)
     progress("Capturing the model and searching")
-    return plan_model(loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins)
+    return plan_model(
+        loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile)
+    )

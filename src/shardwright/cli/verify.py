@@ -41,7 +41,11 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
 
     if flags.devices and (processes := find_cluster(flags.devices).size) != plan.pp:
         raise InputError(f"The plan is for {plan.pp} processes, but --devices {flags.devices} asks for {processes}.")
-    planned = asdict(plan.workload) | {"pp": plan.pp, "tp": 1, "dp": 1, "recompute": "none", "split": plan.split}
+    planned = asdict(plan.workload) | {"pp": plan.pp, "tp": 1, "dp": 1, "split": plan.split}
+    planned |= {
+        "recompute": "full" if any(s.recompute for s in plan.stages) else "none",
+        "profile": plan.costs == "profiled",
+    }
     planned |= {
         "microbatch": plan.microbatch,
         "schedule": plan.schedule,

@@ -26,6 +26,7 @@ class Device:
     half_flops_per_s: float
     memory_bytes_per_s: float
     op_overhead_s: float
+    threads: int = 1  # of a `cpu` device
 
     def __post_init__(self) -> None:
         _require_positive(**{name: value for name, value in vars(self).items() if not isinstance(value, str)})

@@ -29,6 +29,7 @@ class Work:
     moved_bytes: int = 0
     kernels: int = 0
     half: bool = False  # whether the FLOPs are on 16-bit values
+    measured_s: float | None = None  # if it has been profiled
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,12 @@ class Op:
     inputs: tuple[int, ...] = ()
     parameters: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()  # tensors that the forward pass changes, and that this op reads or writes
-    recomputable: bool = False  # needs no parameter and no randomness, so each stage makes its own copy
+    repeatable: bool = False  # neither random nor changing any state
+    recomputable: bool = False  # repeatable, and needs only the batch and copied parameters: each stage makes its own
     sendable: bool = True  # a tensor whose shape every rank can work out from the batch
     differentiable: bool = False
+    defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
+    fusible: bool = False  # elementwise, a reduction or a view
 
     result_bytes: int = 0
     view: bool = False  # the result lies in the memory of the first input, or of a parameter
@@ -51,6 +55,11 @@ class Op:
     scratch_bytes: int = 0  # what the backward pass allocates, its results included
     forward: Work = Work()
     backward: Work = Work()
+    weight: Work = Work()  # the part that can be deferred, and which `backward` leaves out
+
+    @property
+    def passes(self) -> tuple[Work, Work, Work]:
+        return self.forward, self.backward, self.weight
 
     @property
     def module(self) -> str:
@@ -63,6 +72,7 @@ class Parameter:
     size_bytes: int
     trained: bool = True  # neither frozen nor unused
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
+    measured_update_s: float | None = None  # if the optimizer has been profiled
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,7 @@ class Graph:
     buffer_bytes: int = 0
     example_bytes: int = 0  # of one row of the batch
     mixing: str | None = None  # why microbatching changes the result, if it does
+    copied: tuple[str, ...] = ()  # small parameters that every device has
 
 
 def fingerprint(parameters: Iterable[tuple[str, Iterable[int]]]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike, format_json, read_json, validate, write_text
-from shardwright.core.schedule import ScheduleName
+from shardwright.core.schedule import Pace, ScheduleName
 from shardwright.core.workload import Workload, require_counts
 
 FORMAT = 1
@@ -23,12 +23,12 @@ class Piece:
 @dataclass(frozen=True)
 class Stage(Piece):
     parameters: tuple[str, ...]
-    forward_s: float  # predicted for one microbatch; the schedule is ordered by these
-    backward_s: float
+    recompute: tuple[int, ...]  # how many blocks each recomputed run has, from the start of the stage
+    pace: Pace
 
     def __post_init__(self) -> None:
-        if not (0 <= self.forward_s < float("inf") and 0 <= self.backward_s < float("inf")):
-            raise InputError("A stage's times must be finite and not negative.")
+        for blocks in self.recompute:
+            require_counts(recompute=blocks)
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,10 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Another way to cut, under the same simulator, microbatch and schedule."""
+    """Another way to cut, under the same simulator and microbatch size."""
 
     split: str
+    schedule: ScheduleName
     step_s: float
     fits: bool
 
@@ -83,11 +84,15 @@ class Plan:
     microbatch_pinned: bool  # only the user may choose it for a model that mixes examples
     schedule: ScheduleName
     split: str
+    costs: Literal["analytic", "profiled"]
     estimate: Estimate
+    lower_bound_s: float  # no split has a faster step at this microbatch size
     baselines: tuple[Baseline, ...]
+    copied: tuple[str, ...]  # small parameters that every device has, so that what comes from them is not sent
     stages: tuple[Stage, ...]  # in dependency order
     cluster: Cluster
     model: ModelRecord
+    remedy: str | None = None  # if it does not fit, the smallest change that would
 
     def __post_init__(self) -> None:
         require_counts(microbatch=self.microbatch)

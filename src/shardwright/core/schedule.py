@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-ScheduleName = Literal["1f1b", "gpipe"]
-Phase = Literal["forward", "backward"]
+from shardwright.core.errors import InputError
+
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble", "gpipe"]
+Phase = Literal["forward", "backward", "weight"]
+"""A stage that defers its weight gradients leaves them out of its backward pass, and has a weight pass too."""
 
 
 class Compute(NamedTuple):
@@ -31,6 +34,22 @@ class Edge(NamedTuple):
     source: int
     target: int
     differentiable: bool = True
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a schedule needs to know about a stage. Times are predicted for one microbatch. Any values are safe."""
+
+    forward_s: float
+    backward_s: float
+    weight_s: float = 0.0
+    transfer_s: float = 0.0  # of the most that it receives from another device
+    in_flight: int = 1  # the most microbatches between their forward and their backward pass
+    deferred: int = 0  # the most between their backward and their weight pass; 0 if there is no weight pass
+
+    def __post_init__(self) -> None:
+        if not all(0 <= figure < float("inf") for figure in vars(self).values()) or self.in_flight < 1:
+            raise InputError("A stage's pace must be finite and not negative, with at least 1 microbatch in flight.")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Workload:
     batch: int
     optimizer: Optimizer = "adamw"
     precision: Precision = "fp32"
+    compile: bool = False
     seq: int | None = None
     target_seq: int | None = None
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,11 +47,11 @@ LAUNCH_S = 6e-6
 CUDA_CONTEXT_BYTES = 2**29
 
 
-def parse_cluster(devices: str) -> Cluster:
+def parse_cluster(devices: str, threads: int | None = None) -> Cluster:
     """`COUNTxKIND`, or the path of a cluster file."""
     match = re.fullmatch(r"([0-9]{1,9})\s*x\s*([\w -]+)", devices.strip().lower())
     if match:
-        return cluster_of(int(match[1]), match[2])
+        return cluster_of(int(match[1]), match[2], threads)
     if Path(devices).is_file():
         return validate(Cluster, read_json(devices), devices)
     raise InputError(
@@ -59,11 +60,11 @@ def parse_cluster(devices: str) -> Cluster:
     )
 
 
-def cluster_of(count: int, kind: str) -> Cluster:
+def cluster_of(count: int, kind: str, threads: int | None = None) -> Cluster:
     if count < 1:
         raise InputError("The number of devices must be at least 1.")
     if kind == "cpu":
-        return _cpu_cluster(count)
+        return _cpu_cluster(count, threads)
     name = ALIASES.get(kind, kind)
     if name not in CARDS:
         kinds = ["cpu", *CARDS]
@@ -93,9 +94,17 @@ def kind_of(product: str, memory_bytes: int) -> str:
     return min(kinds, key=lambda kind: abs(CARDS[kind].memory_gib * 2**30 - memory_bytes))
 
 
-def _cpu_cluster(count: int) -> Cluster:
-    """Processes of one thread each, as torchrun starts them, that share this machine's memory."""
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _cpu_cluster(count: int, threads: int | None) -> Cluster:
+    """Processes that share this machine's cores and memory. Unless told, they get the threads that torchrun gives."""
     memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
-    device = Device("cpu", count, "cpu", max(memory_bytes, 1), 7e10, 7e10, 2e10, 8e-6)
+    cores, asked = usable_cores(), os.environ.get("OMP_NUM_THREADS", "")
+    threads = threads or (int(asked) if asked.isdecimal() else 0) or (cores if count == 1 else 1)
+    share = min(threads, cores / count)
+    rates = 7e10 * share, 7e10 * share, 2e10 * min(share, share**0.5)  # threads compete for memory
+    device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, 8e-6, threads)
     loopback = Link(3e9, 1e-4)
     return Cluster((device,), count, loopback, loopback)

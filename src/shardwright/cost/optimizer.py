@@ -38,4 +38,4 @@ def update_work(parameter: Parameter, optimizer: Optimizer, platform: str) -> Wo
         return Work()
     kernels, passes = _KERNELS_AND_PASSES[optimizer]
     launches = 1 if updates_all_at_once(optimizer, platform) else kernels
-    return Work(moved_bytes=passes * parameter.size_bytes, kernels=launches)
+    return Work(moved_bytes=passes * parameter.size_bytes, kernels=launches, measured_s=parameter.measured_update_s)

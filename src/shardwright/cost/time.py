@@ -5,12 +5,19 @@ from shardwright.core.graph import Work
 
 
 def work_s(work: Work, device: Device) -> float:
+    if work.measured_s is not None:
+        return work.measured_s
     overhead_s = work.kernels * device.op_overhead_s
     arithmetic_s = work.flops / (device.half_flops_per_s if work.half else device.fp32_flops_per_s)
     memory_s = work.moved_bytes / device.memory_bytes_per_s
     if device.platform == "cpu":  # one thread does each in turn
         return overhead_s + arithmetic_s + memory_s
     return max(overhead_s, arithmetic_s, memory_s)  # the host launches while the GPU computes and loads
+
+
+def pass_overhead_s(device: Device) -> float:
+    """The runtime's own work on one pass of a stage, which is about that of twenty small kernels."""
+    return 20 * device.op_overhead_s
 
 
 def transfer_s(size_bytes: int, messages: int, link: Link) -> float:

@@ -1,8 +1,10 @@
 """The splits that people make by hand, to compare with. Each is `None` if the model has too few blocks."""
 
+import numpy as np
+
 from shardwright.core.graph import Graph
-from shardwright.pipeline.contiguous import Units, balance
 from shardwright.pipeline.cuts import block_cuts
+from shardwright.pipeline.tables import Units, balance
 
 
 def even_cuts(graph: Graph, stages: int) -> list[int] | None:
@@ -16,5 +18,5 @@ def parameter_cuts(graph: Graph, stages: int) -> list[int] | None:
     """Whole blocks, with as few parameter bytes as possible in the fullest stage."""
     units = Units(graph, block_cuts(graph, stages))
     sizes = units.table(units.parameter_shares(lambda name: graph.parameters[name].size_bytes))
-    cuts = balance(units, lambda _: sizes, stages)
-    return cuts if len(cuts) + 1 == stages else None
+    starts = balance([np.where(units.valid, sizes, np.inf)] * stages)
+    return [units.cuts[start - 1] for start in starts] if len(starts) + 1 == stages else None

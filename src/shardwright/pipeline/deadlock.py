@@ -1,7 +1,7 @@
 """Proves that a schedule finishes on the least forgiving transport: untagged, ordered and blocking."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shardwright.core.errors import InputError
 from shardwright.core.schedule import Action, Compute, Edge, Phase, Transfer
@@ -13,11 +13,16 @@ def check_schedule(
     edges: Sequence[Edge],
     microbatches: int,
     backward: bool = True,
+    deferring: Collection[int] = (),
 ) -> None:
-    """Plays each device's order. A transfer happens only when it is next for both ends."""
+    """Plays each device's order. A transfer happens only when it is next for both ends.
+
+    The stages in `deferring` have a weight pass.
+    """
     phases: tuple[Phase, ...] = ("forward", "backward") if backward else ("forward",)
     passes = Counter(action for order in orders for action in order if isinstance(action, Compute))
     expected = [Compute(p, stage, m) for p in phases for stage in range(len(placement)) for m in range(microbatches)]
+    expected += [Compute("weight", stage, m) for stage in deferring for m in range(microbatches * backward)]
     if passes != Counter(expected):
         raise InputError("The schedule does not run each pass of each microbatch exactly once.")
 
@@ -32,7 +37,8 @@ def check_schedule(
             return [Compute(action.phase, action.source, action.microbatch)]
         phase, stage, microbatch = action
         arrivals: list[Action] = [Transfer(phase, s, stage, microbatch) for s in sources.get((phase, stage), ())]
-        return arrivals if phase == "forward" else [*arrivals, Compute("forward", stage, microbatch)]
+        before: Phase = "backward" if phase == "weight" else "forward"
+        return arrivals if phase == "forward" else [*arrivals, Compute(before, stage, microbatch)]
 
     queues = [deque(order) for order in orders]
     done: set[Action] = set()

@@ -8,9 +8,9 @@ from shardwright.core.errors import InputError
 from shardwright.core.plan import Piece, require_every_device
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.workload import Workload, require_choice, require_counts
+from shardwright.pipeline.pacing import Recompute
 
-SplitName = Literal["contiguous", "even", "parameters"]
-Recompute = Literal["none"]
+SplitName = Literal["mixed", "contiguous", "even", "parameters"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Pins:
             raise InputError(f"pp={self.pp}, but {cluster} is {cluster.size} devices. A pipeline uses them all.")
         if self.microbatch and self.microbatch > workload.batch:
             raise InputError(f"microbatch={self.microbatch} is larger than batch={workload.batch}.")
+        if self.schedule == "interleaved" and self.stages_per_device == 1:
+            raise InputError("An interleaved schedule needs several stages a device. With one, use 1f1b.")
         if self.stages is not None:
             if self.split or self.stages_per_device:
                 raise InputError("stages gives the whole split, so it goes with neither split nor stages_per_device.")

@@ -1,24 +1,23 @@
-"""Searches microbatch size, schedule and cuts, and writes the winner down as a plan."""
+"""Sets the search its problems, and writes the winner down as a plan."""
 
-from collections.abc import Callable, Iterator
-from typing import get_args
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph
 from shardwright.core.plan import Baseline, ModelRecord, Plan, Stage
-from shardwright.core.schedule import ScheduleName
 from shardwright.core.workload import Workload
-from shardwright.pipeline.anchors import assign, list_modules
-from shardwright.pipeline.baselines import even_cuts, parameter_cuts
-from shardwright.pipeline.contiguous import Units, contiguous_candidates
-from shardwright.pipeline.cuts import possible_cuts
-from shardwright.pipeline.partition import held_parameters
-from shardwright.pipeline.simulate import Problem
-from shardwright.search.cutting import Candidate, evaluate, evaluate_cuts, refine
+from shardwright.pipeline.anchors import list_modules
+from shardwright.pipeline.bound import lower_bound_s
+from shardwright.pipeline.copies import choose_copies, with_copies
+from shardwright.pipeline.cuts import assign_contiguous
+from shardwright.pipeline.problem import Problem
+from shardwright.search.judge import Candidate, Judge
 from shardwright.search.pins import Pins
-
-BASELINES = {"even": even_cuts, "parameters": parameter_cuts}
+from shardwright.search.pipelines import BASELINES, best_pipeline, by_hand
+from shardwright.search.remedy import find_remedy
 
 
 def make_plan(
@@ -26,8 +25,9 @@ def make_plan(
 ) -> Plan:
     """`graph_at(rows)` describes the model on a microbatch of that many examples."""
     pins.check(cluster, workload)
-    finalists = []
-    for microbatch in _microbatch_sizes(workload.batch, cluster.size, pins):
+
+    @cache
+    def problem_at(microbatch: int) -> Problem:
         graph = graph_at(microbatch)
         if graph.mixing and pins.microbatch is None and workload.batch > 1:
             raise InputError(
@@ -35,19 +35,16 @@ def make_plan(
                 "size, so that is yours to choose: pass --microbatch (microbatch= in Python). Training will then "
                 "equal gradient accumulation at that size."
             )
-        for schedule in (pins.schedule,) if pins.schedule else get_args(ScheduleName):
-            problem = Problem(graph, cluster, workload, microbatch, schedule)
-            finalists.append(min(_candidates(problem, pins), key=lambda candidate: candidate.badness))
-    finalists.sort(key=lambda candidate: candidate.badness)
-    if pins.stages is None and pins.split in (None, "contiguous"):
-        finalists = [refine(candidate, possible_cuts(candidate.problem.graph)) for candidate in finalists[:2]]
-    return _write_down(min(finalists, key=lambda candidate: candidate.badness), model, pins)
+        return Problem(with_copies(graph, choose_copies(graph, cluster)), cluster, workload, microbatch)
+
+    sizes = [pins.microbatch] if pins.microbatch else _microbatch_sizes(workload.batch, cluster.size)
+    best = best_pipeline(list(map(problem_at, sizes)), pins)
+    plan = _write_down(best, model, pins)
+    return plan if best.estimate.fits else replace(plan, remedy=find_remedy(best, pins, problem_at))
 
 
-def _microbatch_sizes(batch: int, devices: int, pins: Pins) -> list[int]:
+def _microbatch_sizes(batch: int, devices: int) -> list[int]:
     """Divisors of the batch, at least half as large again as the last one tried."""
-    if pins.microbatch:
-        return [pins.microbatch]
     sizes = [1]
     for size in range(2, max(2 * batch // (devices + 1), 1) + 1):  # any larger, and most devices would stand idle
         if batch % size == 0 and size >= 1.5 * sizes[-1]:
@@ -55,50 +52,33 @@ def _microbatch_sizes(batch: int, devices: int, pins: Pins) -> list[int]:
     return sizes
 
 
-def _candidates(problem: Problem, pins: Pins) -> Iterator[Candidate]:
-    graph = problem.graph
-    if pins.stages is not None:
-        assignment = assign(graph, [piece.modules for piece in pins.stages])
-        idle = set(range(len(pins.stages))).difference(assignment)
-        if idle:
-            raise InputError(f"Stage {min(idle)} has nothing to run: no module that it lists contributes to the loss.")
-        yield evaluate(problem, [piece.device for piece in pins.stages], assignment)
-        return
-    placement = list(range(problem.cluster.size)) * (pins.stages_per_device or 1)
-    options = [
-        cut(graph, len(placement)) for name, cut in BASELINES.items() if pins.split in (name, None, "contiguous")
-    ]
-    if pins.split not in BASELINES and len(placement) <= len(graph.ops):
-        options += contiguous_candidates(problem, Units(graph, possible_cuts(graph)), placement)
-    distinct = dict.fromkeys(tuple(cuts) for cuts in options if cuts is not None)
-    if not distinct:
-        raise InputError(f"This model has too few layers to make {len(placement)} stages. Use fewer devices.")
-    for cuts in distinct:
-        yield evaluate_cuts(problem, placement, cuts)
-
-
 def _write_down(best: Candidate, model: ModelRecord, pins: Pins) -> Plan:
-    problem, graph = best.problem, best.problem.graph
+    problem, (cuts, placement) = best.problem, best.layout
+    graph, devices = problem.graph, range(problem.cluster.size)
     if pins.stages is None:
-        modules = list_modules(graph, best.assignment, len(best.placement))
+        modules = list_modules(graph, assign_contiguous(graph, cuts), len(placement))
+        split = pins.split or ("contiguous" if placement == tuple(devices) else "mixed")
     else:
-        modules = [piece.modules for piece in pins.stages]
-    columns = zip(best.placement, modules, held_parameters(graph, best.split), best.costs, strict=True)
-    baselines = []
-    for name, cut in BASELINES.items():
-        cuts = cut(graph, problem.cluster.size)
-        if cuts is not None:
-            estimate = evaluate_cuts(problem, range(problem.cluster.size), cuts).estimate
-            baselines.append(Baseline(name, estimate.step_s, estimate.fits))
+        modules, split = [piece.modules for piece in pins.stages], "given"
+    usual = Judge(Pins(schedule="gpipe" if pins.schedule == "gpipe" else "1f1b", recompute=pins.recompute))
+    others = {name: by_hand(usual, problem, name, devices) for name in BASELINES}
+    columns = zip(placement, modules, best.staging.parameters, best.pacing.runs, best.pacing.paces, strict=True)
     return Plan(
         workload=problem.workload,
         microbatch=problem.microbatch,
         microbatch_pinned=pins.microbatch is not None,
-        schedule=problem.schedule,
-        split=pins.split or ("contiguous" if pins.stages is None else "given"),
+        schedule=best.pacing.schedule,
+        split=split,
+        costs="profiled" if any(op.forward.measured_s is not None for op in graph.ops) else "analytic",
         estimate=best.estimate,
-        baselines=tuple(baselines),
-        stages=tuple(Stage(d, names, held, cost.forward_s, cost.backward_s) for d, names, held, cost in columns),
+        lower_bound_s=lower_bound_s(problem, pins.recompute == "full"),
+        baselines=tuple(
+            Baseline(name, other.pacing.schedule, other.estimate.step_s, other.estimate.fits)
+            for name, other in others.items()
+            if other
+        ),
+        copied=graph.copied,
+        stages=tuple(Stage(*column) for column in columns),
         cluster=problem.cluster,
         model=model,
     )

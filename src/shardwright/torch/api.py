@@ -1,13 +1,16 @@
 """`plan` and `parallelize`: where capture, search and runtime meet."""
 
+import gc
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardwright.core.cluster import Cluster
@@ -18,13 +21,16 @@ from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.workload import Optimizer, Precision, Workload
 from shardwright.cost.catalogue import cluster_of, kind_of, parse_cluster
+from shardwright.cost.fusion import fuse
 from shardwright.formats.stages import parse_stages, read_stages
-from shardwright.search.pins import Pins, Recompute, SplitName
+from shardwright.pipeline.pacing import Recompute
+from shardwright.search.pins import Pins, SplitName
 from shardwright.search.planner import make_plan
-from shardwright.torch.capture import capture
+from shardwright.torch.capture import CPU, capture
 from shardwright.torch.capture.costs import with_costs
 from shardwright.torch.models.examples import as_keywords
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
+from shardwright.torch.profile import device_to_profile, profiled
 from shardwright.torch.program import LossFunction
 from shardwright.torch.runtime.split import Split
 from shardwright.torch.state import Batch, model_fingerprint
@@ -39,6 +45,8 @@ def plan(
     batch: int | None = None,
     optimizer: Optimizer = "adamw",
     precision: Precision = "fp32",
+    compile: bool = False,
+    profile: bool = False,
     pp: int | None = None,
     tp: int | None = None,
     dp: int | None = None,
@@ -52,16 +60,17 @@ def plan(
     """Chooses how to split `model`, in its present mode, for batches like `example`.
 
     The model may be on the meta device. This never communicates and is deterministic, so every rank may call it.
+    With `profile` it times the model here, so call it on one rank and broadcast the result.
     The keywords are the flags of `shardwright plan`; docs/reference.md describes them.
     """
     record = ModelRecord(type(model).__name__, model_fingerprint(model))
     keywords = as_keywords(model, example)
-    workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision)
+    workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision, compile)
     pieces = None
     if stages is not None:
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
     pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces)
-    return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins)
+    return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
 
 
 def parallelize(
@@ -101,14 +110,27 @@ def local_device(plan: Plan) -> torch.device:
 
 def find_cluster(devices: str | int | PathLike) -> Cluster:
     """Like `parse_cluster`, but a bare count means this machine's GPUs, or its CPU if it has none."""
+    threads = torch.get_num_threads() if dist.is_initialized() or "WORLD_SIZE" in os.environ else None  # we are a rank
     if not str(devices).strip().isdecimal():
-        return parse_cluster(str(devices))
+        return parse_cluster(str(devices), threads)
     if not torch.cuda.is_available():
-        return cluster_of(int(str(devices)), "cpu")
+        return cluster_of(int(str(devices)), "cpu", threads)
     card = torch.cuda.get_device_properties(0)
     return cluster_of(int(str(devices)), kind_of(card.name, card.total_memory))
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing and searching make millions of small objects. Python's collector would visit all of torch's each time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def plan_model(
     model: nn.Module,
     example: Mapping[str, Any],
@@ -117,26 +139,27 @@ def plan_model(
     cluster: Cluster,
     workload: Workload,
     pins: Pins,
+    profile: bool = False,
 ) -> Plan:
     pins.check(cluster, workload)
+    device = device_to_profile(cluster) if profile else CPU
     batch = Batch.of(example)
     if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
     try:
-        program = capture(model, loss or own_loss, batch)
+        program = capture(model, loss or own_loss, batch, device=device)
         record = replace(record, loss="custom" if loss else "model")
     except NoLossError:
         loss, record = stand_in_loss, replace(record, loss="stand-in")
-        program = capture(model, loss, batch)
+        program = capture(model, loss, batch, device=device)
     record = replace(record, mixing=program.graph.mixing)
 
     def graph_at(rows: int) -> Graph:
-        part = batch.resized(rows, program.signature.batched) if program.mixing and pins.microbatch else None
-        exact = (
-            program
-            if part is None or program.signature.bind(part) is not None
-            else capture(model, loss or own_loss, part)
-        )
-        return replace(with_costs(exact, rows, cluster.platform), mixing=program.graph.mixing)
+        exact, part = program, partial(batch.resized, rows, program.signature.batched)
+        if program.mixing and pins.microbatch and program.signature.bind(part()) is None:
+            exact = capture(model, loss or own_loss, part(), device=device)
+        graph = replace(with_costs(exact, rows, cluster.platform), mixing=program.graph.mixing)
+        graph = fuse(graph) if workload.compile else graph
+        return profiled(graph, exact, model, part(), cluster, workload, device) if profile else graph
 
     return make_plan(graph_at, record, cluster, workload, pins)

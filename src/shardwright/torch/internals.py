@@ -76,6 +76,10 @@ def unvalidated_distributions() -> AbstractContextManager[Any]:
     return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def custom_function(backward_node: Any) -> type | None:
     """The `autograd.Function` behind a node of the backward graph. A registered operator's does not count."""
     function = getattr(backward_node, "_forward_cls", None)

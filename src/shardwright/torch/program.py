@@ -17,6 +17,7 @@ Lengths = Collection[tuple[int, int]]  # sizes of a batch that may change: a ten
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a microbatch
 ALL_ROWS = sympy.Symbol("all_rows", integer=True, positive=True)  # of the batch that it is cut from
+KEPT_SHAPES = 64
 
 
 class Spec(NamedTuple):
@@ -54,6 +55,15 @@ class Mode(NamedTuple):
         return in_mode
 
 
+class Product(NamedTuple):
+    """An op on a trained weight, whose gradient can be computed apart from the rest of the backward pass."""
+
+    kind: Literal["linear", "matmul", "lookup", "other"]  # the weight of a `matmul` has a row for each input
+    operand: fx.Node | None
+    weight: fx.Node
+    extra: Any  # the bias; a lookup's padding index
+
+
 @dataclass
 class Facts:
     """What we know about a node."""
@@ -66,6 +76,7 @@ class Facts:
     view: bool = False  # the result lies in the memory of the first argument
     in_place: bool = False  # the op overwrites its first argument, and must be given a copy unless that is spare
     updates: tuple[str, ...] = ()
+    product: Product | None = None
 
 
 def facts(node: fx.Node) -> Facts:
@@ -77,6 +88,7 @@ class Sizes(dict[sympy.Expr, Any]):
 
     def __init__(self, symbols: Mapping[sympy.Symbol, int]) -> None:
         self.symbols = dict(symbols)
+        self._at: dict[int, Sizes] = {}
 
     def __missing__(self, size: sympy.Expr) -> Any:
         value = size.xreplace({symbol: sympy.Integer(self.symbols[symbol]) for symbol in size.free_symbols})
@@ -92,7 +104,9 @@ class Sizes(dict[sympy.Expr, Any]):
         return all(size.free_symbols <= self.symbols.keys() for size in sizes)
 
     def at(self, rows: int) -> "Sizes":
-        return Sizes(self.symbols | {ROWS: rows})
+        if rows not in self._at:
+            self._at[rows] = Sizes(self.symbols | {ROWS: rows})
+        return self._at[rows]
 
 
 @dataclass(frozen=True)
@@ -103,9 +117,18 @@ class Signature:
     batched: tuple[bool, ...]
     guards: tuple[sympy.Expr, ...]
     traced: Sizes
+    _bound: dict[Any, Sizes | None] = field(default_factory=dict, compare=False)
 
     def bind(self, batch: Batch) -> Sizes | None:
         """The sizes for this batch, or `None` if the model might take another path for it."""
+        key = (batch.rows, *((tensor.shape, tensor.dtype) for tensor in batch.tensors))
+        if key not in self._bound:
+            if len(self._bound) >= KEPT_SHAPES:
+                self._bound.clear()
+            self._bound[key] = self._bind(batch)
+        return self._bound[key]
+
+    def _bind(self, batch: Batch) -> Sizes | None:
         pairs = list(zip(self.inputs, batch.tensors, strict=True))
         if any(spec.dtype != tensor.dtype or len(spec.shape) != tensor.ndim for spec, tensor in pairs):
             return None

@@ -38,6 +38,7 @@ class Cost:
     saves: tuple[int, ...] = ()  # positions among the op's inputs; -1 is its result
     saved_bytes: int = 0
     scratch_bytes: int = 0
+    weight: Work = Work()
 
 
 def with_costs(program: Program, rows: int, platform: str) -> Graph:
@@ -69,19 +70,17 @@ def with_costs(program: Program, rows: int, platform: str) -> Graph:
             continue
         operands = [value_of(operand) for operand in node.all_input_nodes]
         literals = repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
-        key = (node.target, literals, tuple(operands), facts(node).mode, op.differentiable)
+        key = (node.target, literals, tuple(operands), facts(node).mode, op.differentiable, op.defers)
         if key not in costs:
             costs[key] = _cost(node, operands, result, op.differentiable, platform)
         cost = costs[key]
         saved = [node.all_input_nodes[which] if which >= 0 else node for which in cost.saves]
         # Gradients are added up: a parameter's over microbatches, a result's over its users.
-        summands = [graph.parameters[name].size_bytes for name in op.parameters if graph.parameters[name].trained]
-        summands = (summands + [result_bytes] * (fan_out[position] - 1)) * op.differentiable
-        backward = replace(
-            cost.backward,
-            moved_bytes=cost.backward.moved_bytes + 3 * sum(summands),
-            kernels=cost.backward.kernels + len(summands),
-        )
+        gradients = [graph.parameters[name].size_bytes for name in op.parameters if graph.parameters[name].trained]
+        product, backward, weight = facts(node).product, cost.backward, cost.weight
+        if op.differentiable:
+            backward = _with_sums(backward, [result_bytes] * (fan_out[position] - 1) + gradients * (not product))
+            weight = _with_sums(weight, gradients) if product and product.kind == "other" else weight
         ops.append(
             replace(
                 op,
@@ -91,9 +90,16 @@ def with_costs(program: Program, rows: int, platform: str) -> Graph:
                 scratch_bytes=cost.scratch_bytes,
                 forward=cost.forward,
                 backward=backward,
+                weight=weight,
             )
         )
     return replace(graph, ops=tuple(ops))
+
+
+def _with_sums(work: Work, sizes_bytes: Sequence[int]) -> Work:
+    if not sizes_bytes:
+        return work
+    return replace(work, moved_bytes=work.moved_bytes + 3 * sum(sizes_bytes), kernels=work.kernels + len(sizes_bytes))
 
 
 def _with_largest_selections(program: Program, sizes: Sizes) -> Sizes:
@@ -110,9 +116,14 @@ def _with_largest_selections(program: Program, sizes: Sizes) -> Sizes:
 def _cost(node: fx.Node, operands: Sequence[Any], result: Any, differentiable: bool, platform: str) -> Cost:
     name, named = op_name(node), arguments(node)
     by_node = dict(zip(node.all_input_nodes, operands, strict=True))
+    product = facts(node).product
+    if product and product.kind != "other":
+        operand, weight = by_node[product.operand], by_node[product.weight]  # type: ignore[index]
+        biased = isinstance(product.extra, fx.Node)
+        return _product(product.kind, operand, weight, result, biased, node.all_input_nodes.index(product.operand))  # type: ignore[arg-type]
     if "grouped_mm" in name:  # FlopCounterMode counts nothing for it
-        tokens = operands[0]
-        return _formula(operands, result, 2 * prod(result.shape) * tokens.shape[-1], 2 * differentiable)
+        cost = _formula(operands, result, 2 * prod(result.shape) * operands[0].shape[-1], 2 * differentiable)
+        return replace(cost, backward=cost.forward, weight=cost.forward) if product else cost
     if name == "scaled_dot_product_attention":
         query, key, mask = by_node[named["query"]], by_node[named["key"]], by_node.get(named["attn_mask"])
         if platform == "cuda" or not (is_random(node) or (mask and mask.differentiable)):
@@ -135,6 +146,23 @@ def _formula(operands: Sequence[Any], result: Any, flops: int, backward_ratio: f
     backward = Work(int(backward_ratio * flops), 2 * moved_bytes, 2, half)
     gradient_bytes = sum(tensor.size_bytes for tensor in tensors if tensor.differentiable)
     return Cost(forward, backward, tuple(range(len(operands))), 0, gradient_bytes)
+
+
+def _product(kind: str, operand: Operand, weight: Operand, result: Operand, biased: bool, position: int) -> Cost:
+    """The runtime's own linear layer or lookup, which adds straight into the weight's gradient."""
+    if kind == "lookup":
+        return Cost(
+            Work(0, 2 * result.size_bytes, 1), Work(kernels=2), (position,), weight=Work(0, 3 * result.size_bytes, 2)
+        )
+    flops, half = 2 * prod(result.shape) * operand.shape[-1], weight.dtype.itemsize == 2
+    moved_bytes = operand.size_bytes + weight.size_bytes + result.size_bytes
+    return Cost(
+        Work(flops, moved_bytes, 3, half),
+        Work(flops, moved_bytes, 3, half) if operand.differentiable else Work(kernels=2),
+        (position,),
+        scratch_bytes=operand.size_bytes * operand.differentiable,
+        weight=Work(flops, moved_bytes + weight.size_bytes + result.size_bytes * biased, 2 + 2 * biased, half),
+    )
 
 
 def _fused_attention(
@@ -180,7 +208,7 @@ class _Meter:
 
 def _measure(node: fx.Node, target: Any, operands: Sequence[Any], differentiable: bool) -> Cost:
     known = facts(node)
-    forward, backward, saved = _Meter(), _Meter(), []
+    forward, backward, weight, saved = _Meter(), _Meter(), _Meter(), []
 
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor)
@@ -206,17 +234,29 @@ def _measure(node: fx.Node, target: Any, operands: Sequence[Any], differentiable
         if not roots:
             return Cost(forward.work(forward_flops.get_total_flops()))
         seeds = [torch.empty_like(root) for root in roots]
-        wanted = [leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.requires_grad]
-        with FlopCounterMode(display=False) as backward_flops, KernelObserver(backward.observe):
-            torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
+        wanted = [
+            (value, leaf)
+            for value, leaf in zip(node.all_input_nodes, leaves, strict=True)
+            if getattr(leaf, "requires_grad", False)
+        ]
+        works = []
+        for meter, of_weights in (backward, False), (weight, True):
+            part = [leaf for value, leaf in wanted if bool(known.product and facts(value).source) == of_weights]
+            if not part:
+                works.append(Work())
+                continue
+            with FlopCounterMode(display=False) as flops, KernelObserver(meter.observe):
+                torch.autograd.grad(roots, part, seeds, retain_graph=True, allow_unused=True)
+            works.append(meter.work(flops.get_total_flops()))
 
     owners = {id(t.untyped_storage()): which for which, t in enumerate(inputs) if torch.is_tensor(t)}
     owners |= {id(results[0].untyped_storage()): -1} if known.spec and not known.view else {}
     storages = {id(tensor.untyped_storage()): tensor.untyped_storage().nbytes() for tensor in saved}
     return Cost(
         forward.work(forward_flops.get_total_flops()),
-        backward.work(backward_flops.get_total_flops()),
+        works[0],
         saves=tuple(owners[storage] for storage in storages if storage in owners),
         saved_bytes=sum(size for storage, size in storages.items() if storage not in owners),
-        scratch_bytes=sum(sorted(backward.allocations)[-len(wanted) - 1 :]),
+        scratch_bytes=sum(sorted(backward.allocations + weight.allocations)[-len(wanted) - 1 :]),
+        weight=works[1],
     )

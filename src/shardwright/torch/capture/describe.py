@@ -9,7 +9,8 @@ from torch import fx, nn
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Call, Graph, Op, Parameter
 from shardwright.core.names import abridge
-from shardwright.torch.capture.nodes import from_batch_alone, op_name, operations
+from shardwright.torch.capture.nodes import from_batch_alone, is_fusible, is_repeatable, op_name, operations
+from shardwright.torch.capture.products import find_product
 from shardwright.torch.program import Mixing, Signature, facts
 from shardwright.torch.state import Slot
 
@@ -35,6 +36,7 @@ def describe(
     ops = []
     for node, calls in zip(nodes, _calls(nodes), strict=True):
         known = facts(node)
+        known.product = find_product(node, trained) if node in differentiable else None
         ops.append(
             Op(
                 op_name(node),
@@ -42,9 +44,12 @@ def describe(
                 inputs=tuple(index[operand] for operand in node.all_input_nodes if operand in index),
                 parameters=_parameters(node),
                 updates=known.updates,
+                repeatable=is_repeatable(node),
                 recomputable=node in plain,
                 sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
                 differentiable=node in differentiable,
+                defers=known.product is not None,
+                fusible=known.view or is_fusible(node),
                 view=known.view,
             )
         )

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import sympy
@@ -12,6 +13,10 @@ from torch import fx
 from shardwright.torch.capture.lines import model_line
 from shardwright.torch.internals import arguments
 from shardwright.torch.program import Facts, Source, Spec, facts
+
+_FUSIBLE = frozenset(
+    ("to", "_to_copy", "contiguous", "reshape", "cat", "dropout", "masked_fill", "where", "sum", "mean", "amax", "var")
+) | {"softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy_loss", "mse_loss"}
 
 
 def op_name(node: fx.Node) -> str:
@@ -49,6 +54,26 @@ def is_random(node: fx.Node) -> bool:
     return named.get("train", named.get("training")) is not False and all(named.get(rate) != 0 for rate in rates)
 
 
+def is_repeatable(node: fx.Node) -> bool:
+    return not (facts(node).updates or is_random(node) or is_custom(node))
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return _pointwise_family(op_name(node))
+
+
+@cache
+def _pointwise_family(name: str) -> bool:
+    family = getattr(torch.ops.aten, name, None)
+    overloads = family.overloads() if family else []
+    return any(torch.Tag.pointwise in getattr(family, overload).tags for overload in overloads)
+
+
+def is_fusible(node: fx.Node) -> bool:
+    """Whether a compiler can join it with its neighbours."""
+    return is_pointwise(node) or op_name(node) in _FUSIBLE
+
+
 def operations(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "call_function"]
 
@@ -60,8 +85,7 @@ def from_batch_alone(graph: fx.Graph) -> set[fx.Node]:
         if node.op == "output":
             continue
         known = facts(node)
-        opaque = known.updates or is_random(node) or is_custom(node)
-        own = known.source.kind != "parameter" if known.source else not opaque
+        own = known.source.kind != "parameter" if known.source else is_repeatable(node)
         if own and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from shardwright.torch.capture.nodes import is_custom, op_name, producer, spec
+from shardwright.torch.capture.nodes import is_custom, is_pointwise, op_name, producer, spec
 from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.program import ROWS, Signature, Spec, facts
 
@@ -303,12 +303,6 @@ def _acts_along(op: fx.Node, operands: dict[fx.Node, Rows]) -> bool | None:
     )
 
 
-def _pointwise(op: fx.Node) -> bool:
-    family = getattr(torch.ops.aten, op_name(op), None)
-    overloads = family.overloads() if family else []
-    return any(torch.Tag.pointwise in getattr(family, overload).tags for overload in overloads)
-
-
 def _row_letter(einsum: fx.Node, operands: dict[fx.Node, Rows]) -> str | None:
     """The one letter that stands for the examples in all the operands."""
     named = arguments(einsum)
@@ -338,7 +332,7 @@ def _keeps_apart(op: fx.Node, operands: dict[fx.Node, Rows]) -> bool:
     along = _acts_along(op, operands)
     if along is not None:
         return not along
-    if name in _ANY_LAYOUT or _pointwise(op):
+    if name in _ANY_LAYOUT or is_pointwise(op):
         return True
     if name in _MATRIX_OPS or name.startswith("linalg_"):
         return all(state.dim < len(spec(operand).shape) - 2 for operand, state in operands.items())

@@ -1,8 +1,10 @@
 """The interpreter of schedule actions."""
 
 import hashlib
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +12,10 @@ import torch.distributed as dist
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardwright.core.errors import ShardwrightError
-from shardwright.core.schedule import Action, Compute, Phase, Transfer
+from shardwright.core.plan import Stage
+from shardwright.core.schedule import Action, Compute, Transfer
 from shardwright.torch.runtime.microbatches import Microbatch
+from shardwright.torch.runtime.products import Context
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.stages import Crossing
 
@@ -24,31 +28,43 @@ class Executor:
     def __init__(
         self,
         microbatches: Sequence[Microbatch],
-        placement: Sequence[int],
+        stages: Sequence[Stage],
         ranks: Ranks,
         device: torch.device,
         seed: int | None,
         backward: bool,
     ) -> None:
-        self.microbatches, self.placement, self.ranks = microbatches, placement, ranks
+        self.microbatches, self.stages, self.ranks = microbatches, stages, ranks
         self.device, self.seed, self.backward = device, seed, backward
+        cards = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        # Autocast's cache would take received tensors for weights, and keep them.
+        casting = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.context = Context(
+            operator.call,
+            torch.empty(0, device=device, dtype=torch.float32, requires_grad=backward),
+            () if seed is None else (torch.default_generator, *cards),
+            partial(torch.autocast, device.type, *casting, cache_enabled=False),
+        )
         self.produced: Tensors = {}  # by the latest pass; its transfers follow it at once
         self.arriving: dict[Compute, list[tuple[Crossing, torch.Tensor, Any]]] = defaultdict(list)
         self.sending: list[tuple[Any, torch.Tensor]] = []
         self.in_flight: dict[tuple[int, int], tuple[Tensors, dict[int, GradientEdge]]] = {}
+        self.deferred: dict[tuple[int, int], list[Callable[[], None]]] = defaultdict(list)
         self.losses: list[torch.Tensor] = []
 
     def run(self, actions: Sequence[Action]) -> float:
         """Returns the loss if this rank computes it, and otherwise zero."""
-        for action in actions:
-            if action.phase == "backward" and not self._trains(action.microbatch):
-                continue
-            if isinstance(action, Transfer):
-                self._transfer(action)
-                continue
-            self.produced = {}
-            self.produced = self._forward(action) if action.phase == "forward" else self._backward(action)
-            self._finish_sends()
+        passes = {"forward": self._forward, "backward": self._backward, "weight": self._weight}
+        with torch.autocast(self.device.type, enabled=False):
+            for action in actions:
+                if action.phase != "forward" and not self._trains(action.microbatch):
+                    continue
+                if isinstance(action, Transfer):
+                    self._transfer(action)
+                    continue
+                self.produced = {}
+                self.produced = passes[action.phase](action)
+                self._finish_sends()
         self._finish_sends()
         return float(torch.stack(self.losses).sum()) if self.losses else 0.0
 
@@ -57,50 +73,53 @@ class Executor:
         return self.backward and self.microbatches[microbatch].weight != 0
 
     def _forward(self, action: Compute) -> Tensors:
-        microbatch, trains = self.microbatches[action.microbatch], self._trains(action.microbatch)
-        stage, graph = microbatch.pipeline.stages[action.stage], microbatch.pipeline.program.graph
+        microbatch, trains, key = self.microbatches[action.microbatch], self._trains(action.microbatch), action[1:]
+        graph, context = microbatch.pipeline.program.graph, self.context
+        if trains and self.stages[action.stage].pace.deferred:
+            context = context._replace(postpone=self.deferred[key].append)
         inputs = {
             value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in self._arrivals(action)
         }
         self._reseed(action)
-        with torch.set_grad_enabled(trains):
-            outputs = microbatch.call(stage.function, [inputs[op] for op in stage.received])
-        results = dict(zip(stage.results, outputs, strict=True))
+        with torch.set_grad_enabled(trains), context.autocast():
+            results = microbatch.run_stage(action.stage, context, inputs)
         if graph.loss in results and microbatch.weight:
             self.losses.append(results[graph.loss].detach().double() * microbatch.weight)
         if trains:  # edges let the results themselves be freed once they are sent
-            roots = {
-                op: result for op, result in results.items() if result.requires_grad and graph.ops[op].differentiable
-            }
-            edges = {op: get_gradient_edge(result) for op, result in roots.items()}
+            roots = [op for op, result in results.items() if result.requires_grad and graph.ops[op].differentiable]
             leaves = {op: tensor for op, tensor in inputs.items() if tensor.requires_grad}
-            self.in_flight[action.stage, action.microbatch] = (leaves, edges)
+            self.in_flight[key] = (leaves, {op: get_gradient_edge(results[op]) for op in roots})
         return {op: result.detach() for op, result in results.items()}
 
     def _backward(self, action: Compute) -> Tensors:
         microbatch = self.microbatches[action.microbatch]
-        leaves, edges = self.in_flight.pop((action.stage, action.microbatch))
+        leaves, edges = self.in_flight.pop(action[1:])
         roots = [(edges[value.op], gradient) for value, gradient in self._arrivals(action) if value.op in edges]
         program = microbatch.pipeline.program
         if program.graph.loss in edges:
             weight = torch.full((), microbatch.weight, dtype=program.loss_dtype, device=self.device)
             roots.append((edges[program.graph.loss], weight))
         if roots:
-            with torch.autocast(self.device.type, enabled=False):
-                torch.autograd.backward([edge for edge, _ in roots], [gradient for _, gradient in roots])
-        return {op: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for op, leaf in leaves.items()}
+            torch.autograd.backward([edge for edge, _ in roots], [gradient for _, gradient in roots])
+        gradients = {op: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for op, leaf in leaves.items()}
+        for leaf in leaves.values():  # deferred work may keep the leaf alive
+            leaf.grad = None
+        return gradients
+
+    def _weight(self, action: Compute) -> Tensors:
+        work = self.deferred.pop(action[1:], [])
+        with torch.no_grad():
+            while work:
+                work.pop()()
+        return {}
 
     def _transfer(self, action: Transfer) -> None:
-        microbatch = self.microbatches[action.microbatch]
-        sender, receiver = self.placement[action.source], self.placement[action.target]
-        arriving = (
-            self.arriving[Compute(action.phase, action.target, action.microbatch)]
-            if receiver == self.ranks.rank
-            else []
-        )
-        for value in _crossings(microbatch, action.phase, action.source, action.target):
+        microbatch, rank = self.microbatches[action.microbatch], self.ranks.rank
+        sender, receiver = self.stages[action.source].device, self.stages[action.target].device
+        arriving = self.arriving[Compute(action.phase, action.target, action.microbatch)] if receiver == rank else []
+        for value in microbatch.pipeline.crossings.get(action[:3], ()):
             shape = microbatch.sizes.shape(value.spec.shape)
-            if sender != self.ranks.rank:
+            if sender != rank:
                 buffer = torch.empty(
                     [shape[dim] for dim in value.memory_order], dtype=value.spec.dtype, device=self.ranks.wire
                 )
@@ -123,7 +142,7 @@ class Executor:
         arrived = []
         for value, tensor, request in self.arriving.pop(action, ()):
             if request is not None:
-                request.wait()
+                request.wait()  # over NCCL this makes the stream wait, and not the host
             arrived.append((value, tensor.to(value.spec.device).detach()))
         return arrived
 
@@ -134,15 +153,6 @@ class Executor:
 
     def _reseed(self, action: Compute) -> None:
         """Each stage and microbatch has a stream of its own, whatever the schedule and the placement."""
-        if self.seed is not None:
-            key = f"{self.seed} {action.stage} {action.microbatch}".encode()
-            seed = int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())
-            torch.default_generator.manual_seed(seed)
-            if self.device.type == "cuda":
-                torch.cuda.default_generators[self.device.index].manual_seed(seed)
-
-
-def _crossings(microbatch: Microbatch, phase: Phase, source: int, target: int) -> Sequence[Crossing]:
-    if phase == "forward":
-        return microbatch.pipeline.crossings.get((source, target), ())
-    return [value for value in microbatch.pipeline.crossings.get((target, source), ()) if value.differentiable]
+        key = f"{self.seed} {action.stage} {action.microbatch}".encode()
+        for generator in self.context.generators:
+            generator.manual_seed(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan
 from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source
-from shardwright.torch.runtime.stages import Function, Pipeline
+from shardwright.torch.runtime.functions import Function
+from shardwright.torch.runtime.products import Context
+from shardwright.torch.runtime.recompute import recomputed
+from shardwright.torch.runtime.stages import Pipeline
 from shardwright.torch.settings import settings
 from shardwright.torch.state import Batch, Slot, find_slots
 
@@ -29,12 +33,24 @@ class Microbatch:
     whole: "Microbatch | None" = None  # the batch whose counts of labels the loss divides by
     totals: dict[fx.Node, Any] = field(default_factory=dict)
 
-    def call(self, function: Function, received: Sequence[torch.Tensor] = ()) -> tuple[Any, ...]:
-        return function.run(*map(self._value, function.sources), *received)
+    def run_stage(self, index: int, context: Context, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        stage, values = self.pipeline.stages[index], dict(inputs)
+        for function, received, results, recomputes in stage.segments:
+            sources = list(map(self._value, function.sources))
+            run = partial(_run_with_state, function, context, sources)
+            state, operands = [sources[at] for at in function.changes], [values[op] for op in received]
+            outputs = (
+                recomputed(context, run, state, operands)
+                if recomputes and torch.is_grad_enabled()
+                else run(state, operands)
+            )
+            values.update(zip(results, outputs, strict=True))
+        return {op: values[op] for op in stage.results}
 
     def total(self, node: fx.Node) -> Any:
         if node not in self.totals:
-            self.totals[node] = self.call(self.pipeline.from_batch(node))[0]
+            function = self.pipeline.from_batch(node)
+            self.totals[node] = function.run(None, *map(self._value, function.sources))[0]
         return self.totals[node]
 
     def _value(self, source: Source) -> Any:
@@ -51,6 +67,13 @@ class Microbatch:
             case "total":
                 return (self.whole or self).total(source.key)
         return source.key
+
+
+def _run_with_state(
+    function: Function, context: Context, sources: Sequence[Any], state: Sequence[Any], operands: Sequence[Any]
+) -> tuple[Any, ...]:
+    given = dict(zip(function.changes, state, strict=True))
+    return function.run(context, *(given.get(at, source) for at, source in enumerate(sources)), *operands)
 
 
 class Microbatcher:
@@ -71,8 +94,7 @@ class Microbatcher:
         parts = batch.split(self.plan.microbatch, program.signature.batched)
         if len(parts) == 1:
             return [whole]
-        sizes = {rows: whole.sizes.at(rows) for rows in {part.rows for part in parts}}
-        microbatches = [Microbatch(whole.pipeline, part, sizes[part.rows], self.slots, whole=whole) for part in parts]
+        microbatches = [Microbatch(whole.pipeline, p, whole.sizes.at(p.rows), self.slots, whole=whole) for p in parts]
         if program.mixing is None:
             return microbatches
         if not self.plan.microbatch_pinned:

@@ -91,8 +91,7 @@ class Split:
         trained = {name for pipeline in pipelines for name in pipeline.trained} if backward else set()
         # One draw from the user's generator, on every rank alike, so that their data loaders stay in step.
         seed = int(torch.randint(2**62, (), device="cpu")) if any(p.program.random for p in pipelines) else None
-        placement = [stage.device for stage in self.plan.stages]
-        executor = Executor(microbatches, placement, self._ranks, self.device, seed, backward)
+        executor = Executor(microbatches, self.plan.stages, self._ranks, self.device, seed, backward)
         cards = [self.device] if self.device.type == "cuda" else []
         with self._ranks.connected():
             with torch.random.fork_rng(cards, enabled=seed is not None), self._weights.summing_ties(trained):
@@ -134,7 +133,7 @@ class Split:
 
 
 def _what_runs(plan: Plan) -> Any:
-    return plan.stages, plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.model.fingerprint
+    return plan.stages, plan.copied, plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.model.fingerprint
 
 
 def _require_one_plan(plans: Sequence[Any]) -> None:
@@ -160,10 +159,11 @@ def require_match(model: nn.Module, plan: Plan, processes: int) -> None:
 
 def _checked_actions(plan: Plan, rank: int, edges: tuple[Edge, ...], microbatches: int, backward: bool) -> list[Action]:
     placement = [stage.device for stage in plan.stages]
-    times_s = [(stage.forward_s, stage.backward_s) for stage in plan.stages]
-    schedule = build_schedule(plan.schedule, placement, edges, microbatches, times_s, backward)
+    paces = [stage.pace for stage in plan.stages]
+    schedule = build_schedule(plan.schedule, placement, edges, microbatches, paces, backward)
     orders = [schedule.on(device) for device in range(plan.pp)]
-    check_schedule(orders, placement, edges, microbatches, backward)
+    deferring = [stage for stage, pace in enumerate(paces) if pace.deferred]
+    check_schedule(orders, placement, edges, microbatches, backward, deferring)
     return orders[rank]
 
 

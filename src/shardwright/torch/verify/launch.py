@@ -41,7 +41,7 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
         del loaded
         torch.cuda.empty_cache()
         progress(f"Running the split model in {plan.pp} process{'es' * (plan.pp > 1)}")
-        return Verification(plan, weights, mixing, loss, limit, _run_ranks(source, plan.pp, folder))
+        return Verification(plan, weights, mixing, loss, limit, _run_ranks(source, plan, folder))
 
 
 def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None]:
@@ -87,12 +87,14 @@ def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
     )
 
 
-def _run_ranks(source: str, ranks: int, folder: Folder) -> tuple[RankResult, ...]:
+def _run_ranks(source: str, plan: Plan, folder: Folder) -> tuple[RankResult, ...]:
+    ranks = plan.pp
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = [f"--nproc-per-node={ranks}", f"--log-dir={folder.path / 'logs'}"]
     command = [*launcher, *options, "-m", "shardwright.torch.verify.rank", "--", str(folder.path), source]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
+    environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
+    environment["OMP_NUM_THREADS"] = str(plan.cluster.device(0).threads)
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             log = process.communicate()[0].decode(errors="replace")

@@ -10,15 +10,15 @@ import torch
 
 from shardwright.core.workload import Optimizer
 from shardwright.torch.internals import KernelObserver, tree_leaves
+from shardwright.torch.profile.updates import OPTIMIZERS
 from shardwright.torch.runtime.split import Split
 
-_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
 TIMED_STEPS = 3
 
 
 def measure(split: Split, batch: dict[str, Any], optimizer_name: Optimizer) -> tuple[float, int]:
     """The median step time after a first step, and the peak of a further one. The weights do not move."""
-    optimizer = _OPTIMIZERS[optimizer_name]([{"params": list(split.parameters())}], lr=0.0)
+    optimizer = OPTIMIZERS[optimizer_name]([{"params": list(split.parameters())}], lr=0.0)
 
     def step() -> float:
         start = time.perf_counter()

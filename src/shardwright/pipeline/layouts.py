@@ -1,0 +1,153 @@
+"""Good cuts for a pattern of devices, and good devices for equal pieces: the starting points of the search.
+
+Stages on distinct devices are balanced exactly by dynamic programming. A pipeline that passes each device several times
+is balanced one lap at a time, against what the other laps have put on each device.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.pipeline.pacing import Recompute
+from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.tables import Table, Units, balance, memory_tables, narrow_cuts, time_tables
+
+UNITS = 240  # or four for each stage, if that is more
+_TIME, _FORWARD, _RESIDENT, _SAVED, _KEPT = range(5)
+
+
+class Layout(NamedTuple):
+    cuts: tuple[int, ...]
+    placement: tuple[int, ...]
+
+
+class Outlook(NamedTuple):
+    """What a layout is balanced for."""
+
+    recompute: Recompute | None
+    holds_all: bool  # every microbatch is in flight at once
+    lag: float  # forward passes that each device idles for longer than the one before it, which then takes on more
+    usable_share: float = 1.0  # of memory; the tables leave temporaries out
+
+
+class Balancer:
+    def __init__(self, problem: Problem, stages: int) -> None:
+        self.problem, cluster = problem, problem.cluster
+        self.units = units = Units(problem.graph, narrow_cuts(problem.graph, problem.cuts, max(UNITS, 4 * stages)))
+        memory = memory_tables(units, problem)
+        kinds = [(cluster.device(index), cluster.link(index, max(index - 1, 0))) for index in range(cluster.size)]
+        stacks = {kind: np.stack([*time_tables(units, problem, *kind), *memory]) for kind in dict.fromkeys(kinds)}
+        self.tables = [stacks[kind] for kind in kinds]  # of each device: the five figures of each possible stage
+        self.capacities = [device.memory_bytes for device, _ in kinds]
+        blocks = pairwise([0, *(bisect_right(units.cuts, bound) for bound in problem.bounds), units.count])
+        self.replay_bytes = max(memory[1][start, end] for start, end in blocks)
+        self.scratch_bytes = max(op.scratch_bytes + op.result_bytes for op in problem.graph.ops)
+
+    def patterned(self, placement: Sequence[int], outlook: Outlook) -> Iterator[tuple[float, Layout]]:
+        """Layouts for a placement that visits every device once in each lap, with their rough step times."""
+        devices = len(self.tables)
+        for turns in self._turns(len(placement) // devices):
+            figures = [
+                self._figures(placement, stage, outlook, turns[stage // devices], turns[stage // devices + 1]) / devices
+                for stage in range(len(placement))
+            ]
+            starts = [turns[stage // devices] for stage in range(len(placement))] + [self.units.count]
+            yield from self._sweep(placement, starts, figures, outlook)
+
+    def packed(self, pieces: int, outlook: Outlook) -> Iterator[tuple[float, Layout]]:
+        """Equal pieces, the dearest first, each on the device where it adds least. Then the cuts are balanced again."""
+        whole = self.tables[0][:, 0, -1]
+        shares = self.tables[0][_TIME] / whole[_TIME] + self.tables[0][_RESIDENT] / max(sum(self.capacities), 1)
+        starts = [0, *balance([np.where(self.units.valid, shares, np.inf)] * pieces), self.units.count]
+        if len(starts) <= pieces:
+            return
+        devices, placement = range(len(self.tables)), [0] * pieces
+        loads, figures = [np.zeros(5) for _ in devices], [np.zeros(5)] * pieces
+        for stage in sorted(range(pieces), key=lambda stage: -shares[starts[stage], starts[stage + 1]]):
+            options = [self._figures([d] * pieces, stage, outlook, starts[stage], starts[stage + 1]) for d in devices]
+            device = min(devices, key=lambda d: float(self._cost(loads[d] + options[d], d, outlook)))
+            placement[stage], figures[stage] = device, options[device]
+            loads[device] += options[device]
+        if len(set(placement)) == len(devices):
+            yield from self._sweep(placement, starts, figures, outlook)
+
+    def _turns(self, laps: int) -> list[list[int]]:
+        """Where the laps start: after equal times, or where the model's ratio of time to memory changes."""
+        time, resident = (self.tables[0][figure, 0] / max(self.tables[0][figure, 0, -1], 1e-300) for figure in (0, 2))
+        options = [[int(np.abs(time - lap / laps).argmin()) for lap in range(1, laps)]]
+        change = int(np.abs(time - resident).argmax())
+        if laps > 1 and abs(time - resident)[change] > 0.1:
+            before = min(max(round(laps * time[change]), 1), laps - 1)
+            shares = np.interp(range(1, laps), [0, before, laps], [0, time[change], 1])
+            options.append([int(np.abs(time - share).argmin()) for share in shares])
+        return [[0, *turns, self.units.count] for turns in options]
+
+    def _sweep(
+        self, placement: Sequence[int], starts: list[int], figures: list[Table], outlook: Outlook
+    ) -> Iterator[tuple[float, Layout]]:
+        laps: list[list[int]] = [[]]
+        for stage, device in enumerate(placement):
+            laps += [[]] * any(placement[other] == device for other in laps[-1])
+            laps[-1].append(stage)
+        microbatches, devices = self.problem.microbatches, range(len(self.tables))
+        hop_s = self.tables[0][_FORWARD, 0, starts[len(laps[0])]] / len(laps[0])
+        late_s = [placement.index(device) * hop_s / microbatches * outlook.lag for device in devices]
+
+        def load(device: int, without: int | None = None) -> Table:
+            own = (figures[s] for s, where in enumerate(placement) if where == device and s != without)
+            return sum(own, np.array([late_s[device], 0, 0, 0, 0]))
+
+        for lap in laps * min(len(laps), 2):
+            window = slice(starts[lap[0]], starts[lap[-1] + 1] + 1)
+            tables = []
+            for stage in lap:
+                others = load(placement[stage], stage)[:, None, None]
+                cost = self._cost(
+                    others + self._figures(placement, stage, outlook, window, window), placement[stage], outlook
+                )
+                tables.append(np.where(self.units.valid[window, window], cost, np.inf))
+            found = balance(tables)
+            if len(found) + 1 < len(lap):
+                return
+            starts[lap[0] + 1 : lap[-1] + 1] = [window.start + start for start in found]
+            for stage in lap:
+                figures[stage] = self._figures(placement, stage, outlook, starts[stage], starts[stage + 1])
+        if all(self.units.valid[start, end] for start, end in pairwise(starts)):
+            busiest_s = max(float(self._cost(load(device), device, outlook)) for device in devices)
+            filling_s = max(2 - outlook.lag, 0) * hop_s * (len(laps[0]) - 1)  # so that all lags are ranked alike
+            cuts = tuple(self.units.cuts[start - 1] for start in starts[1:-1])
+            yield microbatches * busiest_s + filling_s, Layout(cuts, tuple(placement))
+
+    def _figures(
+        self, placement: Sequence[int], stage: int, outlook: Outlook, start: int | slice, end: int | slice
+    ) -> Table:
+        laps, microbatches = len(placement) / len(self.tables), self.problem.microbatches
+        # With several stages on a device, a microbatch also queues behind the others' passes.
+        in_flight = 1 + ceil((len(placement) - 1 - stage) / laps * (1.5 if laps > 1 else 1))
+        figures = self.tables[placement[stage]][:, start, end].copy()
+        figures[_SAVED:] *= microbatches if outlook.holds_all else min(in_flight, microbatches)
+        return figures
+
+    def _cost(self, figures: Table, device: int, outlook: Outlook) -> Table:
+        """A device's time per microbatch, with the recomputation that it needs. Not fitting is worse than any time."""
+        time_s, forward_s, resident, saved, kept = figures
+        room = outlook.usable_share * self.capacities[device] - self.scratch_bytes - resident
+        least = saved if outlook.recompute == "none" else np.minimum(saved, kept + self.replay_bytes)
+        recomputed = 1.0 if outlook.recompute == "full" else np.clip((saved - room) / (saved - least + 1), 0, 1)
+        overflow = (least - room) / self.capacities[device]
+        return np.where(
+            overflow > 0, 4 * self.tables[device][_TIME, 0, -1] * (1 + overflow), time_s + recomputed * forward_s
+        )
+
+
+def looped(devices: int, laps: int) -> list[int]:
+    return list(range(devices)) * laps
+
+
+def v_shaped(devices: int, laps: int) -> list[int]:
+    """There and back, so that the two ends of the model, and of each skip in a U, share a device."""
+    return [device for lap in range(laps) for device in range(devices)[:: -1 if lap % 2 else 1]]

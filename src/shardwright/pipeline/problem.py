@@ -1,0 +1,103 @@
+"""What is to be split, and what its parts cost. A search asks about the same parts many times."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from shardwright.core.cluster import Cluster, Device
+from shardwright.core.graph import Graph
+from shardwright.core.workload import Workload
+from shardwright.cost import optimizer
+from shardwright.cost.time import pass_overhead_s, work_s
+from shardwright.pipeline.cuts import block_bounds, possible_cuts
+from shardwright.pipeline.memory import Activations, segment_activations, stage_activations
+from shardwright.pipeline.segments import Runs, Segment, split_stage, stage_blocks
+
+
+class Times(NamedTuple):
+    """On one kind of device."""
+
+    forward_s: list[float]  # of each op
+    backward_s: list[float]
+    weight_s: list[float]
+    update_s: dict[str, float]  # of each parameter
+
+
+class StageCost(NamedTuple):
+    """For one microbatch."""
+
+    forward_s: float
+    backward_s: float  # with what is recomputed, and without the weight gradients that could be deferred
+    weight_s: float
+    flops: int
+    activations: Activations
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`graph` describes one microbatch."""
+
+    graph: Graph
+    cluster: Cluster
+    workload: Workload
+    microbatch: int
+    _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def microbatches(self) -> int:
+        """A short last microbatch is counted as a full one."""
+        return -(-self.workload.batch // self.microbatch)
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        return possible_cuts(self.graph)
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        return block_bounds(self.graph)
+
+    def times(self, device: Device) -> Times:
+        if device not in self._known:
+            passes = [[work_s(op.passes[phase], device) for op in self.graph.ops] for phase in range(3)]
+            updates = {
+                name: work_s(optimizer.update_work(parameter, self.workload.optimizer, device.platform), device)
+                for name, parameter in self.graph.parameters.items()
+            }
+            self._known[device] = Times(passes[0], passes[1], passes[2], updates)
+        return self._known[device]
+
+    def resident_bytes(self, name: str) -> int:
+        """A parameter with its gradient and its optimizer state."""
+        parameter = self.graph.parameters[name]
+        state_bytes = optimizer.state_bytes(parameter, self.workload.optimizer)
+        return parameter.size_bytes * (1 + parameter.trained) + state_bytes
+
+    def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
+        if ops not in self._known:
+            self._known[ops] = stage_blocks(self.graph, ops, self.bounds)
+        return self._known[ops]
+
+    def stage_cost(self, ops: tuple[int, ...], sent: frozenset[int], device: Device, runs: Runs) -> StageCost:
+        key = (ops, sent, device, runs)
+        if key not in self._known:
+            segments = split_stage(self.graph, self.blocks(ops), sent, runs)
+            parts = [self._segment_cost(segment._replace(recomputed=False), device) for segment in segments]
+            replayed = [part for segment, part in zip(segments, parts, strict=True) if segment.recomputed]
+            replayed_ops = (self.graph.ops[i] for segment in segments if segment.recomputed for i in segment.ops)
+            overhead_s = pass_overhead_s(device)
+            self._known[key] = StageCost(
+                sum(part.forward_s for part in parts) + overhead_s,
+                sum(part.backward_s for part in parts) + sum(part.forward_s for part in replayed) + overhead_s,
+                sum(part.weight_s for part in parts),
+                sum(part.flops for part in parts) + sum(op.forward.flops for op in replayed_ops),
+                stage_activations(self.graph, segments, [part.activations for part in parts]),
+            )
+        return self._known[key]
+
+    def _segment_cost(self, segment: Segment, device: Device) -> StageCost:
+        if (segment, device) not in self._known:
+            forward_s, backward_s, weight_s = (sum(times[i] for i in segment.ops) for times in self.times(device)[:3])  # type: ignore[index]
+            flops = sum(work.flops for index in segment.ops for work in self.graph.ops[index].passes)
+            activations = segment_activations(self.graph, segment)
+            self._known[segment, device] = StageCost(forward_s, backward_s, weight_s, flops, activations)
+        return self._known[segment, device]

@@ -1,0 +1,79 @@
+"""A partition on its devices: all that the simulator needs which no schedule changes."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from shardwright.cost import optimizer
+from shardwright.cost.time import all_reduce_s, transfer_s
+from shardwright.pipeline.partition import Partition, held_parameters
+from shardwright.pipeline.problem import Problem, StageCost
+from shardwright.pipeline.segments import Runs
+
+
+class Resident(NamedTuple):
+    """What a device holds whatever it runs, and its optimizer step."""
+
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    batch_bytes: int
+    update_scratch_bytes: int
+    update_s: float
+
+    @property
+    def size_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.batch_bytes
+
+
+class Staging:
+    def __init__(self, problem: Problem, split: Partition) -> None:
+        self.problem, self.split, self.placement = problem, split, split.placement
+        graph, cluster = problem.graph, problem.cluster
+        self.stages_on: list[list[int]] = [[] for _ in range(cluster.size)]
+        for stage, device in enumerate(self.placement):
+            self.stages_on[device].append(stage)
+        self._costs: dict[tuple[int, Runs], StageCost] = {}
+        self._sent = [split.sent(stage) for stage in range(len(self.placement))]
+
+        # From one stage to another: values one way, and their gradients the other.
+        self.traffic_bytes: dict[tuple[int, int], int] = {}
+        self.traffic_s: dict[tuple[int, int], float] = {}
+        for (source, target), values in split.crossings.items():
+            ends = self.placement[source], self.placement[target]
+            gradients = [index for index in values if graph.ops[index].differentiable]
+            for pair, indices in ((source, target), values), ((target, source), gradients):
+                self.traffic_bytes[pair] = size_bytes = sum(graph.ops[index].result_bytes for index in indices)
+                self.traffic_s[pair] = transfer_s(size_bytes, len(indices), cluster.link(*ends)) * (ends[0] != ends[1])
+
+        self.parameters = held_parameters(graph, split)
+        held = [list(dict.fromkeys(n for stage in stages for n in self.parameters[stage])) for stages in self.stages_on]
+        self.residents = [self._resident(device, names) for device, names in enumerate(held)]
+        holders: dict[str, list[int]] = defaultdict(list)
+        for device, names in enumerate(held):
+            for name in names:
+                holders[name].append(device)
+        self.ties = [
+            (group, all_reduce_s(graph.parameters[name].size_bytes, len(group), cluster.link(*group)))
+            for name, group in holders.items()
+            if len(group) > 1 and graph.parameters[name].trained
+        ]
+
+    def cost(self, stage: int, runs: Runs) -> StageCost:
+        if (stage, runs) not in self._costs:
+            device = self.problem.cluster.device(self.placement[stage])
+            self._costs[stage, runs] = self.problem.stage_cost(self.split.ops[stage], self._sent[stage], device, runs)
+        return self._costs[stage, runs]
+
+    def _resident(self, device: int, names: list[str]) -> Resident:
+        problem = self.problem
+        graph, work = problem.graph, problem.workload
+        parameters = [graph.parameters[name] for name in names]
+        update_s = problem.times(problem.cluster.device(device)).update_s
+        return Resident(
+            sum(parameter.size_bytes for parameter in parameters) + graph.buffer_bytes,
+            sum(parameter.size_bytes for parameter in parameters if parameter.trained),
+            sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters),
+            work.batch * graph.example_bytes,
+            optimizer.scratch_bytes(parameters, work.optimizer, problem.cluster.platform),
+            sum(update_s[name] for name in names),
+        )

@@ -1,0 +1,134 @@
+"""The costs of every possible stage at once.
+
+The ops between two neighbouring cuts form a unit. A table `t` holds some cost of the stage that consists of the
+units `i` to `j - 1` at `t[i, j]`.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.core.cluster import Device, Link
+from shardwright.core.graph import Graph
+from shardwright.cost.time import transfer_s
+from shardwright.pipeline.memory import storages
+from shardwright.pipeline.problem import Problem
+
+Table = NDArray[np.float64]
+Share = tuple[float, int, frozenset[int]]
+"""A cost that a stage pays once if it starts after the given unit and contains any of the given units."""
+
+
+class Units:
+    """A graph's units, and who needs what among them."""
+
+    def __init__(self, graph: Graph, cuts: Sequence[int]) -> None:
+        self.graph, self.cuts, self.count = graph, cuts, len(cuts) + 1
+        self.home = [bisect_right(cuts, index) for index in range(len(graph.ops))]
+        self.runs_in = [frozenset([unit]) for unit in self.home]
+        self.used_in: list[frozenset[int]] = [frozenset()] * len(graph.ops)
+        self.parameter_in: dict[str, frozenset[int]] = defaultdict(frozenset)
+        for index in reversed(range(len(graph.ops))):
+            op = graph.ops[index]
+            if op.recomputable:
+                self.runs_in[index] = self.used_in[index]
+            for operand in op.inputs:
+                self.used_in[operand] |= self.runs_in[index]
+            for name in () if op.recomputable else op.parameters:
+                self.parameter_in[name] |= self.runs_in[index]
+        # A stage without parameters could leave its rank's optimizer with nothing, which torch refuses.
+        self.valid = self.table((1, -1, units) for units in self.parameter_in.values()) > 0.5
+
+    def table(self, shares: Iterable[Share]) -> Table:
+        totals: dict[tuple[int, frozenset[int]], float] = defaultdict(float)
+        for cost, after, units in shares:
+            totals[after, units] += cost
+        steps = np.zeros((self.count + 1, self.count + 1))
+        for (after, units), cost in totals.items():
+            for unit in sorted(units):
+                if unit > after:  # `unit` is the first to need it in the stages that start in (after, unit]
+                    steps[after + 1, unit + 1] += cost
+                    steps[unit + 1, unit + 1] -= cost
+                    after = unit
+        return steps.cumsum(axis=0).cumsum(axis=1)
+
+    def op_shares(self, costs: Iterable[float]) -> list[Share]:
+        return [(cost, -1, units) for cost, units in zip(costs, self.runs_in, strict=True)]
+
+    def parameter_shares(self, cost: Callable[[str], float]) -> list[Share]:
+        return [(cost(name), -1, units) for name, units in self.parameter_in.items()]
+
+
+def narrow_cuts(graph: Graph, cuts: Sequence[int], most: int) -> list[int]:
+    """Of each few neighbouring cuts, the one that the fewest bytes cross. This keeps tables small at any depth."""
+    if len(cuts) <= most:
+        return list(cuts)
+    last_use = {operand: index for index, op in enumerate(graph.ops) for operand in op.inputs}
+    steps = [0] * (len(graph.ops) + 1)
+    for index, user in last_use.items():
+        size_bytes = 0 if graph.ops[index].recomputable else graph.ops[index].result_bytes
+        steps[index + 1] += size_bytes
+        steps[user + 1] -= size_bytes
+    crossing_bytes = list(accumulate(steps))
+    groups = (cuts[len(cuts) * group // most : len(cuts) * (group + 1) // most] for group in range(most))
+    return [min(group, key=crossing_bytes.__getitem__) for group in groups]
+
+
+def time_tables(units: Units, problem: Problem, device: Device, link: Link) -> tuple[Table, Table]:
+    """Time per microbatch, with what the stage receives and returns and with its update; and of its forward pass."""
+    times = problem.times(device)
+    shares = units.op_shares(map(sum, zip(times.forward_s, times.backward_s, times.weight_s, strict=True)))
+    for index, op in enumerate(problem.graph.ops):
+        if not op.recomputable and max(units.used_in[index], default=0) > units.home[index]:
+            crossing_s = (1 + op.differentiable) * transfer_s(op.result_bytes, 1, link)
+            shares.append((crossing_s, units.home[index], units.used_in[index]))
+    shares += units.parameter_shares(lambda name: times.update_s[name] / problem.microbatches)
+    return units.table(shares), units.table(units.op_shares(times.forward_s))
+
+
+def memory_tables(units: Units, problem: Problem) -> tuple[Table, Table, Table]:
+    """What a stage always holds, and what it holds for a microbatch in flight: plainly, and if it recomputes."""
+    graph = problem.graph
+    owner, block = storages(graph), [bisect_right(problem.bounds, index) for index in range(len(graph.ops))]
+    saved_in: dict[int | None, frozenset[int]] = defaultdict(frozenset)
+    kept_in: dict[int | None, frozenset[int]] = defaultdict(frozenset)
+    for index, (op, runs_in) in enumerate(zip(graph.ops, units.runs_in, strict=True)):
+        for value in op.saves:
+            saved_in[owner[value]] |= runs_in
+        for value in op.inputs:
+            if block[value] != block[index] and not graph.ops[value].recomputable:
+                kept_in[value] |= runs_in
+    saved, kept = (
+        [(graph.ops[index].result_bytes, -1, users) for index, users in values.items() if index is not None]
+        for values in (saved_in, kept_in)
+    )
+    saved += units.op_shares(op.saved_bytes for op in graph.ops)
+    return units.table(units.parameter_shares(problem.resident_bytes)), units.table(saved), units.table(kept)
+
+
+def balance(tables: Sequence[Table]) -> list[int]:
+    """Where each stage but the first starts, so that the dearest is cheapest and, after that, the rest are even.
+
+    There is a table for each stage, infinite where a stage is impossible. The result is empty if every split is.
+    """
+    worst, _ = _cheapest_path(tables, np.maximum)
+    return _cheapest_path([np.where(table <= worst * (1 + 1e-9), table**2, np.inf) for table in tables], np.add)[1]
+
+
+def _cheapest_path(tables: Sequence[Table], combine: np.ufunc) -> tuple[float, list[int]]:
+    best = np.full(len(tables[0]), np.inf)
+    best[0] = 0.0
+    befores = []
+    for table in tables:
+        befores.append(best)
+        best = combine(best[:, None], table).min(axis=0)
+    if np.isinf(best[-1]):
+        return np.inf, []
+    starts = [len(best) - 1]
+    for table, before in zip(tables[:0:-1], befores[:0:-1], strict=True):
+        starts.append(int(combine(before, table[:, starts[-1]]).argmin()))
+    return float(best[-1]), starts[:0:-1]

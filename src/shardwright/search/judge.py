@@ -1,0 +1,115 @@
+"""Puts layouts before the simulator, within a budget of work that keeps the search quick and repeatable."""
+
+from dataclasses import dataclass
+from math import inf
+
+from shardwright.core.plan import Estimate
+from shardwright.core.schedule import ScheduleName
+from shardwright.pipeline.cuts import assign_contiguous
+from shardwright.pipeline.layouts import Layout
+from shardwright.pipeline.pacing import Pacer, Tempo
+from shardwright.pipeline.partition import Assignment, partition
+from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.schedules import textbook_limits
+from shardwright.pipeline.simulate import Pacing, simulate
+from shardwright.pipeline.staging import Staging
+from shardwright.search.pins import Pins
+
+SLACKS = (0.7, 1.0, 1.5, 2.0, 3.0, 5.0)
+NEGLIGIBLE = 0.002  # a share of the step that is not worth more memory
+TRAFFIC_TOLL = 0.015  # the most of the step that a mixed plan gives up to send less
+
+
+@dataclass(frozen=True)
+class Candidate:
+    staging: Staging
+    layout: Layout  # without cuts if the user gave the stages
+    tempo: Tempo
+    pacing: Pacing
+    estimate: Estimate
+
+    @property
+    def problem(self) -> Problem:
+        return self.staging.problem
+
+    @property
+    def badness(self) -> tuple[float, float]:
+        """First how far it is from fitting, then its time."""
+        peaks, cluster = self.estimate.peak_bytes, self.problem.cluster
+        fullest = max(peak / cluster.device(index).memory_bytes for index, peak in enumerate(peaks))
+        return max(fullest, 1.0), self.estimate.step_s
+
+    @property
+    def tolled(self) -> tuple[float, float]:
+        """Like `badness`, but transfers count a little even where they overlap, since real links are shared."""
+        fullness, step_s = self.badness
+        sending_s = self.problem.microbatches * sum(self.staging.traffic_s.values()) / self.problem.cluster.size
+        return fullness, step_s + min(sending_s, TRAFFIC_TOLL * step_s)
+
+
+class Judge:
+    def __init__(self, pins: Pins) -> None:
+        self.pins = pins
+        self.spent = 0  # ops and passes visited
+
+    def price(self, problem: Problem, stages: int) -> int:
+        """About what one simulation adds to `spent`."""
+        return len(problem.graph.ops) + 3 * stages * (problem.microbatches + 10)
+
+    def stage(self, problem: Problem, layout: Layout, assignment: Assignment | None = None) -> Staging:
+        self.spent += len(problem.graph.ops)
+        assignment = assignment or assign_contiguous(problem.graph, layout.cuts)
+        return Staging(problem, partition(problem.graph, assignment, layout.placement))
+
+    def quickly(self, problem: Problem, layout: Layout, tempo: Tempo | None = None) -> Candidate:
+        """At one tempo: the given one, or the most eager that memory allows."""
+        staging = self.stage(problem, layout)
+        tempos = self._tempos(staging)
+        if tempo not in tempos:
+            usual = [tempo for tempo in tempos if tempo.schedule == tempos[0].schedule and tempo.slack <= 3]
+            roomy = (tempo for tempo in reversed(usual) if Pacer(staging, tempo, self.pins.recompute).has_room())
+            tempo = next(roomy, usual[min(2, len(usual) - 1)])
+        return self._fit(staging, layout, tempo, set(), inf)[0]
+
+    def thoroughly(self, staging: Staging, layout: Layout, to_beat_s: float = inf) -> Candidate:
+        """At every tempo. Of those that are about as fast, the one that takes the least memory."""
+        seen: set[Pacing] = set()
+        candidates: list[Candidate] = []
+        for tempo in self._tempos(staging):
+            to_beat_s = min([to_beat_s, *(c.estimate.step_s for c in candidates if c.estimate.fits)])
+            candidates += self._fit(staging, layout, tempo, seen, to_beat_s * (1 + NEGLIGIBLE) if candidates else inf)
+        fullness, step_s = min(candidate.badness for candidate in candidates)
+        close = [c for c in candidates if c.badness <= (fullness, step_s * (1 + NEGLIGIBLE))]
+        return min(close, key=lambda candidate: (sum(candidate.estimate.peak_bytes), candidate.badness))
+
+    def _tempos(self, staging: Staging) -> list[Tempo]:
+        """The schedule that is usually fastest comes first."""
+        several = len(staging.placement) > staging.problem.cluster.size
+        plain: ScheduleName = "interleaved" if several else "1f1b"
+        names: list[ScheduleName] = [self.pins.schedule] if self.pins.schedule else ["zero-bubble", plain, "gpipe"]
+        fixed = {name for name in names if textbook_limits(name, staging.placement, (), 1)}
+        return [Tempo(name, slack) for name in names for slack in SLACKS[: 1 if name in fixed else None]]
+
+    def _fit(
+        self, staging: Staging, layout: Layout, tempo: Tempo, seen: set[Pacing], to_beat_s: float
+    ) -> list[Candidate]:
+        """The best first. Where memory is short, the simulated peaks correct what the pacer expected."""
+        pacer = Pacer(staging, tempo, self.pins.recompute)
+        unforeseen_bytes, found = [0] * len(staging.stages_on), []
+        for _ in range(3):
+            pacing, needs = pacer.fit(unforeseen_bytes)
+            if pacing in seen or _busiest_s(staging, pacing) > to_beat_s:
+                break
+            seen.add(pacing)
+            self.spent += self.price(staging.problem, len(staging.placement)) - len(staging.problem.graph.ops)
+            estimate = simulate(staging, pacing)
+            found.append(Candidate(staging, layout, tempo, pacing, estimate))
+            if estimate.fits and list(map(len, pacing.runs)) == pacer.least:
+                break
+            unforeseen_bytes = [peak - need for peak, need in zip(estimate.peak_bytes, needs, strict=True)]
+        return sorted(found, key=lambda candidate: candidate.badness)
+
+
+def _busiest_s(staging: Staging, pacing: Pacing) -> float:
+    times_s = [pace.forward_s + pace.backward_s + pace.weight_s for pace in pacing.paces]
+    return staging.problem.microbatches * max(sum(times_s[stage] for stage in stages) for stages in staging.stages_on)

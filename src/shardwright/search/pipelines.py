@@ -1,0 +1,136 @@
+"""Searches microbatch size, cuts, placement, schedule and recomputation together."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shardwright.core.errors import InputError
+from shardwright.pipeline.anchors import assign
+from shardwright.pipeline.baselines import even_cuts, parameter_cuts
+from shardwright.pipeline.layouts import Balancer, Layout, Outlook, looped, v_shaped
+from shardwright.pipeline.problem import Problem
+from shardwright.search.judge import Candidate, Judge
+from shardwright.search.pins import Pins
+from shardwright.search.refine import MOST_LAPS, Refiner, tidy
+
+BASELINES = {"even": even_cuts, "parameters": parameter_cuts}
+BUDGET = 160_000  # ops and passes that each of the search's parts may visit. That takes about a second.
+
+
+class Start(NamedTuple):
+    rough_s: float
+    layout: Layout
+    balancer: Balancer
+
+
+def best_pipeline(problems: Sequence[Problem], pins: Pins, budget: int = BUDGET) -> Candidate:
+    """There is a problem for each microbatch size."""
+    judge = Judge(pins)
+    if pins.stages is not None:
+        return min((_given(judge, problem) for problem in problems), key=lambda candidate: candidate.badness)
+    devices = problems[0].cluster.size
+    laps = pins.stages_per_device or (2 if pins.schedule == "interleaved" else 1)
+    if pins.split in BASELINES:
+        found = [c for problem in problems if (c := by_hand(judge, problem, pins.split, looped(devices, laps)))]
+    else:
+        found = _searched(judge, problems, laps, budget) if devices * laps <= len(problems[0].cuts) + 1 else []
+    if not found:
+        raise InputError(f"This model has too few layers to make {devices * laps} stages. Use fewer devices.")
+    return min(found, key=lambda candidate: candidate.badness)
+
+
+def by_hand(judge: Judge, problem: Problem, split: str, placement: Sequence[int]) -> Candidate | None:
+    cuts = BASELINES[split](problem.graph, len(placement))
+    if cuts is None:
+        return None
+    layout = Layout(tuple(cuts), tuple(placement))
+    return judge.thoroughly(judge.stage(problem, layout), layout)
+
+
+def _given(judge: Judge, problem: Problem) -> Candidate:
+    pieces = judge.pins.stages or ()
+    assignment = assign(problem.graph, [piece.modules for piece in pieces])
+    idle = set(range(len(pieces))).difference(assignment)
+    if idle:
+        raise InputError(f"Stage {min(idle)} has nothing to run: no module that it lists contributes to the loss.")
+    layout = Layout((), tuple(piece.device for piece in pieces))
+    return judge.thoroughly(judge.stage(problem, layout, assignment), layout)
+
+
+def _searched(judge: Judge, problems: Sequence[Problem], laps: int, budget: int) -> list[Candidate]:
+    """The best contiguous split, and a mixed one if that is better even with its toll."""
+    pins, devices = judge.pins, problems[0].cluster.size
+    balancers = [Balancer(problem, devices * max(laps, 2)) for problem in problems]
+    plain = _screen(judge, balancers, laps, False, budget // 3)
+    mixed = _screen(judge, balancers, laps, True, budget) if pins.split != "contiguous" and devices > 1 else []
+    if not plain:
+        return []
+    leader = min((candidate for candidate, _ in plain + mixed), key=lambda candidate: candidate.tolled)
+    fullness, step_s = leader.badness
+    found = []
+    if not mixed or plain[0][0].badness <= (1.25 * fullness, 1.1 * step_s) or not leader.estimate.fits:
+        found += _finish(judge, plain, False, budget // 2)
+        by_others = (by_hand(judge, found[0].problem, split, looped(devices, laps)) for split in BASELINES)
+        found += filter(None, by_others)
+    if mixed:
+        both = sorted(plain + mixed, key=lambda entry: entry[0].tolled)
+        best = min(_finish(judge, both, True, budget), key=lambda candidate: candidate.tolled)
+        found += [best] * all(best.tolled < other.tolled for other in found)
+    return found
+
+
+def _screen(
+    judge: Judge, balancers: Sequence[Balancer], laps: int, mixed: bool, budget: int
+) -> list[tuple[Candidate, Balancer]]:
+    """Simulates the starting points, the most promising first. Returns them with the best first."""
+    found: list[tuple[Candidate, Balancer]] = []
+    tried: set[tuple[Layout, Balancer]] = set()
+    for usable_share in 1.0, 0.85, 0.7:
+        until = judge.spent + budget
+        starts = (start for balancer in balancers for start in _starts(judge.pins, balancer, laps, mixed, usable_share))
+        for rough_s, layout, balancer in sorted(starts, key=lambda start: start.rough_s):
+            if found and (judge.spent >= until or found[0][0].badness < (1.0, 0.8 * rough_s)):
+                break
+            if (layout, balancer) not in tried:
+                tried.add((layout, balancer))
+                found.append((judge.quickly(balancer.problem, layout), balancer))
+                found.sort(key=lambda entry: entry[0].tolled if mixed else entry[0].badness)
+        if not found or not 1.0 < found[0][0].badness[0] < 1.4:
+            break
+    return found
+
+
+def _starts(pins: Pins, balancer: Balancer, laps: int, mixed: bool, usable_share: float) -> Iterator[Start]:
+    problem, devices = balancer.problem, balancer.problem.cluster.size
+    # Later devices idle while the pipeline fills and, unless weight passes fill that time, while it drains.
+    lags = (1, 2) if mixed else (0, 1)
+    outlooks = [Outlook(pins.recompute, pins.schedule == "gpipe", lag, usable_share) for lag in lags]
+    counts = range(2, MOST_LAPS + 1) if mixed and not pins.stages_per_device else [laps]
+    placements = [shape(devices, count) for count in counts for shape in (looped, v_shaped)[: 1 + mixed]]
+    layouts = [
+        layout for each in outlooks for placement in placements for layout in balancer.patterned(placement, each)
+    ]
+    if mixed and not pins.stages_per_device:
+        layouts += [layout for count in counts for layout in balancer.packed(count * devices, outlooks[0])]
+    for rough_s, layout in layouts:
+        layout = tidy(problem, layout, merge=mixed and not pins.stages_per_device)
+        if pins.schedule != "interleaved" or len(layout.placement) > devices:
+            yield Start(rough_s, layout, balancer)
+
+
+def _finish(judge: Judge, screened: Sequence[tuple[Candidate, Balancer]], mixed: bool, budget: int) -> list[Candidate]:
+    """Refines the best few, for as long as the budget lasts."""
+    until = judge.spent + budget
+    refiners: dict[Balancer, Refiner] = {}
+    refined = []
+    for start, balancer in screened[:4]:
+        if balancer not in refiners:
+            refiners[balancer] = Refiner(judge, balancer.problem, balancer.units.cuts, mixed, until)
+        refined.append(refiners[balancer].refine(start))
+    best = min(refined, key=lambda candidate: candidate.tolled if mixed else candidate.badness)
+    paced = judge.thoroughly(best.staging, best.layout)
+    refiner = next(refiner for refiner in refiners.values() if refiner.problem is best.problem)
+    if paced.tempo.schedule == best.tempo.schedule and paced.badness >= best.badness:
+        return [paced]
+    refiner.tried.clear()  # at another tempo, other cuts may be better
+    best = refiner.refine(paced)
+    return [paced] if best is paced else [paced, judge.thoroughly(best.staging, best.layout)]

@@ -1,0 +1,52 @@
+"""Times work as it runs within a step: after other work has pushed its weights out of the caches."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+
+import torch
+
+from shardwright.cost.catalogue import usable_cores
+
+CACHE_BYTES = 2**26  # more than a core's or a card's caches hold
+ROUNDS = 5
+ENOUGH_S = 3.0  # slow work gets fewer rounds
+
+
+class Clock:
+    def __init__(self, device: torch.device, rank_bytes: int) -> None:
+        """A rank whose weights take few bytes does keep them in its caches."""
+        self.device = device
+        self.other_work = torch.zeros(min(2 * rank_bytes, CACHE_BYTES) // 4, dtype=torch.float32, device=device)
+
+    def describe(self) -> tuple[object, ...]:
+        """Everything about this machine that a time depends on."""
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else platform.node()
+        software = torch.__version__, version("shardwright"), torch.get_float32_matmul_precision()
+        return name, os.cpu_count(), self.other_work.numel().bit_length(), *software
+
+    def crowding(self, threads: int) -> float:
+        """How much longer work takes because the ranks have more threads than there are cores."""
+        return max(threads / usable_cores(), 1.0) if self.device.type == "cpu" else 1.0
+
+    def medians_s(self, passes: Sequence[Callable[[], object]]) -> list[float]:
+        """Runs the passes in turn, several times. The first round allocates and compiles, and does not count."""
+        rounds: list[list[float]] = []
+        while len(rounds) < 3 or (len(rounds) <= ROUNDS and sum(map(sum, rounds[1:])) < ENOUGH_S):
+            rounds.append(list(map(self._time_s, passes)))
+        return [statistics.median(times_s) for times_s in zip(*rounds[1:], strict=True)]
+
+    def _time_s(self, work: Callable[[], object]) -> float:
+        self.other_work.add_(1)
+        self._wait()
+        start_s = time.perf_counter()
+        work()
+        self._wait()
+        return time.perf_counter() - start_s
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,19 @@
+"""Times the optimizer's update of one parameter."""
+
+import torch
+from torch import nn
+
+from shardwright.core.workload import Optimizer
+from shardwright.torch.profile.clock import Clock
+
+OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+
+
+def time_update(like: torch.Tensor, optimizer: Optimizer, clock: Clock) -> list[float]:
+    """Small parameters are updated in company, as they really are, so that they share the step's fixed cost."""
+    count = min(max(2**24 // max(like.nbytes, 1), 1), 16)
+    parameters = [nn.Parameter(torch.rand(like.shape, dtype=like.dtype, device=clock.device)) for _ in range(count)]
+    for parameter in parameters:
+        parameter.grad = torch.rand_like(parameter)
+    [time_s] = clock.medians_s([OPTIMIZERS[optimizer](parameters).step])
+    return [time_s / count, 0.0, 0.0]

@@ -1,0 +1,144 @@
+"""Products with a weight, whose backward pass comes in two parts: the input's gradient now, the weight's when we like.
+
+A matrix's or a table's gradient is also added straight into `.grad`. Autograd would first make a tensor of the weight's
+size for each microbatch, which takes as long as the product itself when microbatches are small.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional
+
+from shardwright.torch.internals import has_gradient_hooks
+
+
+class Context(NamedTuple):
+    """What a stage's code needs besides its inputs."""
+
+    postpone: Callable[[Callable[[], None]], None]  # takes the work on a weight's gradient
+    anchor: Tensor  # requires a gradient and never gets one, so that autograd visits an op whose weight it cannot see
+    generators: tuple[torch.Generator, ...]
+    autocast: Callable[[], AbstractContextManager[Any]]  # the caller's
+
+
+def linear(context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    """`weight` has a row for each output, or for each input if it is `transposed`."""
+    if _is_ours(weight) and (bias is None or not bias.requires_grad or _is_ours(bias)):
+        return _Linear.apply(x, context.anchor, (context.postpone, weight, bias, transposed))
+    return functional.linear(x, weight.t() if transposed else weight, bias)
+
+
+def lookup(context: Context, indices: Tensor, table: Tensor, padding: int) -> Tensor:
+    if _is_ours(table):
+        return _Lookup.apply(indices, context.anchor, (context.postpone, table, padding))
+    return torch.embedding(table, indices, padding)
+
+
+def parted(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Any other op: autograd is asked twice, for different gradients."""
+
+    def in_two_parts(context: Context, *args: Any, **kwargs: Any) -> Tensor:
+        weights = [value for value in args if isinstance(value, nn.Parameter) and value.requires_grad]
+        if not (weights and all(map(_is_ours, weights))):
+            return op(*args, **kwargs)
+        own = {at: value for at, value in enumerate(args) if isinstance(value, nn.Parameter)}
+
+        def call(*others: Any) -> Tensor:
+            return op(*(own.get(at, value) for at, value in enumerate(others)), **kwargs)
+
+        others = [None if at in own else value for at, value in enumerate(args)]
+        return _Parted.apply((context.postpone, call, list(set(weights))), context.anchor, *others)
+
+    return in_two_parts
+
+
+def _is_ours(weight: Tensor) -> bool:
+    """A hook expects to see the gradient, so autograd keeps such a weight."""
+    trains = torch.is_grad_enabled() and weight.requires_grad
+    return trains and type(weight) is nn.Parameter and not has_gradient_hooks(weight)
+
+
+def _gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    elif weight.grad.is_sparse:
+        weight.grad = weight.grad.to_dense()
+    return weight.grad
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, rest: Any) -> Tensor:
+        _, weight, bias, transposed = ctx.rest = rest
+        ctx.save_for_backward(x)
+        return functional.linear(x, weight.t() if transposed else weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        postpone, weight, bias, transposed = ctx.rest
+        x, rows = ctx.saved_tensors[0].detach(), gradient.flatten(0, -2)
+
+        def add_to_weights() -> None:
+            left, right = (x.flatten(0, -2), rows) if transposed else (rows, x.flatten(0, -2))
+            if weight.grad is None and weight.is_contiguous():
+                weight.grad = left.t() @ right
+            else:
+                _gradient(weight).addmm_(left.t(), right)
+            if bias is not None and bias.requires_grad:
+                _gradient(bias).add_(rows.sum(0))
+
+        postpone(add_to_weights)
+        if not ctx.needs_input_grad[0]:
+            return None, None, None
+        return (rows @ (weight.t() if transposed else weight)).view(x.shape), None, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, anchor: Tensor, rest: Any) -> Tensor:
+        ctx.rest = rest
+        ctx.save_for_backward(indices)
+        return torch.embedding(rest[1], indices)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        postpone, table, padding = ctx.rest
+        indices = ctx.saved_tensors[0].flatten()
+
+        def add_to_table() -> None:
+            rows = gradient.reshape(len(indices), table.shape[1])
+            if padding >= 0:
+                rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
+            if table.is_cuda:  # each of these adds in a fixed order on its own platform only
+                _gradient(table).index_put_((indices,), rows, accumulate=True)
+            else:
+                _gradient(table).index_add_(0, indices, rows)
+
+        postpone(add_to_table)
+        return None, None, None
+
+
+class _Parted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rest: Any, anchor: Tensor, *args: Any) -> Tensor:
+        postpone, call, weights = rest
+        wanted = ctx.needs_input_grad[2:]
+        leaves = [
+            value.detach().requires_grad_() if wants else value for value, wants in zip(args, wanted, strict=True)
+        ]
+        with torch.enable_grad():
+            result = call(*leaves)
+        inputs = [leaf for leaf, wants in zip(leaves, wanted, strict=True) if wants]
+        ctx.inner = [(postpone, weights, inputs, get_gradient_edge(result))]
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        postpone, weights, inputs, edge = ctx.inner.pop()
+        found = iter(torch.autograd.grad([edge], inputs, [gradient], retain_graph=True) if inputs else ())
+        postpone(lambda: torch.autograd.backward([edge], [gradient], inputs=weights))
+        return tuple(next(found) if wants and at > 1 else None for at, wants in enumerate(ctx.needs_input_grad))

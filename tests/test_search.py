@@ -1,0 +1,130 @@
+"""Mixed placement, recomputation and remedies, on made-up graphs."""
+
+import random
+from dataclasses import replace
+from itertools import product
+
+import pytest
+from toys import cluster, estimate_of, graph_of, layer, plan_of
+
+from shardwright.core.graph import Call, Graph, Op, Parameter, Work
+from shardwright.core.workload import Workload
+from shardwright.cost.fusion import fuse
+from shardwright.pipeline.copies import choose_copies
+from shardwright.pipeline.cuts import assign_contiguous
+from shardwright.pipeline.layouts import Layout
+from shardwright.pipeline.partition import partition
+from shardwright.pipeline.problem import Problem
+from shardwright.search.refine import tidy
+
+
+def small_problem(seed, layers):
+    """Skips, slow links, unequal devices and short memory, each in some."""
+    draw = random.Random(seed)
+    graph = graph_of(
+        [
+            layer(at, draw.randint(1, 20), tuple({at - 1, draw.randrange(at)}) if at else (), draw.randint(1, 900))
+            for at in range(layers)
+        ]
+    )
+    devices = cluster(2, draw.choice([2500 * layers, 10**9]), draw.choice([2, 1000]))
+    if draw.random() < 0.5:
+        first = replace(devices.devices[0], count=1)
+        devices = replace(devices, devices=(first, replace(first, fp32_flops_per_s=2.5)))
+    return Problem(graph, devices, Workload(draw.choice([3, 6])), 1)
+
+
+def brute_force_s(problem):
+    layers = len(problem.graph.ops)
+    placements = (each for each in product(range(2), repeat=layers) if len(set(each)) == 2)
+    layouts = {tidy(problem, Layout(tuple(range(1, layers)), placement), merge=True) for placement in placements}
+    estimates = (estimate_of(problem, *layout) for layout in layouts)
+    return min(estimate.step_s for estimate in estimates if estimate.fits)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_search_is_within_2_percent_of_brute_force(seed):
+    problem = small_problem(seed, layers=6)
+    plan, best_s = plan_of(problem.graph, problem.cluster, problem.workload.batch), brute_force_s(problem)
+    assert plan.estimate.fits
+    assert plan.lower_bound_s <= best_s <= plan.estimate.step_s * (1 + 1e-9) <= 1.02 * best_s
+
+
+def test_each_device_gets_some_of_the_slow_half_and_some_of_the_large_half():
+    graph = graph_of([layer(at, *((60, None, 1000) if at < 16 else (10, None, 50_000))) for at in range(32)])
+    devices = cluster(4, memory_bytes=1_050_000)
+    mixed, contiguous = plan_of(graph, devices, 32), plan_of(graph, devices, 32, split="contiguous")
+    assert mixed.estimate.fits and mixed.estimate.step_s < 1.1 * mixed.lower_bound_s
+    assert contiguous.estimate.step_s > 2 * mixed.estimate.step_s
+
+
+def test_the_two_ends_of_a_long_skip_share_a_device():
+    layers = [
+        layer(at, 10, (at - 1, 7 - at) if at > 4 else None, result_bytes=10 if at > 2 else 10**4) for at in range(8)
+    ]
+    layers[1] = layer(1, 10, result_bytes=10)
+    plan = plan_of(graph_of(layers), cluster(2, link_bytes_per_s=10), 8)
+    device_of = {name: stage.device for stage in plan.stages for name in stage.parameters}
+    assert device_of["h.0.w"] == device_of["h.7.w"] and device_of["h.2.w"] == device_of["h.5.w"]
+
+
+def test_a_value_goes_to_each_device_once():
+    graph = graph_of([layer(0), *(layer(at, inputs=(0, at - 1)) for at in range(1, 5))])
+    split = partition(graph, assign_contiguous(graph, range(1, 5)), [0, 1, 2, 1, 0])
+    assert {pair for pair, values in split.crossings.items() if 0 in values} == {(0, 1), (0, 2), (1, 3), (0, 4)}
+
+
+def test_only_what_memory_needs_is_recomputed():
+    graph = graph_of([layer(at) for at in range(16)])
+    pins = {"split": "even", "schedule": "1f1b"}
+    plans = [plan_of(graph, cluster(2, memory_bytes), 8, **pins) for memory_bytes in (20_000, 15_000, 8_000)]
+    assert all(plan.estimate.fits for plan in plans)
+    assert [[sum(stage.recompute) for stage in plan.stages] for plan in plans] == [[0, 0], [3, 0], [6, 4]]
+    assert plans[0].estimate.step_s < plans[1].estimate.step_s < plans[2].estimate.step_s
+
+
+def test_a_run_of_blocks_is_recomputed_as_one_where_their_inputs_are_what_is_large():
+    layers = [
+        (replace(op, saved_bytes=0, saves=op.inputs), p) for op, p in (layer(at, result_bytes=1000) for at in range(32))
+    ]
+    plan = plan_of(graph_of(layers), cluster(2, 70_000), 16, split="even", schedule="gpipe")
+    assert plan.estimate.fits and max(plan.stages[0].recompute) > 1
+
+
+@pytest.mark.parametrize(
+    ("memory_bytes", "pins", "remedy"),
+    [
+        (9000, {"recompute": "none"}, "without --recompute"),
+        (9000, {"recompute": "none", "schedule": "gpipe", "split": "even"}, "without --recompute"),
+        (21_000, {"recompute": "none", "schedule": "gpipe"}, "without --schedule"),
+        (3000, {}, "on 4 such devices"),
+        (150, {}, "h.0.w alone takes 100 B"),
+    ],
+)
+def test_a_plan_that_does_not_fit_names_a_change_that_would(memory_bytes, pins, remedy):
+    graph, devices = graph_of([layer(at) for at in range(16)]), cluster(2, memory_bytes)
+    devices = replace(devices, devices=(replace(devices.devices[0], platform="cuda"),))
+    plan = plan_of(graph, devices, 8, **pins)
+    assert not plan.estimate.fits and remedy in plan.remedy
+
+
+def biased_graph(table_bytes=10, flops=1, repeatable=True):
+    costs = {"result_bytes": 1000, "forward": Work(flops), "differentiable": True, "repeatable": repeatable}
+    layers = [layer(at, inputs=(0, at - 1)) for at in range(1, 5)]
+    ops = (Op("lookup", (Call("bias"),), (), ("table",), **costs), *(op for op, _ in layers))
+    return Graph(ops, 4, {"table": Parameter((1,), table_bytes)} | graph_of(layers).parameters)
+
+
+def test_a_large_cheap_value_of_a_small_parameter_is_made_on_each_device():
+    devices = cluster(2, link_bytes_per_s=100)
+    plan = plan_of(biased_graph(), devices, 4, split="even")
+    assert plan.copied == ("table",) and plan.estimate.forward_bytes_between_devices == 10
+    assert all("table" in stage.parameters for stage in plan.stages)
+    for graph in biased_graph(table_bytes=900), biased_graph(flops=100), biased_graph(repeatable=False):
+        assert choose_copies(graph, devices) == ()
+
+
+def test_a_chain_of_elementwise_ops_is_priced_as_one_pass():
+    chain = [Op("tanh", (), (at,), fusible=True, result_bytes=10, forward=Work(0, 20, 1)) for at in range(4)]
+    ops = fuse(Graph((layer(0)[0], *chain, layer(5)[0]), 5, {})).ops
+    assert [sum(getattr(op.forward, name) for op in ops) for name in ("moved_bytes", "kernels")] == [20, 1]

@@ -1,0 +1,173 @@
+"""Recomputation, deferred weight gradients, copied parameters and compiling leave the gradients as they were."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import zoo
+from oracle import KIND, assert_close, assert_same_gradients, assert_same_step, split_and_twin
+from torch import nn
+from torch.nn import functional as F
+
+import shardwright.torch as swt
+from shardwright import InputError
+
+
+def forced(model, batch, deferred=0, recompute=(), **pins):
+    """One process, with choices that the planner would not make for it."""
+    plan = swt.plan(model, batch, devices=f"1x{KIND}", microbatch=2, schedule="zero-bubble", **pins)
+    stages = [
+        replace(s, recompute=recompute, pace=replace(s.pace, in_flight=2, deferred=deferred)) for s in plan.stages
+    ]
+    return swt.parallelize(copy.deepcopy(model), replace(plan, stages=tuple(stages)))
+
+
+class Noisy(nn.Module):
+    """Each block draws, updates a batch norm, and reads a buffer that it changes."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4)
+            self.register_buffer("level", torch.ones(()))
+
+        def forward(self, x):
+            hidden = F.dropout(self.norm(self.conv(x)).relu_(), 0.3) * self.level
+            self.level.add_(0.1 * hidden.detach().mean())
+            return x + (hidden + torch.randn_like(x)).sin()
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(self.Block() for _ in range(3)))
+
+    def forward(self, x):
+        return self.blocks(x).square().mean()
+
+
+@pytest.mark.parametrize(("deferred", "recompute"), [(0, (1, 1)), (2, (2, 1, 5)), (1, ())])
+def test_a_replay_draws_the_same_numbers_and_updates_buffers_once(deferred, recompute):
+    torch.manual_seed(0)
+    model, batch = Noisy().double(), {"x": torch.randn(6, 4, 5).double()}
+    splits, losses = [forced(model, batch), forced(model, batch, deferred, recompute)], []
+    for split in splits:
+        torch.manual_seed(1)
+        losses.append(split.forward_backward(**batch))
+    assert_close(*losses)
+    assert_same_gradients(splits[1], splits[0].model, 1e-10)
+    assert_close(*(dict(split.named_buffers()) for split in splits))
+    assert splits[1].model.blocks[0].norm.num_batches_tracked == 3
+
+
+class Products(nn.Module):
+    """Every way in which a weight meets its input."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.sparse = nn.Embedding(9, 4, padding_idx=1), nn.Embedding(9, 4, sparse=True)
+        self.plain, self.frozen_bias, self.hooked = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.frozen_bias.bias.requires_grad_(False)
+        self.matrix, self.bias = nn.Parameter(torch.randn(4, 4).t()), nn.Parameter(torch.randn(4))
+        self.stack = nn.Parameter(torch.randn(1, 4, 4))
+
+    def forward(self, tokens):
+        x = self.plain(self.table(tokens).transpose(0, 1)).relu_().transpose(0, 1)
+        x = self.hooked(self.frozen_bias(x + self.sparse(tokens))) @ self.matrix @ self.stack
+        x = torch.addmm(self.bias, x.flatten(0, 1).tanh(), self.matrix)
+        return F.cross_entropy(F.linear(x, self.table.weight) + F.linear(x, self.sparse.weight), tokens.flatten())
+
+
+@pytest.mark.parametrize(("deferred", "recompute"), [(0, ()), (3, ()), (2, (3, 3))])
+def test_weight_gradients_of_every_kind_of_product(deferred, recompute):
+    model, batch = Products().double(), {"tokens": torch.randint(9, (6, 5))}
+    split = forced(model, batch, deferred, recompute)
+    for each in model, split.model:
+        each.hooked.weight.register_hook(lambda gradient: 3 * gradient)
+    for _ in range(2):
+        assert_same_step(split, model, batch, tolerance=1e-10)
+
+
+def test_a_replay_keeps_the_callers_autocast():
+    torch.manual_seed(0)
+    model, batch = (
+        nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8), nn.Linear(8, 1)),
+        {"input": torch.randn(4, 8)},
+    )
+    plan = swt.plan(model, batch, devices=f"1x{KIND}", microbatch=2, loss=mean_output)
+    splits = []
+    for recompute, deferred in ((), 0), ((1, 1), 2):
+        stage = replace(plan.stages[0], recompute=recompute, pace=replace(plan.stages[0].pace, deferred=deferred))
+        splits.append(swt.parallelize(copy.deepcopy(model), replace(plan, stages=(stage,)), loss=mean_output))
+        with torch.autocast(splits[-1].device.type, torch.bfloat16):
+            splits[-1].forward_backward(**batch)
+    assert_same_gradients(splits[1], splits[0].model, 1e-6)
+
+
+def mean_output(model, input):
+    return model(input).float().square().mean()
+
+
+def copied_position_bias():
+    torch.manual_seed(0)
+    model, make_batch, _ = zoo.t5()
+    split, twin = split_and_twin(model, make_batch(4, 120), microbatch=2, stages_per_device=2, recompute="full")
+    tables = [name for name, _ in split.named_parameters() if "relative_attention_bias" in name]
+    assert len(tables) == 2 and split.plan.copied == tuple(tables)
+    for length in 120, 9:
+        assert_same_step(split, twin, make_batch(4, length))
+    return [split.model.get_parameter(name).grad.tolist() for name in tables]
+
+
+def test_t5s_position_tables_are_copied_and_their_gradients_summed(workers):
+    first, second = workers.run(2, copied_position_bias)
+    assert first == second
+
+
+def test_compiled_stages_give_the_gradients_of_uncompiled_ones(monkeypatch):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(), nn.LayerNorm(8)) for _ in range(3)]
+    model, batch = nn.Sequential(*blocks, nn.Linear(8, 1)), {"input": torch.randn(4, 8)}
+    compiled, compile_ = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda code, **options: compiled.append(code) or compile_(code, **options))
+    splits, pins = [], {"devices": f"1x{KIND}", "loss": mean_output, "microbatch": 2, "recompute": "full"}
+    for option in False, True:
+        splits.append(
+            swt.parallelize(copy.deepcopy(model), swt.plan(model, batch, compile=option, **pins), loss=mean_output)
+        )
+        torch.manual_seed(1)
+        splits[-1].forward_backward(**batch)
+    assert len(compiled) == 2  # one for all the blocks, and the loss
+    assert splits[1].plan.estimate.step_s < splits[0].plan.estimate.step_s
+    assert_same_gradients(splits[1], splits[0].model)
+
+
+def test_profiling_needs_no_weights_and_times_each_distinct_block_once(timings, monkeypatch):
+    from shardwright.torch.profile.clock import Clock
+
+    with torch.device("meta"):
+        model, make_batch, _ = zoo.gpt2()
+    batch, state = make_batch(4, 8), torch.get_rng_state()
+    plan = swt.plan(model, batch, devices="2xcpu", microbatch=2, profile=True)
+    assert plan.costs == "profiled" and torch.equal(state, torch.get_rng_state())
+    shapes = {parameter.shape for parameter in model.parameters()}
+    assert len(list(timings.iterdir())) == len(shapes) + 3  # the embeddings, a block, and the head
+    monkeypatch.delattr(Clock, "medians_s")
+    assert swt.plan(model, batch, devices="2xcpu", microbatch=2, profile=True) == plan
+    with pytest.raises(InputError, match="times this machine"):
+        swt.plan(model, batch, devices="2xv100", profile=True)
+
+
+def test_cpu_devices_get_the_threads_of_their_ranks(monkeypatch):
+    from shardwright.cost import catalogue
+
+    monkeypatch.setattr(catalogue, "usable_cores", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    one_thread = catalogue.cluster_of(2, "cpu").device(0).fp32_flops_per_s
+
+    def speed(count):
+        return catalogue.cluster_of(count, "cpu").device(0).fp32_flops_per_s / one_thread
+
+    assert (speed(1), speed(16)) == (8, 0.5)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert (speed(2), speed(4)) == (3, 2)
