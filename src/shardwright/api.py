@@ -16,19 +16,19 @@ def inspect(source: Any) -> ParamTree:
 
     It takes a checkpoint, a listing, a config, a Hub id or `file.py:function`; or a module, a state dict or a pytree.
     """
-    from shardwright.formats.objects import read_object
     from shardwright.formats.sources import open_source
 
     if isinstance(source, ParamTree):
         return source
-    if not isinstance(source, str | os.PathLike):
-        return read_object(source)
-    checkpoint = open_source(os.fspath(source))
-    if checkpoint:
-        return checkpoint.tree
-    from shardwright.torch.models.sources import load_shapes
+    if isinstance(source, str | os.PathLike):
+        if checkpoint := open_source(os.fspath(source)):
+            return checkpoint.tree
+        from shardwright.torch.models.sources import load_shapes
 
-    return read_object(load_shapes(os.fspath(source)))
+        source = load_shapes(os.fspath(source))
+    from shardwright.formats.objects import read_object
+
+    return read_object(source)
 
 
 def check(source: Any, rules: Any, mesh: Any, *, optimizer: Optimizer = "adamw") -> Check:

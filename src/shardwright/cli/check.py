@@ -8,10 +8,7 @@ from shardwright.cli.options import Json, Output, Source, require_other_file
 from shardwright.cli.terminal import FAILED, progress, show, show_json, show_notes
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
-from shardwright.export.rules import format_rules
 from shardwright.formats.python import names_python
-from shardwright.formats.rules import read_rules
-from shardwright.report.check import render_check
 
 
 def check(
@@ -27,6 +24,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find the faults in sharding rules, and the bytes on each device."""
+    from shardwright.export.rules import format_rules
+    from shardwright.formats.rules import read_rules
+    from shardwright.report.check import render_check
+
     if to and not output:
         raise InputError("--to says what to write to a file, so it needs -o FILE.")
     chosen: Any = optimizer

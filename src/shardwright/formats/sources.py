@@ -1,11 +1,9 @@
-"""Works out what a path or a Hub id holds, and hands it to its reader."""
+"""Works out what a path or a Hub id holds, and hands it to its reader, which is imported only then."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from zipfile import ZipFile
 
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json, read_small
@@ -13,15 +11,10 @@ from shardwright.core.names import abridge
 from shardwright.core.tree import checked_tree
 from shardwright.formats import hub, leveldb
 from shardwright.formats.checkpoint import Checkpoint, beside, reading
-from shardwright.formats.flax_msgpack import read_msgpack
-from shardwright.formats.listings import read_listing
 from shardwright.formats.orbax import orbax_items, read_orbax
 from shardwright.formats.python import names_python
 from shardwright.formats.safetensors import read_safetensors
-from shardwright.formats.shape_trees import tensors_in
 from shardwright.formats.tensorflow import latest_index, read_bundle
-from shardwright.formats.torch_distributed import read_torch_distributed
-from shardwright.formats.torch_files import read_torch_legacy, read_torch_zip
 
 # In a folder, the first of these that any file matches decides.
 _FILE_PATTERNS = (
@@ -107,22 +100,24 @@ def _open_file(path: Path, in_index: bool = False) -> Checkpoint | None:
             return reader(path)
         if in_index:
             raise InputError(f"{path} is not a checkpoint.")
-        data = read_small(path)
-        document: Any = None
-        if (
-            re.match(rb"[^\w$#]{0,64}\{[\s\0]*\"", data)
-            and data.rstrip(b" \t\r\n\0").endswith(b"}")
-            and b'": (' not in data
-        ):
-            document = parse_json(data, str(path))
-        if document is None:
-            tree = read_listing(data, str(path))
-        elif isinstance(document.get("weight_map"), dict):
-            return _open_index(path, document["weight_map"])
-        elif isinstance(document.get("model_type", document.get("_class_name")), str):
-            return None
-        else:
-            tree = checked_tree(str(path), tensors_in(document, str(path)))
+        return _open_text(path)
+
+
+def _open_text(path: Path) -> Checkpoint | None:
+    from shardwright.formats.listings import read_listing
+    from shardwright.formats.shape_trees import tensors_in
+
+    data = read_small(path)
+    braced = re.match(rb'[\s\0\x80-\xff]{0,64}\{[\s\0]*"', data) and data.rstrip(b" \t\r\n\0").endswith(b"}")
+    document = parse_json(data, str(path)) if braced and b'": (' not in data else None
+    if document is None:
+        tree = read_listing(data, str(path))
+    elif isinstance(document.get("weight_map"), dict):
+        return _open_index(path, document["weight_map"])
+    elif isinstance(document.get("model_type", document.get("_class_name")), str):
+        return None
+    else:
+        tree = checked_tree(str(path), tensors_in(document, str(path)))
     return Checkpoint(tree, no_values=f"{path} lists shapes, but holds no values.")
 
 
@@ -145,10 +140,16 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
     if tail == leveldb.MAGIC or suffix == ".index":
         return "TensorFlow index", read_bundle
     if head[0] == 0x80 and path.name == ".metadata":
+        from shardwright.formats.torch_distributed import read_torch_distributed
+
         return "distributed checkpoint", read_torch_distributed
     if head[0] == 0x80 and len(head) > 1:
+        from shardwright.formats.torch_files import read_torch_legacy
+
         return "torch checkpoint", read_torch_legacy
     if 0x80 <= head[0] <= 0x8F or (head[0] in (0xDE, 0xDF) and head[1:2] < b"\x80"):
+        from shardwright.formats.flax_msgpack import read_msgpack
+
         return "Flax checkpoint", read_msgpack
     if suffix in (".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".distcp"):
         raise InputError(
@@ -158,6 +159,10 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
 
 
 def _read_zip(path: Path) -> Checkpoint:
+    from zipfile import ZipFile
+
+    from shardwright.formats.torch_files import read_torch_zip
+
     with ZipFile(path) as archive:
         names = archive.namelist()
     if any(name.partition("/")[2] == "data.pkl" for name in names):
