@@ -69,6 +69,8 @@ def loose_windows(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
     def as_t5x(pattern: str, component: str) -> object:
         return re.match(pattern + "$", component)
 
+    if not any("|" in pattern for rule in rules.rules for pattern in rule.pattern):
+        return
     components = {component for match in matches for component in match.tensor.path}
     original = window_matcher(rules, as_t5x)
     for index, rule in enumerate(rules.rules):
