@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-gpu lint
+.PHONY: setup demo test test-gpu bench lint
 
 setup: .venv/.installed
 
@@ -20,7 +20,16 @@ test: setup
 
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	SHARDWRIGHT_TEST_KIND=h100 $(BIN)/pytest tests/test_models.py tests/test_runtime.py tests/test_capture.py
+	SHARDWRIGHT_TEST_KIND=h100 $(BIN)/pytest tests/test_models.py tests/test_runtime.py tests/test_capture.py tests/test_speedups.py
+
+TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+
+bench: setup
+	$(BIN)/python benchmarks/t5_3b.py $(wildcard ../shared/data/partitions)
+	$(BIN)/python benchmarks/planning.py
+	$(TORCHRUN) benchmarks/runtime.py
+	$(TORCHRUN) benchmarks/predictions.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 lint: setup
 	$(BIN)/ruff check .
