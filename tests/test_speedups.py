@@ -88,6 +88,19 @@ def test_weight_gradients_of_every_kind_of_product(deferred, recompute):
         assert_same_step(split, model, batch, tolerance=1e-10)
 
 
+def test_a_gradients_memory_is_used_again_only_once_the_user_has_let_go_of_it():
+    model, batch = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 1)), {"input": torch.randn(2, 512)}
+    split = swt.parallelize(model, swt.plan(model, batch, devices="1xcpu", loss=mean_output), loss=mean_output)
+    split.forward_backward(**batch)
+    kept = model[0].weight.grad[3]
+    values, addresses = kept.clone(), []
+    for _ in range(2):
+        split.zero_grad()
+        split.forward_backward(input=torch.randn(2, 512))
+        addresses.append(model[0].weight.grad.data_ptr())
+    assert torch.equal(kept, values) and addresses[0] == addresses[1]
+
+
 def test_a_replay_keeps_the_callers_autocast():
     torch.manual_seed(0)
     model, batch = (

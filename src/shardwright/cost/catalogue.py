@@ -104,7 +104,7 @@ def _cpu_cluster(count: int, threads: int | None) -> Cluster:
     cores, asked = usable_cores(), os.environ.get("OMP_NUM_THREADS", "")
     threads = threads or (int(asked) if asked.isdecimal() else 0) or (cores if count == 1 else 1)
     share = min(threads, cores / count)
-    rates = 7e10 * share, 7e10 * share, 2e10 * min(share, share**0.5)  # threads compete for memory
-    device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, 8e-6, threads)
+    rates = 6.5e10 * share, 6.5e10 * share, 1.2e10 * min(share, share**0.5)  # threads compete for memory
+    device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, 1.2e-5, threads)
     loopback = Link(3e9, 1e-4)
     return Cluster((device,), count, loopback, loopback)

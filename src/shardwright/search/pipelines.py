@@ -13,7 +13,7 @@ from shardwright.search.pins import Pins
 from shardwright.search.refine import MOST_LAPS, Refiner, tidy
 
 BASELINES = {"even": even_cuts, "parameters": parameter_cuts}
-BUDGET = 160_000  # ops and passes that each of the search's parts may visit. That takes about a second.
+BUDGET = 110_000  # ops and passes that each of the search's parts may visit. That takes about a second.
 
 
 class Start(NamedTuple):

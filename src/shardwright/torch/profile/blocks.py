@@ -62,7 +62,8 @@ class Bench:
         function = self.functions.build(block, received, results, defers=True)
         sources, inputs = list(map(self._source, function.sources)), list(map(self._input, received))
         deferred: list[Callable[[], None]] = []
-        context = Context(deferred.append, torch.empty(0, device=device, requires_grad=True), (), nullcontext)
+        anchor = torch.empty(0, device=device, requires_grad=True)
+        context = Context(deferred.append, anchor, torch.empty_like, (), nullcontext)
         roots: list[torch.Tensor] = []
         gradients: list[torch.Tensor] = []
 

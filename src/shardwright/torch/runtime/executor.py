@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
 from shardwright.core.schedule import Action, Compute, Transfer
+from shardwright.torch.runtime.blanks import Blanks
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.products import Context
 from shardwright.torch.runtime.ranks import Ranks
@@ -30,6 +31,7 @@ class Executor:
         microbatches: Sequence[Microbatch],
         stages: Sequence[Stage],
         ranks: Ranks,
+        blanks: Blanks,
         device: torch.device,
         seed: int | None,
         backward: bool,
@@ -42,6 +44,7 @@ class Executor:
         self.context = Context(
             operator.call,
             torch.empty(0, device=device, dtype=torch.float32, requires_grad=backward),
+            blanks.like,
             () if seed is None else (torch.default_generator, *cards),
             partial(torch.autocast, device.type, *casting, cache_enabled=False),
         )

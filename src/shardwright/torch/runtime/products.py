@@ -21,6 +21,7 @@ class Context(NamedTuple):
 
     postpone: Callable[[Callable[[], None]], None]  # takes the work on a weight's gradient
     anchor: Tensor  # requires a gradient and never gets one, so that autograd visits an op whose weight it cannot see
+    blank_like: Callable[[Tensor], Tensor]  # for a new gradient
     generators: tuple[torch.Generator, ...]
     autocast: Callable[[], AbstractContextManager[Any]]  # the caller's
 
@@ -28,13 +29,13 @@ class Context(NamedTuple):
 def linear(context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """`weight` has a row for each output, or for each input if it is `transposed`."""
     if _is_ours(weight) and (bias is None or not bias.requires_grad or _is_ours(bias)):
-        return _Linear.apply(x, context.anchor, (context.postpone, weight, bias, transposed))
+        return _Linear.apply(x, context.anchor, (context, weight, bias, transposed))
     return functional.linear(x, weight.t() if transposed else weight, bias)
 
 
 def lookup(context: Context, indices: Tensor, table: Tensor, padding: int) -> Tensor:
     if _is_ours(table):
-        return _Lookup.apply(indices, context.anchor, (context.postpone, table, padding))
+        return _Lookup.apply(indices, context.anchor, (context, table, padding))
     return torch.embedding(table, indices, padding)
 
 
@@ -62,9 +63,9 @@ def _is_ours(weight: Tensor) -> bool:
     return trains and type(weight) is nn.Parameter and not has_gradient_hooks(weight)
 
 
-def _gradient(weight: Tensor) -> Tensor:
+def _gradient(context: Context, weight: Tensor) -> Tensor:
     if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
+        weight.grad = context.blank_like(weight).zero_()
     elif weight.grad.is_sparse:
         weight.grad = weight.grad.to_dense()
     return weight.grad
@@ -79,19 +80,19 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        postpone, weight, bias, transposed = ctx.rest
+        context, weight, bias, transposed = ctx.rest
         x, rows = ctx.saved_tensors[0].detach(), gradient.flatten(0, -2)
 
         def add_to_weights() -> None:
             left, right = (x.flatten(0, -2), rows) if transposed else (rows, x.flatten(0, -2))
-            if weight.grad is None and weight.is_contiguous():
-                weight.grad = left.t() @ right
+            if weight.grad is None:
+                weight.grad = context.blank_like(weight).addmm_(left.t(), right, beta=0)
             else:
-                _gradient(weight).addmm_(left.t(), right)
+                _gradient(context, weight).addmm_(left.t(), right)
             if bias is not None and bias.requires_grad:
-                _gradient(bias).add_(rows.sum(0))
+                _gradient(context, bias).add_(rows.sum(0))
 
-        postpone(add_to_weights)
+        context.postpone(add_to_weights)
         if not ctx.needs_input_grad[0]:
             return None, None, None
         return (rows @ (weight.t() if transposed else weight)).view(x.shape), None, None
@@ -106,7 +107,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        postpone, table, padding = ctx.rest
+        context, table, padding = ctx.rest
         indices = ctx.saved_tensors[0].flatten()
 
         def add_to_table() -> None:
@@ -114,11 +115,11 @@ class _Lookup(torch.autograd.Function):
             if padding >= 0:
                 rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
             if table.is_cuda:  # each of these adds in a fixed order on its own platform only
-                _gradient(table).index_put_((indices,), rows, accumulate=True)
+                _gradient(context, table).index_put_((indices,), rows, accumulate=True)
             else:
-                _gradient(table).index_add_(0, indices, rows)
+                _gradient(context, table).index_add_(0, indices, rows)
 
-        postpone(add_to_table)
+        context.postpone(add_to_table)
         return None, None, None
 
 

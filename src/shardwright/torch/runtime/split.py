@@ -15,6 +15,7 @@ from shardwright.pipeline.anchors import require_known
 from shardwright.pipeline.deadlock import check_schedule
 from shardwright.pipeline.schedules import build_schedule
 from shardwright.torch.program import LossFunction
+from shardwright.torch.runtime.blanks import Blanks
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.microbatches import Capture, Microbatch, Microbatcher
 from shardwright.torch.runtime.ranks import Ranks
@@ -46,6 +47,7 @@ class Split:
         with ranks.connected():
             self._weights.distribute(sources, device)
         self._microbatcher = Microbatcher(model, loss, plan, ranks.rank, capture)
+        self._blanks = Blanks()
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, ranks.rank))
 
     def forward_backward(self, **batch: Any) -> torch.Tensor:
@@ -91,7 +93,7 @@ class Split:
         trained = {name for pipeline in pipelines for name in pipeline.trained} if backward else set()
         # One draw from the user's generator, on every rank alike, so that their data loaders stay in step.
         seed = int(torch.randint(2**62, (), device="cpu")) if any(p.program.random for p in pipelines) else None
-        executor = Executor(microbatches, self.plan.stages, self._ranks, self.device, seed, backward)
+        executor = Executor(microbatches, self.plan.stages, self._ranks, self._blanks, self.device, seed, backward)
         cards = [self.device] if self.device.type == "cuda" else []
         with self._ranks.connected():
             with torch.random.fork_rng(cards, enabled=seed is not None), self._weights.summing_ties(trained):
