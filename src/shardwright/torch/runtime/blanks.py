@@ -1,7 +1,7 @@
 """Memory for gradients that is used again from step to step.
 
-`zero_grad` frees the gradients. CUDA's allocator keeps such memory, but the CPU's hands large blocks back to the system,
-and touching new pages takes about as long as the product that fills them.
+`zero_grad` frees the gradients. CUDA's allocator keeps such memory, but the CPU's hands large blocks back to the
+system, and touching new pages takes about as long as the product that fills them.
 """
 
 import weakref
