@@ -13,6 +13,7 @@ import transformers as hf
 import shardwright.torch as swt
 from shardwright.torch.verify.measure import measure
 
+PROFILED_TRIALS = 1 if torch.cuda.is_available() else 3
 SCALE = 8 if torch.cuda.is_available() else 1  # so that a GPU has enough to do
 
 
@@ -37,29 +38,32 @@ def vit():
     return hf.ViTForImageClassification(config), batch
 
 
+def trial(family, **options):
+    """Plans with an empty cache, and measures at once."""
+    torch.manual_seed(0)
+    (model, batch), plans, results = family(), [None], [None] * dist.get_world_size()
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        if dist.get_rank() == 0:
+            plans = [swt.plan(model, batch, devices=len(results), microbatch=SCALE, **options)]
+    dist.broadcast_object_list(plans)
+    dist.all_gather_object(results, measure(swt.parallelize(model, plans[0]), batch, "adamw"))
+    estimate = plans[0].estimate
+    peaks = [guess / peak for guess, (_, peak) in zip(estimate.peak_bytes, results, strict=True)]
+    return estimate.step_s / max(step_s for step_s, _ in results), peaks
+
+
 def main():
     dist.init_process_group("gloo")
-    first, ranks = dist.get_rank() == 0, dist.get_world_size()
-    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-        for family, pins in (gpt2, {}), (t5, {"recompute": "full"}), (vit, {"schedule": "1f1b"}):
-            for profile in False, True:
-                torch.manual_seed(0)
-                model, batch = family()
-                plans = [None]
-                if first:
-                    plans = [swt.plan(model.train(), batch, devices=ranks, microbatch=SCALE, profile=profile, **pins)]
-                dist.broadcast_object_list(plans)
-                [plan], results = plans, [None] * ranks
-                dist.all_gather_object(results, measure(swt.parallelize(model, plan), batch, "adamw"))
-                step_s = max(step_s for step_s, _ in results)
-                peaks = (
-                    f"{guess / peak:.2f}" for guess, (_, peak) in zip(plan.estimate.peak_bytes, results, strict=True)
-                )
-                if first:
-                    print(
-                        f"{family.__name__} {pins}, {plan.costs}, {len(plan.stages)} stages on {plan.cluster}: "
-                        f"time {plan.estimate.step_s / step_s:.2f} of {step_s:.3f} s, memory {', '.join(peaks)}"
-                    )
+    for family, pins in (gpt2, {}), (t5, {"recompute": "full"}), (vit, {"schedule": "1f1b"}):
+        trials = [trial(family, profile=number > 0, **pins) for number in range(1 + PROFILED_TRIALS)]
+        analytic, *profiled = (f"{ratio:.2f}" for ratio, _ in trials)
+        peaks = [ratio for _, ratios in trials for ratio in ratios]
+        if dist.get_rank() == 0:
+            print(
+                f"{family.__name__} {pins}: time {analytic} analytic, {', '.join(profiled)} profiled; "
+                f"memory {min(peaks):.2f} to {max(peaks):.2f}",
+                flush=True,
+            )
     dist.destroy_process_group()
 
 

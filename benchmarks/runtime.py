@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import shardwright.torch as swt
 
-MICROBATCHES, ROUNDS = 8, 5
+MICROBATCHES, ROUNDS = 8, 4
 
 
 def one_process(model, batch, threads):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from shardwright.torch.profile.clock import Clock
 from shardwright.torch.profile.updates import time_update
 from shardwright.torch.program import Program
 from shardwright.torch.state import Batch
+
+VISITS = 3
 
 
 def device_to_profile(cluster: Cluster) -> torch.device:
@@ -74,8 +77,12 @@ def profiled(
     console = Console(stderr=True)
     label = f"Timing a microbatch of {batch.rows}"
     with _undisturbed(kind.threads, device):
-        for key in track(missing, label, console=console, transient=True, disable=not console.is_terminal):
-            timings[key] = jobs[key]()
+        # A machine's speed drifts, so each job gets several visits, spread over the time that all of them take.
+        visits: dict[Any, list[list[float]]] = defaultdict(list)
+        for key in track(missing * VISITS, label, console=console, transient=True, disable=not console.is_terminal):
+            visits[key].append(jobs[key]())
+    for key, found in visits.items():
+        timings[key] = [median(times_s) for times_s in zip(*found, strict=True)]
 
     crowding = clock.crowding(kind.threads * cluster.size)
     ops = list(graph.ops)

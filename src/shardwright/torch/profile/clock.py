@@ -13,7 +13,7 @@ from shardwright.cost.catalogue import usable_cores
 
 CACHE_BYTES = 2**26  # more than a core's or a card's caches hold
 ROUNDS = 5
-ENOUGH_S = 3.0  # slow work gets fewer rounds
+ENOUGH_S = 0.5  # slow work gets fewer rounds
 
 
 class Clock:
@@ -35,7 +35,7 @@ class Clock:
     def medians_s(self, passes: Sequence[Callable[[], object]]) -> list[float]:
         """Runs the passes in turn, several times. The first round allocates and compiles, and does not count."""
         rounds: list[list[float]] = []
-        while len(rounds) < 3 or (len(rounds) <= ROUNDS and sum(map(sum, rounds[1:])) < ENOUGH_S):
+        while len(rounds) < 2 or (len(rounds) <= ROUNDS and sum(map(sum, rounds[1:])) < ENOUGH_S):
             rounds.append(list(map(self._time_s, passes)))
         return [statistics.median(times_s) for times_s in zip(*rounds[1:], strict=True)]
 
