@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-gpu bench lint
+.PHONY: setup demo test test-browser test-gpu bench lint
 
 setup: .venv/.installed
 
@@ -17,6 +17,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-browser: setup
+	$(BIN)/pytest tests/browser/page_in_chromium.py
 
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'

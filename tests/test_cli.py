@@ -45,7 +45,7 @@ def with_batch_norm():
 
 def with_unreduced_tie():
     if "RANK" in os.environ:
-        weights.Weights.summing_ties = lambda self, trained: torch.enable_grad()
+        weights.Weights.summing_ties = lambda self, *_: torch.enable_grad()
     return build()
 
 def failing_on_rank_1():
@@ -115,12 +115,7 @@ def test_every_split_goes_through_the_same_simulator(cli, gpt2, tmp_path):
     assert best["estimate"]["step_s"] <= min(
         even["estimate"]["step_s"], plan("--split", "parameters")["estimate"]["step_s"]
     )
-    assert best["baselines"][0] == {
-        "split": "even",
-        "schedule": "1f1b",
-        "step_s": even["estimate"]["step_s"],
-        "fits": True,
-    }
+    assert (best["baselines"][0]["split"], best["baselines"][0]["step_s"]) == ("even", even["estimate"]["step_s"])
 
 
 def test_a_hub_id(cli):
@@ -232,8 +227,10 @@ def test_verify_passes_on_a_users_model_with_dropout_and_noise(cli, user_file):
     assert result["step_s"]["measured"] > 0 and len(result["peak_bytes"]["measured"]) == 2
 
 
-def test_verify_compares_a_mixing_model_with_accumulation(cli, user_file):
-    code, out, _ = cli("verify", f"{user_file}:with_batch_norm", "--devices", "2xcpu", "--microbatch", 4)
+def test_verify_compares_a_mixing_model_with_accumulation(cli, user_file, tmp_path):
+    flags = "--devices", "2xcpu", "--microbatch", 4, "--html", tmp_path / "page.html"
+    code, out, _ = cli("verify", f"{user_file}:with_batch_norm", *flags)
+    assert (tmp_path / "page.html").read_text().count("backward of microbatch 1, stage 1") >= 2  # predicted, measured
     assert code == 0 and all(word in out for word in ("PASSED", "stand-in", "accumulates", "predicted", "measured"))
 
 

@@ -4,8 +4,10 @@ import typer
 
 from shardwright.cli.check import check
 from shardwright.cli.convert import convert
+from shardwright.cli.export import export
 from shardwright.cli.inspect import inspect
 from shardwright.cli.plan import plan
+from shardwright.cli.show import show
 from shardwright.cli.terminal import explained
 from shardwright.cli.verify import verify
 
@@ -17,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (inspect, check, plan, verify, convert):
+for verb in (inspect, check, plan, show, verify, export, convert):
     app.command()(explained(verb))
 
 

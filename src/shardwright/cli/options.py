@@ -12,9 +12,13 @@ _MODEL = "Hub id, a folder, a config file, or file.py:function returning a model
 Model = Annotated[str, Argument(metavar="MODEL", help=f"A {_MODEL}")]
 Source = Annotated[str, Argument(metavar="SOURCE", help=f"A checkpoint, a listing of shapes, a {_MODEL}")]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the result to this file.")]
+PlanFile = Annotated[str, Argument(metavar="PLAN", help="A plan file.")]
+Recapture = Annotated[str | None, Option(help="The model, as for `plan`, if the plan was made from Python code.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page with the figures.")]
+Trace = Annotated[Path | None, Option(metavar="FILE", help="Write the timeline for ui.perfetto.dev.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def require_other_file(output: Path, source: str) -> None:
-    if output.resolve() == Path(source).resolve():
-        raise InputError(f"-o {output} would replace the file that is being read.")
+    if output.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0] or source).resolve()):
+        raise InputError(f"Writing {output} would replace the file that is being read.")

@@ -1,6 +1,7 @@
 """The flags that `plan` and `verify` share, and the step from those flags to a plan."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -38,7 +39,7 @@ class Flags:
     )
     stages_per_device: Annotated[int | None, Option(help="Searched if left out.")] = None
     recompute: Annotated[str | None, Option(help="none or full. Default: only where memory needs it.")] = None
-    split: Annotated[str | None, Option(help="mixed (default), contiguous, even or parameters.")] = None
+    split: Annotated[str | None, Option(help="mixed (default), contiguous, blocks, even or parameters.")] = None
     stages: Annotated[Path | None, Option(metavar="FILE", help="Your own stages and their devices.")] = None
 
 
@@ -90,3 +91,26 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     return plan_model(
         loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile)
     )
+
+
+def load_current(path: str, model: str | None, progress: Callable[[str], None]) -> Plan:
+    """A plan file. If it was edited by hand, its stages are checked against the model and estimated again."""
+    plan = Plan.load(path)
+    if not plan.edits:
+        return plan
+    if plan.edits == {"parameters", "anything"}:
+        raise InputError(f"{path}: a stage's parameters follow from its modules. Edit those, and leave these alone.")
+    from shardwright.search.pins import Pins
+
+    pins = Pins(microbatch=plan.microbatch, schedule=plan.schedule, stages=plan.stages)
+    pins.check(plan.cluster, plan.workload)
+    print(f"note: {path} was edited, so it is estimated again.", file=sys.stderr)
+    progress("Capturing the model")
+    from shardwright.torch.api import plan_model
+    from shardwright.torch.models.losses import loss_of_kind
+    from shardwright.torch.models.sources import load_planned
+
+    loaded = load_planned(plan, model)
+    loss = loss_of_kind("custom", loaded.loss) if plan.model.loss == "custom" else None
+    again = plan_model(loaded.model, loaded.example, loss, loaded.record, plan.cluster, plan.workload, pins)
+    return replace(again, microbatch_pinned=plan.microbatch_pinned)

@@ -1,14 +1,17 @@
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardwright.cli.options import Json, Model
-from shardwright.cli.planning import Flags, plan_from_flags, with_flags
+from shardwright.cli.options import Html, Json, Model, Trace, require_other_file
+from shardwright.cli.planning import Flags, load_current, plan_from_flags, with_flags
 from shardwright.cli.terminal import FAILED, progress, show, show_json
 from shardwright.core.errors import InputError
+from shardwright.core.files import write_text
 from shardwright.core.plan import Plan
+from shardwright.report.trace import trace_json
 from shardwright.report.verification import render_verification
 
 
@@ -17,11 +20,15 @@ def verify(
     model: Model,
     flags: Flags,
     plan_file: Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Verify this plan.")] = None,
+    html: Html = None,
+    trace: Trace = None,
     as_json: Json = False,
 ) -> None:
     """Run the model split and unsplit, and compare loss, gradients, time and memory."""
+    for file, source in product(filter(None, (html, trace)), (model, str(plan_file))):
+        require_other_file(file, source)
     with progress() as say:
-        plan = Plan.load(plan_file) if plan_file else plan_from_flags(model, flags, say)
+        plan = load_current(str(plan_file), model, say) if plan_file else plan_from_flags(model, flags, say)
         from shardwright.torch.verify.launch import verify as run
 
         if plan_file:
@@ -31,6 +38,13 @@ def verify(
         show_json(result.to_dict())
     else:
         show(render_verification(result))
+    if html:
+        from shardwright.pipeline.timeline import predicted_timeline
+        from shardwright.report.page import render_page
+
+        write_text(html, render_page(plan, predicted_timeline(plan), result))
+    if trace:
+        write_text(trace, trace_json(result.timeline, "measured"))
     if not result.passed:
         raise typer.Exit(FAILED)
 

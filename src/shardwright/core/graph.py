@@ -46,6 +46,7 @@ class Op:
     sendable: bool = True  # a tensor whose shape every rank can work out from the batch
     differentiable: bool = False
     defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
+    reads_batch: bool = False
     fusible: bool = False  # elementwise, a reduction or a view
 
     result_bytes: int = 0

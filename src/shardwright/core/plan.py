@@ -1,7 +1,9 @@
 """The plan, and its file."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar, Literal
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
@@ -22,18 +24,35 @@ class Piece:
 
 @dataclass(frozen=True)
 class Stage(Piece):
-    parameters: tuple[str, ...]
-    recompute: tuple[int, ...]  # how many blocks each recomputed run has, from the start of the stage
-    pace: Pace
+    parameters: tuple[str, ...] = ()
+    recompute: tuple[int, ...] = ()  # how many blocks each recomputed run has, from the start of the stage
+    reads_batch: bool = False  # it is the first to pass some input of the model on to a parameter
+    pace: Pace = field(default_factory=lambda: Pace(0.0, 0.0))
 
     def __post_init__(self) -> None:
+        if not self.modules:
+            raise InputError("The stage lists no module.")
         for blocks in self.recompute:
             require_counts(recompute=blocks)
 
 
 @dataclass(frozen=True)
+class Flow:
+    """What one stage hands to a later one for each microbatch. It takes no time on one device."""
+
+    source: int
+    target: int
+    forward_bytes: int
+    backward_bytes: int
+    forward_s: float
+    backward_s: float | None  # None if no gradient returns
+
+
+@dataclass(frozen=True)
 class DeviceEstimate:
     busy_s: float
+    ties_s: float
+    update_s: float  # part of `busy_s`
     flops: int
     weight_bytes: int
     gradient_bytes: int
@@ -57,10 +76,12 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Baseline:
-    """Another way to cut, under the same simulator and microbatch size."""
+class Alternative:
+    """Another way to split, under the same simulator."""
 
     split: str
+    stages: int
+    microbatch: int
     schedule: ScheduleName
     step_s: float
     fits: bool
@@ -72,12 +93,16 @@ class ModelRecord:
     fingerprint: str
     loss: Literal["model", "custom", "stand-in"] = "model"
     mixing: str | None = None  # why the result depends on the microbatch size, if it does
+    tied: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the other names of each tied parameter
+    buffers: tuple[str, ...] = ()
     config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     """How to split one model over one cluster, and what that is predicted to cost."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}  # a misspelt key must not pass for an edit that took effect
 
     workload: Workload
     microbatch: int
@@ -87,26 +112,39 @@ class Plan:
     costs: Literal["analytic", "profiled"]
     estimate: Estimate
     lower_bound_s: float  # no split has a faster step at this microbatch size
-    baselines: tuple[Baseline, ...]
+    baselines: tuple[Alternative, ...]  # as people split by hand
+    alternatives: tuple[Alternative, ...]  # the best of what else was tried
     copied: tuple[str, ...]  # small parameters that every device has, so that what comes from them is not sent
     stages: tuple[Stage, ...]  # in dependency order
+    flows: tuple[Flow, ...]
     cluster: Cluster
     model: ModelRecord
     remedy: str | None = None  # if it does not fit, the smallest change that would
+    seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale
 
     def __post_init__(self) -> None:
         require_counts(microbatch=self.microbatch)
         require_every_device(self.stages, self.cluster.size)
-        if not len(self.estimate.devices) == len(self.estimate.peak_bytes) == self.pp:
-            raise InputError(f"The estimate does not cover the plan's {self.pp} devices.")
 
     @property
     def pp(self) -> int:
         """The number of devices along the pipeline."""
         return 1 + max(stage.device for stage in self.stages)
 
+    @property
+    def microbatches(self) -> int:
+        return -(-self.workload.batch // self.microbatch)
+
+    @property
+    def edits(self) -> set[str]:
+        """What was changed in the file by hand: the stages' `modules`, their `parameters`, or `anything`."""
+        found = (self.seal + "--").split("-") if self.seal is not None else None
+        digests = enumerate(self._digests().items() if found else ())
+        return {part for at, (part, digest) in digests if found and found[at] != digest}
+
     def to_json(self) -> str:
-        return format_json({"format": FORMAT, **asdict(self)}) + "\n"
+        seal = "-".join(self._digests().values()) if self.seal is None else self.seal
+        return format_json({"format": FORMAT, **asdict(self), "seal": seal}) + "\n"
 
     def save(self, path: PathLike) -> None:
         """Writes the plan, replacing `path` atomically."""
@@ -118,12 +156,39 @@ class Plan:
         document = read_json(path)
         if not isinstance(document, dict) or "format" not in document:
             raise InputError(f"{path}: not a plan, since it has no 'format'. Make one with `shardwright plan -o`.")
-        if document["format"] != FORMAT:
+        if (version := document.pop("format")) != FORMAT:
             raise InputError(
-                f"{path}: the plan has format {document['format']!r}, and this Shardwright reads format {FORMAT}. "
+                f"{path}: the plan has format {version!r:.40}, and this Shardwright reads format {FORMAT}. "
                 "Upgrade Shardwright, or plan again."
             )
-        return validate(Plan, document, str(path))
+        plan = validate(Plan, document | {"seal": document.get("seal") or ""}, str(path))
+        if not plan.edits and not _is_consistent(plan):
+            raise InputError(f"{path}: the plan is damaged, since its estimate does not match its stages. Plan again.")
+        return plan if plan.edits else replace(plan, seal=None)
+
+    def _digests(self) -> dict[str, str]:
+        parts = {
+            "modules": [stage.modules for stage in self.stages],
+            "parameters": [stage.parameters for stage in self.stages],
+            "anything": asdict(self) | {"seal": None},
+        }
+        return {name: _digest(part) for name, part in parts.items()}
+
+    def _repr_html_(self) -> str:
+        from shardwright.report.page import render_fragment
+
+        return render_fragment(self)
+
+
+def _digest(value: Any) -> str:
+    """The same however the file is laid out. Some editors write 1.0 as 1."""
+    numbers_alike = json.loads(json.dumps(value), parse_int=float)
+    return hashlib.sha256(json.dumps(numbers_alike, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _is_consistent(plan: Plan) -> bool:
+    covered = len(plan.estimate.devices) == len(plan.estimate.peak_bytes) == plan.pp
+    return covered and all(0 <= flow.source < flow.target < len(plan.stages) for flow in plan.flows)
 
 
 def require_every_device(pieces: tuple[Piece, ...], devices: int) -> None:

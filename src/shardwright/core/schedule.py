@@ -51,6 +51,10 @@ class Pace:
         if not all(0 <= figure < float("inf") for figure in vars(self).values()) or self.in_flight < 1:
             raise InputError("A stage's pace must be finite and not negative, with at least 1 microbatch in flight.")
 
+    @property
+    def passes_s(self) -> float:
+        return self.forward_s + self.backward_s + self.weight_s
+
 
 @dataclass(frozen=True)
 class Schedule:

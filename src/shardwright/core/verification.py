@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.core.plan import Plan
+from shardwright.core.timeline import Span, Timeline
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class RankResult:
     peak_bytes: int
     device: str
     backend: str
+    spans: Timeline
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Verification:
     reference_loss: float
     tolerance: float
     ranks: tuple[RankResult, ...]
+
+    @property
+    def timeline(self) -> Timeline:
+        """Of one measured step, without the optimizer."""
+        return [Span(*span) for rank in self.ranks for span in rank.spans]
 
     @property
     def loss_error(self) -> float:

@@ -14,9 +14,8 @@ import numpy as np
 
 from shardwright.pipeline.pacing import Recompute
 from shardwright.pipeline.problem import Problem
-from shardwright.pipeline.tables import Table, Units, balance, memory_tables, narrow_cuts, time_tables
+from shardwright.pipeline.tables import Table, Units, balance, memory_tables, time_tables
 
-UNITS = 240  # or four for each stage, if that is more
 _TIME, _FORWARD, _RESIDENT, _SAVED, _KEPT = range(5)
 
 
@@ -35,9 +34,9 @@ class Outlook(NamedTuple):
 
 
 class Balancer:
-    def __init__(self, problem: Problem, stages: int) -> None:
+    def __init__(self, problem: Problem, cuts: Sequence[int]) -> None:
         self.problem, cluster = problem, problem.cluster
-        self.units = units = Units(problem.graph, narrow_cuts(problem.graph, problem.cuts, max(UNITS, 4 * stages)))
+        self.units = units = Units(problem.graph, cuts)
         memory = memory_tables(units, problem)
         kinds = [(cluster.device(index), cluster.link(index, max(index - 1, 0))) for index in range(cluster.size)]
         stacks = {kind: np.stack([*time_tables(units, problem, *kind), *memory]) for kind in dict.fromkeys(kinds)}

@@ -25,25 +25,27 @@ class Tempo(NamedTuple):
 
 
 class Pacer:
-    def __init__(self, staging: Staging, tempo: Tempo, recompute: Recompute | None) -> None:
-        self.staging, self.schedule, self.recompute = staging, tempo.schedule, recompute
+    def __init__(self, staging: Staging, tempo: Tempo, recompute: Recompute | tuple[Runs, ...] | None) -> None:
+        self.staging, self.schedule, self.may_recompute = staging, tempo.schedule, recompute in (None, "full")
         problem, split = staging.problem, staging.split
         self.blocks = [len(problem.blocks(ops)) for ops in split.ops]
         # The backward pass begins where the forward pass ends, so recomputing that block seldom saves anything.
-        self.least = [
-            (blocks - (problem.graph.loss in ops[-1:])) * (recompute == "full")
+        self.least: list[Runs] = [
+            (1,) * (blocks - (problem.graph.loss in ops[-1:])) * (recompute == "full")
             for blocks, ops in zip(self.blocks, split.ops, strict=True)
         ]
+        if isinstance(recompute, tuple):
+            self.least = list(recompute)
         self.in_flight, self.deferrable = self._limits(tempo)
 
     def fit(self, unforeseen_bytes: Sequence[int]) -> tuple[Pacing, list[int]]:
         """The pacing, and the peak that it is expected to have on each device, without `unforeseen_bytes`."""
         staging = self.staging
-        runs: list[Runs] = [(1,) * count for count in self.least]
+        runs = list(self.least)
         deferred = [0] * len(runs)
         for device, stages in enumerate(staging.stages_on):
             capacity = staging.problem.cluster.device(device).memory_bytes
-            if self.recompute != "none":
+            if self.may_recompute:
                 self._recompute(device, runs, capacity - unforeseen_bytes[device])
             for stage in stages:
                 deferred[stage] = self.deferrable[stage]
@@ -57,9 +59,9 @@ class Pacer:
 
     def has_room(self) -> bool:
         """Whether the microbatches in flight fit easily, with no more recomputation than was asked for."""
-        cluster, runs = self.staging.problem.cluster, [(1,) * count for count in self.least]
+        cluster = self.staging.problem.cluster
         return all(
-            self.need_bytes(device, runs) <= SPARE_SHARE * cluster.device(device).memory_bytes
+            self.need_bytes(device, self.least) <= SPARE_SHARE * cluster.device(device).memory_bytes
             for device in range(cluster.size)
         )
 
@@ -86,7 +88,7 @@ class Pacer:
                 if need_with(stage, runs[stage]) <= room_bytes:
                     return
                 blocks = self.blocks[stage]
-                ladder = [(1,) * count for count in range(self.least[stage], blocks + 1)]
+                ladder = [(1,) * count for count in range(len(self.least[stage]), blocks + 1)]
                 options = longer_runs(blocks) + longer_runs(blocks - 1) if coarse else ladder[-2:]
                 leanest = min(runs[stage], *options, runs[stage], key=lambda choice: need_with(stage, choice))
                 if not coarse and need_with(stage, leanest) <= room_bytes:
@@ -101,7 +103,7 @@ class Pacer:
         textbook = textbook_limits(tempo.schedule, staging.placement, edges, microbatches)
         if textbook:
             return textbook, [0] * len(textbook)
-        costs = [staging.cost(stage, (1,) * count) for stage, count in enumerate(self.least)]
+        costs = [staging.cost(stage, runs) for stage, runs in enumerate(self.least)]
         period_s = max(sum(sum(costs[stage][:3]) for stage in stages) for stages in staging.stages_on) or 1.0
         own_s = [cost.forward_s + cost.backward_s + cost.weight_s * (not defers) for cost in costs]
         for stages in staging.stages_on:  # each way, it waits for about half a pass of another stage on its device

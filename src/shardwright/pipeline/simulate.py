@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from shardwright.core.plan import DeviceEstimate, Estimate
@@ -10,6 +11,7 @@ from shardwright.pipeline.memory import Activations
 from shardwright.pipeline.schedules import build_schedule
 from shardwright.pipeline.segments import Runs
 from shardwright.pipeline.staging import Staging
+from shardwright.pipeline.timeline import finish_times_s
 
 
 class Pacing(NamedTuple):
@@ -23,17 +25,17 @@ class Pacing(NamedTuple):
 def simulate(staging: Staging, pacing: Pacing) -> Estimate:
     problem, placement, paces = staging.problem, staging.placement, pacing.paces
     costs = [staging.cost(stage, runs) for stage, runs in enumerate(pacing.runs)]
-    schedule = build_schedule(pacing.schedule, placement, staging.split.edges, problem.microbatches, paces)
-    clock_s = _finish_times_s(schedule, paces, staging.traffic_s)
-    in_flight = _activation_peaks(schedule, paces, [cost.activations for cost in costs], staging.traffic_bytes)
+    clock_s, in_flight = _play(staging, pacing, [cost.activations for cost in costs])
     for group, reduce_s in staging.ties:
         clock_s.update(dict.fromkeys(group, max(clock_s[device] for device in group) + reduce_s))
     devices = []
     for device, (stages, resident) in enumerate(zip(staging.stages_on, staging.residents, strict=True)):
-        passes_s = sum(paces[s].forward_s + paces[s].backward_s + paces[s].weight_s for s in stages)
+        passes_s = sum(paces[stage].passes_s for stage in stages)
         devices.append(
             DeviceEstimate(
                 busy_s=problem.microbatches * passes_s + resident.update_s,
+                ties_s=sum(reduce_s for group, reduce_s in staging.ties if device in group),
+                update_s=resident.update_s,
                 flops=problem.microbatches * sum(costs[stage].flops for stage in stages),
                 weight_bytes=resident.weight_bytes,
                 gradient_bytes=resident.gradient_bytes,
@@ -52,32 +54,30 @@ def simulate(staging: Staging, pacing: Pacing) -> Estimate:
     )
 
 
-def _finish_times_s(
-    schedule: Schedule, paces: Sequence[Pace], traffic_s: dict[tuple[int, int], float]
-) -> dict[int, float]:
-    """A transfer starts once both ends have reached it and their link is free. It runs beside their passes."""
-    placement = schedule.placement
-    times_s = [{"forward": pace.forward_s, "backward": pace.backward_s, "weight": pace.weight_s} for pace in paces]
-    clock_s = dict.fromkeys(placement, 0.0)
-    sent_s = dict.fromkeys(placement, 0.0)  # what a device sends to several others shares its bandwidth
-    link_free_s: dict[tuple[int, int], float] = defaultdict(float)
-    arrival_s: dict[tuple[str, int, int], float] = {}
-    for action in schedule.actions:
-        if isinstance(action, Compute):
-            phase, stage, _ = action
-            device = placement[stage]
-            clock_s[device] = max(clock_s[device], arrival_s.pop(action, 0.0)) + times_s[stage][phase]
-            continue
-        phase, source, target, microbatch = action
-        sender, receiver = placement[source], placement[target]
-        if sender != receiver:
-            link = (sender, receiver) if sender < receiver else (receiver, sender)
-            offered_s, duration_s = max(clock_s[sender], sent_s[sender]), traffic_s[source, target]
-            sent_s[sender] = offered_s + duration_s
-            link_free_s[link] = end_s = max(offered_s, clock_s[receiver], link_free_s[link]) + duration_s
-            waiter = (phase, target, microbatch)
-            arrival_s[waiter] = max(arrival_s.get(waiter, 0.0), end_s)
-    return clock_s
+def _play(
+    staging: Staging, pacing: Pacing, activations: Sequence[Activations]
+) -> tuple[dict[int, float], dict[int, int]]:
+    """When each device finishes, and its peak of activations. A long step is extrapolated from two shorter ones."""
+
+    def play(microbatches: int) -> tuple[dict[int, float], dict[int, int]]:
+        schedule = build_schedule(pacing.schedule, staging.placement, staging.split.edges, microbatches, pacing.paces)
+        peaks = _activation_peaks(schedule, pacing.paces, activations, staging.traffic_bytes)
+        return finish_times_s(schedule, pacing.paces, staging.traffic_s), peaks
+
+    microbatches, devices = staging.problem.microbatches, len(staging.stages_on)
+    holds_all = pacing.schedule == "gpipe"
+    ahead = devices if holds_all else max(pace.in_flight + pace.deferred for pace in pacing.paces)
+    short = devices * ceil(max(ahead, 32) / devices)  # by then the pipeline is full
+    if microbatches <= 4 * short:
+        return play(microbatches)
+    (first_s, first_peaks), (second_s, peaks) = play(short), play(2 * short)
+    busiest_s = short * max(sum(pacing.paces[stage].passes_s for stage in stages) for stages in staging.stages_on)
+    further = microbatches / short - 2
+    more_s = further * max(max(second_s.values()) - max(first_s.values()), busiest_s)
+    return (
+        {device: end_s + more_s for device, end_s in second_s.items()},
+        {device: peak + round(holds_all * further * (peak - first_peaks[device])) for device, peak in peaks.items()},
+    )
 
 
 def _activation_peaks(

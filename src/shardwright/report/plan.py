@@ -1,82 +1,91 @@
-"""A plan in the terminal."""
+"""A plan in the terminal. All of it reads at 80 columns and without colour."""
 
 from rich.console import Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
-from shardwright.core.names import abridge, fold, size_text
-from shardwright.core.plan import Plan, Stage
-from shardwright.report.text import counted, duration, plain, table
+from shardwright.core.names import size_text
+from shardwright.core.plan import Plan
+from shardwright.core.timeline import Timeline, length_s, occupancy
+from shardwright.report import summary
+from shardwright.report.text import duration, plain, table
 
-STAND_IN = (
-    "The model returns no loss, so a stand-in was used: the mean squared distance of each output from a fixed wave. "
-    "To train, pass loss=fn."
-)
+_MARKS = {"forward": ("F", "blue"), "backward": ("B", "green"), "weight": ("W", "cyan"), "ties": ("T", "magenta")}
+_MARKS |= {"update": ("U", "yellow"), "idle": (".", "dim")}
 
 
 def heading(plan: Plan) -> list[Text]:
-    work = plan.workload
-    lengths = "/".join(str(length) for length in (work.seq, work.target_seq) if length)
-    microbatches = counted(-(-work.batch // plan.microbatch), "microbatch", "microbatches")
-    parts = [
-        f"batch {work.batch} as {microbatches} of {plan.microbatch}",
-        *([f"length {lengths}"] if lengths else []),
-        work.precision,
-        work.optimizer,
-        *(["compiled"] * work.compile),
-        plan.schedule,
-    ]
-    lines = [plain(f"{plan.model.name} on {plan.cluster}, {plan.split} split", "bold"), plain(", ".join(parts))]
-    if plan.model.mixing and plan.microbatch < work.batch:
-        lines.append(
-            plain(f"The model mixes examples ({plan.model.mixing}), so training accumulates over microbatches.")
-        )
-    return lines + [plain(STAND_IN)] * (plan.model.loss == "stand-in")
+    return [plain(summary.title(plan), "bold"), plain(summary.work(plan)), *map(plain, summary.caveats(plan))]
 
 
 def render_plan(plan: Plan) -> RenderableType:
+    """What `plan` prints."""
     estimate = plan.estimate
     rows = table("device", "stages", "weights", "busy", "peak", "capacity", left=("stages",))
     for index, device in enumerate(estimate.devices):
-        capacity = plan.cluster.device(index).memory_bytes
-        stages = [_stage(number, stage) for number, stage in enumerate(plan.stages) if stage.device == index]
-        peak = plain(size_text(device.peak_bytes), "red" if device.peak_bytes > capacity else "")
         weights, busy = size_text(device.weight_bytes), duration(device.busy_s)
-        rows.add_row(str(index), Text("\n").join(stages), weights, busy, peak, size_text(capacity))
-    gap = max(estimate.step_s / plan.lower_bound_s - 1, 0.0) if plan.lower_bound_s else 0.0
-    lines = [
-        f"Predicted step: {duration(estimate.step_s)} from {plan.costs} costs, {gap:.1%} above the lower bound of "
-        f"{duration(plan.lower_bound_s)}.",
-        f"Sent forward per microbatch: {size_text(estimate.forward_bytes_between_devices)}.",
-    ]
-    if plan.copied:
-        lines.append(f"Copied to every device, to send less: {abridge(plan.copied)}.")
+        rows.add_row(str(index), _stages(plan, index, most=2), weights, busy, *_peak_and_capacity(plan, index))
+    lines = summary.prediction(plan)
     for other in plan.baselines:
         name = {"even": "an even split", "parameters": "a split by parameters"}.get(other.split, other.split)
         figures = duration(other.step_s) + ("" if other.fits else ", does not fit")
         lines.append(f"Gain over {name} with {other.schedule}: {other.step_s / estimate.step_s:.2f}x ({figures}).")
-    shortage = [] if estimate.fits else [plain(_shortage(plan), "bold red"), plain(plan.remedy or "")]
-    return Group(*heading(plan), rows, *map(plain, lines), *shortage)
+    return Group(*heading(plan), rows, *map(plain, lines), *_shortage(plan))
 
 
-def _shortage(plan: Plan) -> str:
-    excesses = [peak - plan.cluster.device(at).memory_bytes for at, peak in enumerate(plan.estimate.peak_bytes)]
-    index = excesses.index(max(excesses))
-    device = plan.estimate.devices[index]
-    parts = {
-        "weights": device.weight_bytes,
-        "gradients": device.gradient_bytes,
-        "optimizer state": device.optimizer_bytes,
-        "activations and temporaries": device.activation_bytes,
-    }
-    listed = ", ".join(
-        f"{size_text(parts[name])} of {name}" for name in sorted(parts, key=lambda n: -parts[n]) if parts[name]
+def render_details(plan: Plan, timeline: Timeline) -> RenderableType:
+    """What `show` prints."""
+    estimate = plan.estimate
+    stages = table("device", "stages and their modules", "busy", "idle", left=("stages and their modules",))
+    memory = table("device", "weights", "gradients", "optimizer", "activations", "peak", "capacity")
+    for index, device in enumerate(estimate.devices):
+        idle = f"{1 - device.busy_s / (estimate.step_s or 1.0):.0%}"
+        stages.add_row(str(index), _stages(plan, index, most=8), duration(device.busy_s), idle)
+        parts = map(size_text, summary.memory_parts(device).values())
+        memory.add_row(str(index), *parts, *_peak_and_capacity(plan, index))
+    lines = map(plain, [*summary.prediction(plan), *summary.limit(plan)])
+    alternatives = [_alternatives(plan)] * bool(plan.baselines or plan.alternatives)
+    return Group(
+        *heading(plan), stages, memory, *render_timeline(timeline, plan.pp), "", *lines, *alternatives, *_shortage(plan)
     )
-    return f"Does not fit: device {index} needs {size_text(excesses[index])} more than it has. It holds {listed}."
 
 
-def _stage(number: int, stage: Stage) -> Text:
-    """By its first and last modules. The plan file lists them all."""
-    modules, folded = stage.modules, fold(stage.modules)
-    span = ", ".join(folded) if len(folded) <= 2 else f"{modules[0]} ... {modules[-1]}"
-    recomputed = f" (recomputes {counted(sum(stage.recompute), 'block')})" if stage.recompute else ""
-    return plain(f"{number}: {span}{recomputed}")
+def render_timeline(timeline: Timeline, devices: int, columns: int = 72) -> list[Text]:
+    total_s, lines = length_s(timeline), []
+    for device, cells in enumerate(occupancy(timeline, devices, columns, total_s)):
+        lines.append(Text(f"{device:>6} ", no_wrap=True))
+        owed = dict.fromkeys(_MARKS, 0.0)  # carried over, so that short passes and gaps get their share of the marks
+        for shares in cells:
+            present = shares | {"idle": 1 - sum(shares.values())}
+            owed |= {kind: owed[kind] + share for kind, share in present.items()}
+            kind = max((kind for kind, share in present.items() if share > 1e-3), key=owed.__getitem__)
+            owed[kind] -= 1
+            lines[-1].append(*_MARKS[kind])
+    legend = "F forward  B backward  W weight gradients  T ties  U update  . idle"
+    return [Text(f"device 0{duration(total_s):>{columns - 1}}"), *lines, Text(f"{'':7}{legend}", "dim")]
+
+
+def _stages(plan: Plan, device: int, most: int) -> Text:
+    own = ((number, stage) for number, stage in enumerate(plan.stages) if stage.device == device)
+    return Text("\n").join(plain(f"{number}: {summary.modules(stage, most)}") for number, stage in own)
+
+
+def _peak_and_capacity(plan: Plan, device: int) -> tuple[Text, str]:
+    peak, capacity = plan.estimate.peak_bytes[device], plan.cluster.device(device).memory_bytes
+    return plain(f"{size_text(peak)}!", "red") if peak > capacity else plain(size_text(peak)), size_text(capacity)
+
+
+def _alternatives(plan: Plan) -> Table:
+    rows = table(
+        "alternative", "stages", "microbatch", "schedule", "step", "over ours", "fits", left=("alternative", "schedule")
+    )
+    for other in sorted((*plan.baselines, *plan.alternatives), key=lambda other: (not other.fits, other.step_s)):
+        figures = duration(other.step_s), f"{other.step_s / plan.estimate.step_s:.2f}x", "yes" if other.fits else "no"
+        rows.add_row(
+            plain(summary.split_name(other)), str(other.stages), str(other.microbatch), other.schedule, *figures
+        )
+    return rows
+
+
+def _shortage(plan: Plan) -> list[Text]:
+    return [plain(line, "" if at else "bold red") for at, line in enumerate(summary.shortage(plan))]

@@ -1,4 +1,4 @@
-"""The outcome of `verify` in the terminal."""
+"""The outcome of `verify` in words, and in the terminal."""
 
 from rich.console import Group, RenderableType
 
@@ -10,27 +10,39 @@ from shardwright.report.text import counted, duration, plain, table
 
 def render_verification(result: Verification) -> RenderableType:
     plan, first = result.plan, result.ranks[0]
-    name, error = result.worst
-    compared = counted(len({name for rank in result.ranks for name in rank.errors}), "parameter")
-    lines = [
-        plain(f"Ran with {result.weights} weights on {first.device}, over {first.backend}; compared with dropout off.")
-    ]
+    lines = [f"Ran with {result.weights} weights on {first.device}, over {first.backend}; compared with dropout off."]
     if result.mixing:
-        lines.append(plain(f"The reference accumulates over microbatches of {plan.microbatch} too."))
+        lines.append(f"The reference accumulates over microbatches of {plan.microbatch} too.")
     if plan.cluster.platform == "cuda" and first.device == "cpu":
-        lines.append(plain(f"The predictions are for {plan.cluster}, which this machine does not have."))
+        lines.append(f"The predictions are for {plan.cluster}, which this machine does not have.")
     rows = table("", "predicted", "measured", left=("",))
-    rows.add_row("step time", duration(plan.estimate.step_s), duration(max(rank.step_s for rank in result.ranks)))
-    for device, (predicted, rank) in enumerate(zip(plan.estimate.peak_bytes, result.ranks, strict=True)):
-        rows.add_row(f"peak memory, device {device}", size_text(predicted), size_text(rank.peak_bytes))
-    findings = [
-        plain(f"Loss: {first.loss:.7g} split, {result.reference_loss:.7g} unsplit (error {result.loss_error:.1e})."),
-        plain(f"Worst gradient error: {error:.1e} in {name}."),
+    for row in comparisons(result):
+        rows.add_row(*row)
+    *details, verdict = findings(result)
+    style = "bold green" if result.passed else "bold red"
+    return Group(*heading(plan), *map(plain, lines), rows, *map(plain, details), plain(verdict, style))
+
+
+def comparisons(result: Verification) -> list[tuple[str, str, str]]:
+    """What it is, as predicted and as measured."""
+    estimate = result.plan.estimate
+    peaks = enumerate(zip(estimate.peak_bytes, result.ranks, strict=True))
+    return [
+        ("step time", duration(estimate.step_s), duration(max(rank.step_s for rank in result.ranks))),
+        *((f"peak memory, device {at}", size_text(peak), size_text(rank.peak_bytes)) for at, (peak, rank) in peaks),
+    ]
+
+
+def findings(result: Verification) -> list[str]:
+    """The verdict comes last."""
+    name, error = result.worst
+    lines = [
+        f"Loss: {result.ranks[0].loss:.7g} split, {result.reference_loss:.7g} unsplit (error {result.loss_error:.1e}).",
+        f"Worst gradient error: {error:.1e} in {name}.",
     ]
     if result.unequal_copies:
-        findings.append(plain(f"The ranks hold different gradients for {abridge(result.unequal_copies)}."))
-    if result.passed:
-        verdict = f"PASSED: the loss and the gradients of {compared} agree within {result.tolerance:.0e}."
-    else:
-        verdict = f"FAILED: the split and the unsplit model differ (tolerance {result.tolerance:.0e})."
-    return Group(*heading(plan), *lines, rows, *findings, plain(verdict, "bold green" if result.passed else "bold red"))
+        lines.append(f"The ranks hold different gradients for {abridge(result.unequal_copies)}.")
+    if not result.passed:
+        return [*lines, f"FAILED: the split and the unsplit model differ (tolerance {result.tolerance:.0e})."]
+    compared = counted(len({name for rank in result.ranks for name in rank.errors}), "parameter")
+    return [*lines, f"PASSED: the loss and the gradients of {compared} agree within {result.tolerance:.0e}."]

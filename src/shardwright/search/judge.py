@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from shardwright.core.plan import Estimate
+from shardwright.core.plan import Alternative, Estimate
 from shardwright.core.schedule import ScheduleName
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.layouts import Layout
@@ -16,6 +16,7 @@ from shardwright.pipeline.staging import Staging
 from shardwright.search.pins import Pins
 
 SLACKS = (0.7, 1.0, 1.5, 2.0, 3.0, 5.0)
+DEAR = 40_000  # the price above which one tempo has to do
 NEGLIGIBLE = 0.002  # a share of the step that is not worth more memory
 TRAFFIC_TOLL = 0.015  # the most of the step that a mixed plan gives up to send less
 
@@ -46,15 +47,23 @@ class Candidate:
         sending_s = self.problem.microbatches * sum(self.staging.traffic_s.values()) / self.problem.cluster.size
         return fullness, step_s + min(sending_s, TRAFFIC_TOLL * step_s)
 
+    def as_alternative(self, split: str | None = None) -> Alternative:
+        problem, placement = self.problem, self.layout.placement
+        split = split or ("contiguous" if len(placement) == problem.cluster.size else "mixed")
+        step_s, fits = self.estimate.step_s, self.estimate.fits
+        return Alternative(split, len(placement), problem.microbatch, self.pacing.schedule, step_s, fits)
+
 
 class Judge:
     def __init__(self, pins: Pins) -> None:
         self.pins = pins
         self.spent = 0  # ops and passes visited
+        self.seen: dict[tuple[str, int, str], Alternative] = {}  # the best of each kind
 
     def price(self, problem: Problem, stages: int) -> int:
         """About what one simulation adds to `spent`."""
-        return len(problem.graph.ops) + 3 * stages * (problem.microbatches + 10)
+        played = min(problem.microbatches, 3 * max(32, 4 * problem.cluster.size))
+        return len(problem.graph.ops) + 3 * stages * (played + 10)
 
     def stage(self, problem: Problem, layout: Layout, assignment: Assignment | None = None) -> Staging:
         self.spent += len(problem.graph.ops)
@@ -64,23 +73,26 @@ class Judge:
     def quickly(self, problem: Problem, layout: Layout, tempo: Tempo | None = None) -> Candidate:
         """At one tempo: the given one, or the most eager that memory allows."""
         staging = self.stage(problem, layout)
-        tempos = self._tempos(staging)
-        if tempo not in tempos:
-            usual = [tempo for tempo in tempos if tempo.schedule == tempos[0].schedule and tempo.slack <= 3]
-            roomy = (tempo for tempo in reversed(usual) if Pacer(staging, tempo, self.pins.recompute).has_room())
-            tempo = next(roomy, usual[min(2, len(usual) - 1)])
-        return self._fit(staging, layout, tempo, set(), inf)[0]
+        tempo = tempo if tempo in self._tempos(staging) else None
+        return self._fit(staging, layout, tempo or self._likely(staging), set(), inf)[0]
 
     def thoroughly(self, staging: Staging, layout: Layout, to_beat_s: float = inf) -> Candidate:
         """At every tempo. Of those that are about as fast, the one that takes the least memory."""
         seen: set[Pacing] = set()
         candidates: list[Candidate] = []
-        for tempo in self._tempos(staging):
+        dear = self.price(staging.problem, len(staging.placement)) > DEAR
+        for tempo in [self._likely(staging)] if dear else self._tempos(staging):
             to_beat_s = min([to_beat_s, *(c.estimate.step_s for c in candidates if c.estimate.fits)])
             candidates += self._fit(staging, layout, tempo, seen, to_beat_s * (1 + NEGLIGIBLE) if candidates else inf)
         fullness, step_s = min(candidate.badness for candidate in candidates)
         close = [c for c in candidates if c.badness <= (fullness, step_s * (1 + NEGLIGIBLE))]
         return min(close, key=lambda candidate: (sum(candidate.estimate.peak_bytes), candidate.badness))
+
+    def _likely(self, staging: Staging) -> Tempo:
+        tempos = self._tempos(staging)
+        usual = [tempo for tempo in tempos if tempo.schedule == tempos[0].schedule and tempo.slack <= 3]
+        roomy = (tempo for tempo in reversed(usual) if Pacer(staging, tempo, self.pins.runs).has_room())
+        return next(roomy, usual[min(2, len(usual) - 1)])
 
     def _tempos(self, staging: Staging) -> list[Tempo]:
         """The schedule that is usually fastest comes first."""
@@ -94,7 +106,7 @@ class Judge:
         self, staging: Staging, layout: Layout, tempo: Tempo, seen: set[Pacing], to_beat_s: float
     ) -> list[Candidate]:
         """The best first. Where memory is short, the simulated peaks correct what the pacer expected."""
-        pacer = Pacer(staging, tempo, self.pins.recompute)
+        pacer = Pacer(staging, tempo, self.pins.runs)
         unforeseen_bytes, found = [0] * len(staging.stages_on), []
         for _ in range(3):
             pacing, needs = pacer.fit(unforeseen_bytes)
@@ -104,12 +116,20 @@ class Judge:
             self.spent += self.price(staging.problem, len(staging.placement)) - len(staging.problem.graph.ops)
             estimate = simulate(staging, pacing)
             found.append(Candidate(staging, layout, tempo, pacing, estimate))
-            if estimate.fits and list(map(len, pacing.runs)) == pacer.least:
+            self._note(found[-1])
+            if estimate.fits and list(pacing.runs) == pacer.least:
                 break
             unforeseen_bytes = [peak - need for peak, need in zip(estimate.peak_bytes, needs, strict=True)]
         return sorted(found, key=lambda candidate: candidate.badness)
 
+    def _note(self, candidate: Candidate) -> None:
+        new = candidate.as_alternative("given" if self.pins.stages else None)
+        old = self.seen.setdefault((new.split, new.microbatch, new.schedule), new)
+        self.seen[new.split, new.microbatch, new.schedule] = min(
+            old, new, key=lambda each: (not each.fits, each.step_s)
+        )
+
 
 def _busiest_s(staging: Staging, pacing: Pacing) -> float:
-    times_s = [pace.forward_s + pace.backward_s + pace.weight_s for pace in pacing.paces]
+    times_s = [pace.passes_s for pace in pacing.paces]
     return staging.problem.microbatches * max(sum(times_s[stage] for stage in stages) for stages in staging.stages_on)

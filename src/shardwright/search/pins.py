@@ -5,12 +5,13 @@ from typing import Literal
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
-from shardwright.core.plan import Piece, require_every_device
+from shardwright.core.plan import Piece, Stage, require_every_device
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.workload import Workload, require_choice, require_counts
 from shardwright.pipeline.pacing import Recompute
+from shardwright.pipeline.segments import Runs
 
-SplitName = Literal["mixed", "contiguous", "even", "parameters"]
+SplitName = Literal["mixed", "contiguous", "blocks", "even", "parameters"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Pins:
     recompute: Recompute | None = None
     split: SplitName | None = None
     stages: tuple[Piece, ...] | None = None
+
+    @property
+    def runs(self) -> Recompute | tuple[Runs, ...] | None:
+        """The stages of a whole plan say for themselves what they recompute."""
+        planned = [piece.recompute for piece in self.stages or () if isinstance(piece, Stage)]
+        return tuple(planned) or self.recompute
 
     def check(self, cluster: Cluster, workload: Workload) -> None:
         """Refuses what is wrong whatever the model, before any time goes into capturing it."""
@@ -41,6 +48,8 @@ class Pins:
             raise InputError(f"microbatch={self.microbatch} is larger than batch={workload.batch}.")
         if self.schedule == "interleaved" and self.stages_per_device == 1:
             raise InputError("An interleaved schedule needs several stages a device. With one, use 1f1b.")
+        if self.split == "blocks" and (self.stages_per_device or 1) > 1:
+            raise InputError("A split by blocks gives each device one run of blocks, so leave stages_per_device out.")
         if self.stages is not None:
             if self.split or self.stages_per_device:
                 raise InputError("stages gives the whole split, so it goes with neither split nor stages_per_device.")

@@ -8,11 +8,14 @@ from shardwright.pipeline.anchors import assign
 from shardwright.pipeline.baselines import even_cuts, parameter_cuts
 from shardwright.pipeline.layouts import Balancer, Layout, Outlook, looped, v_shaped
 from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.tables import narrow_cuts
 from shardwright.search.judge import Candidate, Judge
 from shardwright.search.pins import Pins
 from shardwright.search.refine import MOST_LAPS, Refiner, tidy
+from shardwright.search.whole_blocks import best_of_whole_blocks
 
 BASELINES = {"even": even_cuts, "parameters": parameter_cuts}
+UNITS = 240  # or four for each stage, if that is more
 BUDGET = 110_000  # ops and passes that each of the search's parts may visit. That takes about a second.
 
 
@@ -22,15 +25,17 @@ class Start(NamedTuple):
     balancer: Balancer
 
 
-def best_pipeline(problems: Sequence[Problem], pins: Pins, budget: int = BUDGET) -> Candidate:
+def best_pipeline(problems: Sequence[Problem], judge: Judge, budget: int = BUDGET) -> Candidate:
     """There is a problem for each microbatch size."""
-    judge = Judge(pins)
+    pins = judge.pins
     if pins.stages is not None:
         return min((_given(judge, problem) for problem in problems), key=lambda candidate: candidate.badness)
     devices = problems[0].cluster.size
     laps = pins.stages_per_device or (2 if pins.schedule == "interleaved" else 1)
     if pins.split in BASELINES:
         found = [c for problem in problems if (c := by_hand(judge, problem, pins.split, looped(devices, laps)))]
+    elif pins.split == "blocks":
+        found = [c for problem in problems if (c := best_of_whole_blocks(judge, problem, budget // len(problems)))]
     else:
         found = _searched(judge, problems, laps, budget) if devices * laps <= len(problems[0].cuts) + 1 else []
     if not found:
@@ -59,7 +64,8 @@ def _given(judge: Judge, problem: Problem) -> Candidate:
 def _searched(judge: Judge, problems: Sequence[Problem], laps: int, budget: int) -> list[Candidate]:
     """The best contiguous split, and a mixed one if that is better even with its toll."""
     pins, devices = judge.pins, problems[0].cluster.size
-    balancers = [Balancer(problem, devices * max(laps, 2)) for problem in problems]
+    units = max(UNITS, 4 * devices * max(laps, 2))
+    balancers = [Balancer(problem, narrow_cuts(problem.graph, problem.cuts, units)) for problem in problems]
     plain = _screen(judge, balancers, laps, False, budget // 3)
     mixed = _screen(judge, balancers, laps, True, budget) if pins.split != "contiguous" and devices > 1 else []
     if not plain:

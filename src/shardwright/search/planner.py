@@ -1,5 +1,6 @@
 """Sets the search its problems, and writes the winner down as a plan."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -7,17 +8,22 @@ from functools import cache
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph
-from shardwright.core.plan import Baseline, ModelRecord, Plan, Stage
+from shardwright.core.plan import Flow, ModelRecord, Plan, Stage
+from shardwright.core.schedule import Edge
 from shardwright.core.workload import Workload
 from shardwright.pipeline.anchors import list_modules
 from shardwright.pipeline.bound import lower_bound_s
 from shardwright.pipeline.copies import choose_copies, with_copies
 from shardwright.pipeline.cuts import assign_contiguous
+from shardwright.pipeline.partition import Partition
 from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.staging import Staging
 from shardwright.search.judge import Candidate, Judge
 from shardwright.search.pins import Pins
 from shardwright.search.pipelines import BASELINES, best_pipeline, by_hand
 from shardwright.search.remedy import find_remedy
+
+KEPT_ALTERNATIVES = 6
 
 
 def make_plan(
@@ -35,11 +41,13 @@ def make_plan(
                 "size, so that is yours to choose: pass --microbatch (microbatch= in Python). Training will then "
                 "equal gradient accumulation at that size."
             )
-        return Problem(with_copies(graph, choose_copies(graph, cluster)), cluster, workload, microbatch)
+        copied = () if pins.split == "blocks" else choose_copies(graph, cluster)
+        return Problem(with_copies(graph, copied), cluster, workload, microbatch)
 
     sizes = [pins.microbatch] if pins.microbatch else _microbatch_sizes(workload.batch, cluster.size)
-    best = best_pipeline(list(map(problem_at, sizes)), pins)
-    plan = _write_down(best, model, pins)
+    judge = Judge(pins)
+    best = best_pipeline(list(map(problem_at, sizes)), judge)
+    plan = _write_down(best, model, judge)
     return plan if best.estimate.fits else replace(plan, remedy=find_remedy(best, pins, problem_at))
 
 
@@ -52,33 +60,50 @@ def _microbatch_sizes(batch: int, devices: int) -> list[int]:
     return sizes
 
 
-def _write_down(best: Candidate, model: ModelRecord, pins: Pins) -> Plan:
-    problem, (cuts, placement) = best.problem, best.layout
-    graph, devices = problem.graph, range(problem.cluster.size)
+def _write_down(best: Candidate, model: ModelRecord, judge: Judge) -> Plan:
+    problem, (cuts, placement), pins = best.problem, best.layout, judge.pins
+    graph, staging, own = problem.graph, best.staging, best.as_alternative("given" if pins.stages else None)
     if pins.stages is None:
         modules = list_modules(graph, assign_contiguous(graph, cuts), len(placement))
-        split = pins.split or ("contiguous" if placement == tuple(devices) else "mixed")
     else:
-        modules, split = [piece.modules for piece in pins.stages], "given"
+        modules = [piece.modules for piece in pins.stages]
     usual = Judge(Pins(schedule="gpipe" if pins.schedule == "gpipe" else "1f1b", recompute=pins.recompute))
-    others = {name: by_hand(usual, problem, name, devices) for name in BASELINES}
-    columns = zip(placement, modules, best.staging.parameters, best.pacing.runs, best.pacing.paces, strict=True)
+    by_others = {name: by_hand(usual, problem, name, range(problem.cluster.size)) for name in BASELINES}
+    tried = [other for kind, other in judge.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
+    tried.sort(key=lambda other: (not other.fits, other.step_s))
+    readers = _batch_readers(graph, staging.split)
+    columns = zip(placement, modules, staging.parameters, best.pacing.runs, readers, best.pacing.paces, strict=True)
     return Plan(
         workload=problem.workload,
         microbatch=problem.microbatch,
         microbatch_pinned=pins.microbatch is not None,
         schedule=best.pacing.schedule,
-        split=split,
+        split=pins.split or own.split,
         costs="profiled" if any(op.forward.measured_s is not None for op in graph.ops) else "analytic",
         estimate=best.estimate,
         lower_bound_s=lower_bound_s(problem, pins.recompute == "full"),
-        baselines=tuple(
-            Baseline(name, other.pacing.schedule, other.estimate.step_s, other.estimate.fits)
-            for name, other in others.items()
-            if other
-        ),
+        baselines=tuple(other.as_alternative(name) for name, other in by_others.items() if other),
+        alternatives=tuple(replace(other, split=pins.split or other.split) for other in tried[:KEPT_ALTERNATIVES]),
         copied=graph.copied,
         stages=tuple(Stage(*column) for column in columns),
+        flows=tuple(_flow(staging, edge) for edge in staging.split.edges),
         cluster=problem.cluster,
         model=model,
     )
+
+
+def _flow(staging: Staging, edge: Edge) -> Flow:
+    there, back = (edge.source, edge.target), (edge.target, edge.source)
+    backward_s = staging.traffic_s[back] if edge.differentiable else None
+    return Flow(*there, staging.traffic_bytes[there], staging.traffic_bytes[back], staging.traffic_s[there], backward_s)
+
+
+def _batch_readers(graph: Graph, split: Partition) -> list[bool]:
+    """Whether the model, while it runs each stage, reads an input on behalf of a parameter. Labels do not count."""
+    feeding: set[int] = set()
+    for index in reversed(range(len(graph.ops))):
+        if graph.ops[index].parameters or index in feeding:
+            feeding.update((index, *graph.ops[index].inputs))
+    starts = [next(index for index in ops if not graph.ops[index].recomputable) for ops in split.ops]
+    readers = {max(bisect_right(starts, index) - 1, 0) for index in feeding if graph.ops[index].reads_batch}
+    return [stage in readers for stage in range(len(starts))]

@@ -10,7 +10,7 @@ from math import ceil
 from shardwright.core.errors import InputError
 from shardwright.core.names import size_text
 from shardwright.pipeline.problem import Problem
-from shardwright.search.judge import Candidate
+from shardwright.search.judge import Candidate, Judge
 from shardwright.search.pins import Pins
 from shardwright.search.pipelines import best_pipeline
 
@@ -72,5 +72,5 @@ def _least_bytes(problem: Problem) -> int:
 def _fits(problem: Problem, pins: Pins) -> bool:
     if _least_bytes(problem) <= sum(kind.count * kind.memory_bytes for kind in problem.cluster.devices):
         with suppress(InputError):  # too few layers
-            return best_pipeline([problem], pins, budget=0).estimate.fits
+            return best_pipeline([problem], Judge(pins), budget=0).estimate.fits
     return False

@@ -33,7 +33,7 @@ from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
 from shardwright.torch.profile import device_to_profile, profiled
 from shardwright.torch.program import LossFunction
 from shardwright.torch.runtime.split import Split
-from shardwright.torch.state import Batch, model_fingerprint
+from shardwright.torch.state import Batch, model_record
 
 
 def plan(
@@ -63,7 +63,7 @@ def plan(
     With `profile` it times the model here, so call it on one rank and broadcast the result.
     The keywords are the flags of `shardwright plan`; docs/reference.md describes them.
     """
-    record = ModelRecord(type(model).__name__, model_fingerprint(model))
+    record = model_record(model, type(model).__name__)
     keywords = as_keywords(model, example)
     workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision, compile)
     pieces = None

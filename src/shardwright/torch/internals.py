@@ -10,7 +10,8 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_flatten_with_path, tree_leaves, tree_unflatten
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_unflatten"]
 
@@ -57,6 +58,18 @@ def expression(size: Any) -> sympy.Expr:
     """A traced size in terms of the inputs' sizes."""
     symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
     return size.node.expr if symbolic else sympy.sympify(size)
+
+
+def python_expression(size: sympy.Expr) -> str:
+    """Source that may use `math` and `torch`."""
+    return PythonPrinter().doprint(size)
+
+
+def leaf_paths(keywords: Mapping[str, Any]) -> list[str]:
+    """The name of each tensor among keyword arguments, such as `extras.mask` or `images.0`."""
+    leaves, _ = tree_flatten_with_path(dict(keywords))
+    paths = (path for path, leaf in leaves if torch.is_tensor(leaf))
+    return [".".join(str(next(iter(vars(step).values()))) for step in path) for path in paths]
 
 
 def assumptions(traced: Any) -> tuple[list[sympy.Expr], Mapping[sympy.Symbol, int]]:

@@ -77,6 +77,7 @@ class Facts:
     in_place: bool = False  # the op overwrites its first argument, and must be given a copy unless that is spare
     updates: tuple[str, ...] = ()
     product: Product | None = None
+    through: tuple[Any, ...] | None = None  # the view ops through which it writes into its first argument
 
 
 def facts(node: fx.Node) -> Facts:

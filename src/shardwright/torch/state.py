@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.graph import fingerprint
+from shardwright.core.plan import ModelRecord, Plan
 from shardwright.torch.internals import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -60,6 +61,22 @@ def model_fingerprint(model: nn.Module) -> str:
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
         raise InputError("The model has lazy modules whose shapes are not known yet. Run it on one batch first.")
     return fingerprint((name, parameter.shape) for name, parameter in model.named_parameters())
+
+
+def model_record(model: nn.Module, name: str, config: dict[str, Any] | None = None) -> ModelRecord:
+    identity, slots = model_fingerprint(model), find_slots(model)
+    paths = {first: tuple(place.path for place in slot.places) for first, slot in slots.items()}
+    tied = {first: names[1:] for first, names in paths.items() if slots[first].kind == "parameter" and names[1:]}
+    buffers = tuple(path for first, names in paths.items() if slots[first].kind == "buffer" for path in names)
+    return ModelRecord(name, identity, tied=tied, buffers=buffers, config=config)
+
+
+def require_planned(model: nn.Module, plan: Plan) -> None:
+    if model_fingerprint(model) != plan.model.fingerprint:
+        raise InputError(
+            f"The plan was made for another model ({plan.model.name}): the names, shapes or ties of the parameters "
+            "differ. Plan this model."
+        )
 
 
 def contained_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

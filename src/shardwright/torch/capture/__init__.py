@@ -23,9 +23,17 @@ CPU = torch.device("cpu")
 
 @torch.inference_mode(False)
 def capture(
-    model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths = (), device: torch.device = CPU
+    model: nn.Module,
+    loss: LossFunction,
+    batch: Batch,
+    lengths: Lengths = (),
+    device: torch.device = CPU,
+    whole: bool = False,
 ) -> Program:
-    """The number of rows is always symbolic. Each further symbolic size in `lengths` makes the capture slower."""
+    """The number of rows is always symbolic. Each further symbolic size in `lengths` makes the capture slower.
+
+    A `whole` program is for batches that are not cut into microbatches: its loss stays as the model wrote it.
+    """
     slots = find_slots(model)
     export_loss = partial(export, model, slots, loss, batch, device, lengths)
     trace = keeping_len_symbolic(export_loss)
@@ -38,7 +46,7 @@ def capture(
         keeping_len_symbolic(partial(export_loss, varying))
     isolate_writes(graph, trace.reassigned)
     simplify(graph, signature.traced)
-    mixing = weigh_loss(graph, signature)
+    mixing = None if whole else weigh_loss(graph, signature)
     prune(graph)
     nodes, description = describe(graph, model, slots, trace.trained, signature, mixing)
     return Program(nodes, description, signature, mixing, any(is_random(node) or is_custom(node) for node in nodes))

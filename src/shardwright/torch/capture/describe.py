@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
+from typing import Any
 
 from torch import fx, nn
 
@@ -42,13 +43,14 @@ def describe(
                 op_name(node),
                 calls,
                 inputs=tuple(index[operand] for operand in node.all_input_nodes if operand in index),
-                parameters=_parameters(node),
+                parameters=_sources(node, "parameter"),
                 updates=known.updates,
                 repeatable=is_repeatable(node),
                 recomputable=node in plain,
                 sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
                 differentiable=node in differentiable,
                 defers=known.product is not None,
+                reads_batch=bool(_sources(node, "input")),
                 fusible=known.view or is_fusible(node),
                 view=known.view,
             )
@@ -72,9 +74,9 @@ def describe(
     )
 
 
-def _parameters(node: fx.Node) -> tuple[str, ...]:
+def _sources(node: fx.Node, kind: str) -> tuple[Any, ...]:
     sources = (facts(operand).source for operand in node.all_input_nodes)
-    return tuple(source.key for source in sources if source and source.kind == "parameter")
+    return tuple(source.key for source in sources if source and source.kind == kind)
 
 
 def _calls(nodes: Sequence[fx.Node]) -> list[tuple[Call, ...]]:
@@ -82,13 +84,13 @@ def _calls(nodes: Sequence[fx.Node]) -> list[tuple[Call, ...]]:
     contents: dict[tuple[Call, ...], int] = defaultdict(int)
     for node in nodes:
         calls = facts(node).calls
-        contents[calls] += bool(_parameters(node))
+        contents[calls] += bool(_sources(node, "parameter"))
         for depth in range(len(calls)):
             contents[calls[:depth]] += 1
     uses: Counter[str] = Counter()
     result = []
     for node in nodes:
-        calls, names = facts(node).calls, _parameters(node)
+        calls, names = facts(node).calls, _sources(node, "parameter")
         uses.update(names)
         apart = names and (not calls or contents[calls] > 1)
         result.append((*calls, Call(names[0], uses[names[0]])) if apart else calls)

@@ -150,7 +150,14 @@ class _Writer:
             args = (self.latest.get(root, root), value, [[list(view.args[1:]), dict(view.kwargs)] for view in views])
             with self.graph.inserting_after(value):
                 value = add(
-                    self.graph, write, args, facts(value), spec=facts(root).spec, mode=Mode(no_grad), in_place=True
+                    self.graph,
+                    write,
+                    args,
+                    facts(value),
+                    spec=facts(root).spec,
+                    mode=Mode(no_grad),
+                    in_place=True,
+                    through=tuple(view.target for view in views),
                 )
         self.latest[root] = value
         self.outdated |= {other for other, base in self.detached_from.items() if self.root(base) is root} - {through}

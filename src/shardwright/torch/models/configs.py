@@ -23,6 +23,10 @@ def read_config(source: str) -> dict[str, Any]:
     config = read_json(
         path / "config.json" if path.is_dir() else path if path.exists() else hub.download(source, "config.json")
     )
+    return require_config(config, source)
+
+
+def require_config(config: Any, source: str) -> dict[str, Any]:
     if not isinstance(config, dict) or not isinstance(config.get("model_type", config.get("_class_name")), str):
         raise InputError(f"{source} is not a model's config: it has neither 'model_type' nor '_class_name'.")
     return config

@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.core.errors import CaptureError
+from shardwright.core.errors import CaptureError, InputError
 from shardwright.torch.internals import tree_leaves
+from shardwright.torch.program import LossFunction
 
 
 class NoLossError(CaptureError):
     """The model returns no loss of its own."""
+
+
+def loss_of_kind(kind: str, given: LossFunction | None) -> LossFunction:
+    """The loss that a plan of this kind was made with."""
+    if kind == "custom" and given is None:
+        raise InputError("The plan was made with loss=fn. Return it from your function: (model, example, loss).")
+    return given or (stand_in_loss if kind == "stand-in" else own_loss)
 
 
 def own_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from shardwright.core.errors import InputError, summary
-from shardwright.core.plan import ModelRecord
+from shardwright.core.plan import ModelRecord, Plan
 from shardwright.formats.python import blaming, import_object, names_python
 from shardwright.torch.models import configs
 from shardwright.torch.models.examples import Example, as_keywords
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import model_fingerprint
+from shardwright.torch.state import model_record, require_planned
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,30 @@ def load(source: str, rows: int, seq: int | None, target_seq: int | None, weight
                 f"The lengths come from the example that {source} returns. Leave out --seq and --target-seq."
             )
         return _from_function(source, weights)
-    config = configs.read_config(source)
+    return _from_config(source, configs.read_config(source), rows, seq, target_seq, weights)
+
+
+def load_planned(plan: Plan, source: str | None) -> Loaded:
+    """The model of a plan, without weights. Code is run only if the user names it, never because the plan does."""
+    work = plan.workload
+    if source is not None:
+        lengths = (None, None) if names_python(source) else (work.seq, work.target_seq)
+        loaded = load(source, 2, *lengths, weights=False)
+    elif plan.model.config is not None:
+        config = configs.require_config(plan.model.config, "The plan's model.config")
+        loaded = _from_config(plan.model.name, config, 2, work.seq, work.target_seq, weights=False)
+    else:
+        raise InputError(
+            f"This needs the model, and the plan was made from Python code ({plan.model.name}). "
+            "Pass --model file.py:function."
+        )
+    require_planned(loaded.model, plan)
+    return loaded
+
+
+def _from_config(
+    source: str, config: dict[str, Any], rows: int, seq: int | None, target_seq: int | None, weights: bool
+) -> Loaded:
     pretrained = weights and configs.has_weights(source)
     with nullcontext() if weights else torch.device("meta"):
         model = configs.build(source, config, pretrained)
@@ -52,7 +75,7 @@ def load(source: str, rows: int, seq: int | None, target_seq: int | None, weight
         raise InputError(
             f"Cannot make an example batch for {source}: {summary(error)} Pass file.py:function."
         ) from error
-    record = ModelRecord(source, model_fingerprint(model), config=config)
+    record = model_record(model, source, config)
     return Loaded(model, example.batch, record, None, example.lengths, "pretrained" if pretrained else "random")
 
 
@@ -73,7 +96,7 @@ def _from_function(source: str, weights: bool) -> Loaded:
     if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], nn.Module)):
         raise InputError(f"{source} must return (model, example), or (model, example, loss).")
     model, example, *loss = made
-    return Loaded(model, as_keywords(model, example), ModelRecord(source, model_fingerprint(model)), *loss)
+    return Loaded(model, as_keywords(model, example), model_record(model, source), *loss)
 
 
 def _call_without_weights(function: Callable[[], Any]) -> Any:

@@ -18,9 +18,11 @@ from shardwright.torch.runtime.blanks import Blanks
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.products import Context
 from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.recording import Spanning
 from shardwright.torch.runtime.stages import Crossing
 
 Tensors = dict[int, torch.Tensor]  # by the op that made them
+Arrivals = list[tuple[Crossing, torch.Tensor]]
 
 
 class Executor:
@@ -55,7 +57,7 @@ class Executor:
         self.deferred: dict[tuple[int, int], list[Callable[[], None]]] = defaultdict(list)
         self.losses: list[torch.Tensor] = []
 
-    def run(self, actions: Sequence[Action]) -> float:
+    def run(self, actions: Sequence[Action], span: Spanning) -> float:
         """Returns the loss if this rank computes it, and otherwise zero."""
         passes = {"forward": self._forward, "backward": self._backward, "weight": self._weight}
         with torch.autocast(self.device.type, enabled=False):
@@ -66,7 +68,10 @@ class Executor:
                     self._transfer(action)
                     continue
                 self.produced = {}
-                self.produced = passes[action.phase](action)
+                arrivals = self._arrivals(action)
+                with span(*action):
+                    self.produced = passes[action.phase](action, arrivals)
+                arrivals.clear()
                 self._finish_sends()
         self._finish_sends()
         return float(torch.stack(self.losses).sum()) if self.losses else 0.0
@@ -75,14 +80,12 @@ class Executor:
         """A microbatch without labels has a loss of 0/0, which must not reach the gradients."""
         return self.backward and self.microbatches[microbatch].weight != 0
 
-    def _forward(self, action: Compute) -> Tensors:
+    def _forward(self, action: Compute, arrivals: Arrivals) -> Tensors:
         microbatch, trains, key = self.microbatches[action.microbatch], self._trains(action.microbatch), action[1:]
         graph, context = microbatch.pipeline.program.graph, self.context
         if trains and self.stages[action.stage].pace.deferred:
             context = context._replace(postpone=self.deferred[key].append)
-        inputs = {
-            value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in self._arrivals(action)
-        }
+        inputs = {value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in arrivals}
         self._reseed(action)
         with torch.set_grad_enabled(trains), context.autocast():
             results = microbatch.run_stage(action.stage, context, inputs)
@@ -94,10 +97,10 @@ class Executor:
             self.in_flight[key] = (leaves, {op: get_gradient_edge(results[op]) for op in roots})
         return {op: result.detach() for op, result in results.items()}
 
-    def _backward(self, action: Compute) -> Tensors:
+    def _backward(self, action: Compute, arrivals: Arrivals) -> Tensors:
         microbatch = self.microbatches[action.microbatch]
         leaves, edges = self.in_flight.pop(action[1:])
-        roots = [(edges[value.op], gradient) for value, gradient in self._arrivals(action) if value.op in edges]
+        roots = [(edges[value.op], gradient) for value, gradient in arrivals if value.op in edges]
         program = microbatch.pipeline.program
         if program.graph.loss in edges:
             weight = torch.full((), microbatch.weight, dtype=program.loss_dtype, device=self.device)
@@ -109,7 +112,7 @@ class Executor:
             leaf.grad = None
         return gradients
 
-    def _weight(self, action: Compute) -> Tensors:
+    def _weight(self, action: Compute, arrivals: Arrivals) -> Tensors:
         work = self.deferred.pop(action[1:], [])
         with torch.no_grad():
             while work:
@@ -141,7 +144,7 @@ class Executor:
                 buffer = tensor.permute(value.memory_order).contiguous().to(self.ranks.wire)
                 self.sending.append((dist.isend(buffer, receiver, self.ranks.data), buffer))
 
-    def _arrivals(self, action: Compute) -> list[tuple[Crossing, torch.Tensor]]:
+    def _arrivals(self, action: Compute) -> Arrivals:
         arrived = []
         for value, tensor, request in self.arriving.pop(action, ()):
             if request is not None:

@@ -88,7 +88,7 @@ class _Code:
         target: Any = known.mode.apply(node.target)  # type: ignore[arg-type]
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.copies.__getitem__)
-        if known.in_place and not self._is_spare(node.all_input_nodes[0]):
+        if known.in_place and not is_spare(node.all_input_nodes[0], self.outside):
             args = (self.graph.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
         if product and product.kind != "other":
             target = products.lookup if product.kind == "lookup" else products.linear
@@ -102,8 +102,9 @@ class _Code:
         self.graph.output(tuple(self.copies[node] for node in results))
         return fx.GraphModule(torch.nn.Module(), self.graph)
 
-    def _is_spare(self, node: fx.Node) -> bool:
-        """Whether a tensor has memory of its own that only one op will ever look at."""
-        if node in self.outside or len(node.users) > 1:
-            return False
-        return not (facts(node).view or facts(node).product or may_return_view(node.target))
+
+def is_spare(node: fx.Node, outside: Collection[fx.Node]) -> bool:
+    """Whether a tensor has memory of its own that only one op will ever look at."""
+    if node in outside or len(node.users) > 1:
+        return False
+    return not (facts(node).view or facts(node).product or may_return_view(node.target))

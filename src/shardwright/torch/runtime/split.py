@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,18 +10,22 @@ import torch
 from torch import nn
 
 from shardwright.core.errors import InputError, RankError
+from shardwright.core.files import PathLike, write_text
 from shardwright.core.plan import Plan
 from shardwright.core.schedule import Action, Edge
+from shardwright.core.timeline import Span
 from shardwright.pipeline.anchors import require_known
 from shardwright.pipeline.deadlock import check_schedule
 from shardwright.pipeline.schedules import build_schedule
+from shardwright.report.trace import trace_json
 from shardwright.torch.program import LossFunction
 from shardwright.torch.runtime.blanks import Blanks
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.microbatches import Capture, Microbatch, Microbatcher
 from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.recording import Recorder, unrecorded
 from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.state import Batch, checksum, evaluating, find_slots, model_fingerprint
+from shardwright.torch.state import Batch, checksum, evaluating, find_slots, require_planned
 
 
 class Split:
@@ -48,6 +53,7 @@ class Split:
             self._weights.distribute(sources, device)
         self._microbatcher = Microbatcher(model, loss, plan, ranks.rank, capture)
         self._blanks = Blanks()
+        self._recorder: Recorder | None = None
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, ranks.rank))
 
     def forward_backward(self, **batch: Any) -> torch.Tensor:
@@ -64,6 +70,25 @@ class Split:
         self._ranks.require_same_call("clip_grad_norm_")
         with self._ranks.connected():
             return self._weights.clip_grad_norm(max_norm, float(norm_type), self.device)
+
+    @contextmanager
+    def record(self, path: PathLike | None = None) -> Iterator[list[Span]]:
+        """Measures the passes of the steps inside the block. Every rank must enter it.
+
+        Afterwards the list holds all the ranks' spans, and rank 0 has written them to `path` as a Perfetto trace.
+        """
+        spans: list[Span] = []
+        self._recorder = recorder = Recorder(self.rank, self.device)
+        try:
+            yield spans
+        finally:
+            self._recorder = None
+        self._ranks.require_same_call("record")
+        with self._ranks.connected():
+            spans += [span for own in self._ranks.share(recorder.spans()) for span in own]
+        with self._ranks.all_or_none():
+            if path is not None and self.rank == 0:
+                write_text(path, trace_json(spans, "measured"))
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's parameters, under the names that the model's own `named_parameters` gives them."""
@@ -96,8 +121,10 @@ class Split:
         executor = Executor(microbatches, self.plan.stages, self._ranks, self._blanks, self.device, seed, backward)
         cards = [self.device] if self.device.type == "cuda" else []
         with self._ranks.connected():
-            with torch.random.fork_rng(cards, enabled=seed is not None), self._weights.summing_ties(trained):
-                loss = executor.run(actions)
+            span = self._recorder.begin() if self._recorder else unrecorded
+            summing_ties = self._weights.summing_ties(trained, span("ties"))
+            with torch.random.fork_rng(cards, enabled=seed is not None), summing_ties:
+                loss = executor.run(actions, span)
             updaters = {name: rank for pipeline in pipelines for name, rank in pipeline.updaters.items()}
             for name, rank in sorted(updaters.items()):
                 self._ranks.copy(self._slots[name].get(), rank, self._weights.holders.get(name, self._ranks.everyone))
@@ -145,10 +172,11 @@ def _require_one_plan(plans: Sequence[Any]) -> None:
 
 
 def require_match(model: nn.Module, plan: Plan, processes: int) -> None:
-    if model_fingerprint(model) != plan.model.fingerprint:
+    require_planned(model, plan)
+    if "modules" in plan.edits:
         raise InputError(
-            f"The plan was made for another model ({plan.model.name}): the names, shapes or ties of the parameters "
-            "differ. Plan this model."
+            "The plan's modules were edited, so its parameters must be placed again. "
+            "Run `shardwright show PLAN -o PLAN`, or pass the file as stages= to plan."
         )
     if processes != plan.pp:
         raise InputError(

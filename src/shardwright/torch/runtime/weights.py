@@ -1,7 +1,7 @@
 """Which rank keeps which parameter, and what it takes to keep the copies of a tied one equal."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -86,21 +86,22 @@ class Weights:
             self.slots[name].get().requires_grad_(all(column[rank] for rank in self.holders[name]))
 
     @contextmanager
-    def summing_ties(self, trained: Collection[str]) -> Iterator[None]:
+    def summing_ties(self, trained: Collection[str], timed: AbstractContextManager[None]) -> Iterator[None]:
         """Sums over the ranks what the block adds to tied gradients. What was there before is already a sum."""
         tied = {name: self.slots[name].get() for name in self.tied if name in trained}
         earlier = {name: parameter.grad for name, parameter in tied.items()}
         for parameter in tied.values():
             parameter.grad = None
         yield
-        for name, parameter in tied.items():
-            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            total = own.to(self.ranks.wire).contiguous()
-            dist.all_reduce(total, group=self.ranks.group(self.holders[name]))
-            if total is not own:
-                own.copy_(total)
-            before = earlier.pop(name)
-            parameter.grad = own if before is None else before.add_(own)
+        with timed if tied else nullcontext():
+            for name, parameter in tied.items():
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+                total = own.to(self.ranks.wire).contiguous()
+                dist.all_reduce(total, group=self.ranks.group(self.holders[name]))
+                if total is not own:
+                    own.copy_(total)
+                before = earlier.pop(name)
+                parameter.grad = own if before is None else before.add_(own)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float, device: torch.device) -> torch.Tensor:
         parameters = {name: self.slots[name].get() for name in self.local}

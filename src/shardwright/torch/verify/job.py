@@ -8,9 +8,7 @@ import torch
 
 from shardwright.core.plan import Plan
 from shardwright.formats.python import names_python
-from shardwright.torch.models.losses import own_loss, stand_in_loss
 from shardwright.torch.models.sources import Loaded, load
-from shardwright.torch.program import LossFunction
 
 
 @dataclass(frozen=True)
@@ -45,10 +43,6 @@ def load_for(source: str, plan: Plan) -> Loaded:
     work = plan.workload
     lengths = (None, None) if names_python(source) else (work.seq, work.target_seq)
     return load(source, work.batch, *lengths, weights=True)
-
-
-def loss_of(loaded: Loaded, plan: Plan) -> LossFunction:
-    return loaded.loss or (stand_in_loss if plan.model.loss == "stand-in" else own_loss)
 
 
 def full_precision() -> AbstractContextManager[None]:

@@ -17,12 +17,13 @@ from shardwright.core.verification import RankResult, Verification
 from shardwright.torch.api import local_device
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.nodes import is_random, where
+from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.runtime.split import require_match
 from shardwright.torch.state import Batch, find_slots
 from shardwright.torch.verify.compare import largest, run_unsplit, tolerance
-from shardwright.torch.verify.job import Folder, full_precision, load_for, loss_of
+from shardwright.torch.verify.job import Folder, full_precision, load_for
 from shardwright.torch.verify.steady import steady
 
 MAX_RANKS = 64
@@ -45,10 +46,8 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
 
 
 def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None]:
-    model, loss = loaded.model, steady(loss_of(loaded, plan))
+    model, loss = loaded.model, steady(loss_of_kind(plan.model.loss, loaded.loss))
     require_match(model, plan, plan.pp)
-    if plan.model.loss == "custom" and loaded.loss is None:
-        raise InputError("The plan was made with loss=fn. Return it from your function: (model, example, loss).")
     slots = find_slots(model)
     if any(slot.get().is_meta for slot in slots.values()):
         raise InputError("verify needs real weights, but the model is on the meta device.")

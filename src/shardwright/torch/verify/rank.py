@@ -16,10 +16,11 @@ from shardwright.core.errors import summary
 from shardwright.core.plan import Plan
 from shardwright.core.verification import RankResult
 from shardwright.torch.api import parallelize
+from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.program import LossFunction
 from shardwright.torch.state import Batch, find_slots
 from shardwright.torch.verify.compare import gradient_digests, gradient_errors
-from shardwright.torch.verify.job import Folder, full_precision, load_for, loss_of
+from shardwright.torch.verify.job import Folder, full_precision, load_for
 from shardwright.torch.verify.measure import measure
 from shardwright.torch.verify.steady import steady
 
@@ -35,8 +36,11 @@ def check_rank(
     # The prediction is for training as it really runs, so measure with dropout on.
     split = parallelize(model, plan, loss=loss)
     step_s, peak_bytes = measure(split, batch, plan.workload.optimizer)
+    with split.record() as timeline:
+        split.forward_backward(**batch)
+    spans = [span for span in timeline if span.device == split.rank]
     device = torch.cuda.get_device_name(split.device) if split.device.type == "cuda" else "cpu"
-    return RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend)
+    return RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend, spans)
 
 
 def main(folder: Folder, source: str) -> None:
@@ -50,7 +54,9 @@ def main(folder: Folder, source: str) -> None:
                 own.copy_(tensor)
         tensors = load_file(folder.batch)
         batch = Batch.of(loaded.example).keywords([tensors[str(index)] for index in range(len(tensors))])
-        result = check_rank(loaded.model, loss_of(loaded, plan), plan, batch, load_file(folder.gradients))
+        result = check_rank(
+            loaded.model, loss_of_kind(plan.model.loss, loaded.loss), plan, batch, load_file(folder.gradients)
+        )
     except Exception as error:
         folder.failure(rank).write_text(summary(error), encoding="utf-8")
         raise

@@ -1,0 +1,80 @@
+"""A plan as one HTML page that needs no network and runs no script."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from shardwright.core.names import size_text
+from shardwright.core.plan import Plan
+from shardwright.core.timeline import Timeline, length_s
+from shardwright.core.verification import Verification
+from shardwright.pipeline.timeline import predicted_timeline
+from shardwright.report import figures, summary, verification
+from shardwright.report.text import duration, printable
+
+
+def render_page(plan: Plan, timeline: Timeline, result: Verification | None = None) -> str:
+    """With the `result` of `verify`, the measured schedule stands beside the predicted one."""
+    return _render("page.html", summary.title(plan), body=Markup(_body(plan, timeline, result)))
+
+
+def render_fragment(plan: Plan) -> str:
+    """For a notebook."""
+    if plan.edits:
+        return str(Markup("<p>{}. {}</p>").format(summary.title(plan), summary.caveats(plan)[0]))
+    return _body(plan, predicted_timeline(plan), None)
+
+
+def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
+    estimate = plan.estimate
+    timelines = {"Schedule": timeline}
+    if result:  # the measured step ends before the optimizer
+        passes = [span for span in timeline if span.kind != "update"]
+        timelines = {"Predicted schedule": passes, "Measured schedule": result.timeline}
+    total_s = max(map(length_s, timelines.values()))
+    fullness = max(peak / plan.cluster.device(at).memory_bytes for at, peak in enumerate(estimate.peak_bytes))
+    tiles = [
+        (duration(estimate.step_s), f"predicted step, from {plan.costs} costs"),
+        *(
+            (f"{other.step_s / estimate.step_s:.2f}x", "the speed of an even split")
+            for other in plan.baselines
+            if other.split == "even"
+        ),
+        (f"{summary.gap(plan):.1%}", "above the lower bound"),
+        (f"{fullness:.0%}", "of the fullest device's memory"),
+        (size_text(estimate.forward_bytes_between_devices), "sent forward per microbatch"),
+    ]
+    return _render(
+        "plan.html",
+        summary.title(plan),
+        work=summary.work(plan),
+        tiles=tiles,
+        alarms=summary.shortage(plan),
+        notes=[*summary.caveats(plan), *summary.limit(plan), *summary.prediction(plan)[2:]],
+        verdict=result and (result.passed, verification.findings(result), verification.comparisons(result)),
+        strip=figures.strip(plan),
+        stages=[
+            (number, stage.device, figures.device_colour(stage.device), summary.modules(stage, 8))
+            for number, stage in enumerate(plan.stages)
+        ],
+        memory=figures.memory(plan),
+        schedules={name: figures.schedule(each, plan.pp, total_s) for name, each in timelines.items()},
+        traffic=figures.traffic(plan) if plan.pp > 1 else None,
+        comparison=figures.comparison(plan),
+    )
+
+
+def _render(template: str, title: str, **values: Any) -> str:
+    def finalize(value: Any) -> Any:
+        return round(value, 1) if isinstance(value, float) else printable(value) if type(value) is str else value
+
+    environment = Environment(
+        loader=PackageLoader("shardwright.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(title=title, **values)

@@ -1,0 +1,55 @@
+"""The best split that other tools can take: between whole blocks, with each parameter on one device."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from shardwright.pipeline.baselines import even_cuts, parameter_cuts
+from shardwright.pipeline.cuts import block_cuts
+from shardwright.pipeline.layouts import Balancer, Layout, Outlook
+from shardwright.pipeline.problem import Problem
+from shardwright.search.judge import Candidate, Judge
+from shardwright.search.refine import tidy
+
+
+def best_of_whole_blocks(judge: Judge, problem: Problem, budget: int) -> Candidate | None:
+    devices, until = problem.cluster.size, judge.spent + budget
+    possible = block_cuts(problem.graph, devices)
+    outlook = Outlook(judge.pins.recompute, judge.pins.schedule == "gpipe", lag=0)
+    balanced = [layout.cuts for _, layout in Balancer(problem, possible).patterned(range(devices), outlook)]
+    starts = [*balanced, even_cuts(problem.graph, devices), parameter_cuts(problem.graph, devices)]
+    tried: dict[tuple[int, ...], Candidate | None] = {}
+    pending = [tuple(cuts) for cuts in starts if cuts is not None]
+    best = None
+    while pending and (best is None or judge.spent < until):
+        cuts = pending.pop(0)
+        if cuts not in tried:
+            layout = _with_ties_gathered(problem, cuts)
+            tried[cuts] = found = judge.quickly(problem, layout) if len(set(layout.placement)) == devices else None
+            if found and (best is None or found.badness < best.badness):
+                best = found
+                pending += _shifts(cuts, possible)
+    return best and judge.thoroughly(best.staging, best.layout)
+
+
+def _with_ties_gathered(problem: Problem, cuts: Sequence[int]) -> Layout:
+    """A module whose parameter an earlier device has, such as a tied head, runs there."""
+    fine = problem.cuts
+    placement = [bisect_right(cuts, start) for start in (0, *fine)]
+    home: dict[str, int] = {}
+    for index, op in enumerate(problem.graph.ops):
+        unit = bisect_right(fine, index)
+        for name in op.parameters:
+            placement[unit] = home.setdefault(name, placement[unit])
+    return tidy(problem, Layout(tuple(fine), tuple(placement)), merge=True)
+
+
+def _shifts(cuts: tuple[int, ...], possible: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The first few or the last few cuts, or any one, moved by a block."""
+    positions, count = [possible.index(cut) for cut in cuts], len(cuts)
+    for at in range(count):
+        for moved in range(at, at + 1), range(at + 1), range(at, count):
+            for step in -1, 1:
+                new = [position + step * (which in moved) for which, position in enumerate(positions)]
+                if all(left < right for left, right in pairwise((-1, *new, len(possible)))):
+                    yield tuple(possible[position] for position in new)
