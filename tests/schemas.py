@@ -29,7 +29,7 @@ RULES = {
                 "prefixItems": [
                     {"description": "The pattern", "anyOf": [{"type": "string"}, STRINGS]},
                     {
-                        "description": "Mesh axes for each dimension; null is replicated. Or a style, or a spec as text",
+                        "description": "Mesh axes for each dimension, a style, or a spec as text",
                         "type": ["array", "string", "null"],
                         "items": {"anyOf": [{"type": ["string", "null"]}, STRINGS]},
                     },
