@@ -18,7 +18,7 @@ USER_MODEL = """
 import os
 import torch
 from torch import nn
-from shardwright.torch.runtime import weights
+from shardwright.torch.runtime import reduction
 
 class Net(nn.Module):
     def __init__(self):
@@ -45,7 +45,7 @@ def with_batch_norm():
 
 def with_unreduced_tie():
     if "RANK" in os.environ:
-        weights.Weights.summing_ties = lambda self, *_: torch.enable_grad()
+        reduction.Reduction.complete = lambda self: None
     return build()
 
 def failing_on_rank_1():

@@ -218,8 +218,6 @@ def disagreements():
         swt.parallelize(nn.Linear(2, 2) if rank else model, plan)
     with pytest.raises(InputError, match=r"'blokcs'.*Did you mean blocks"):
         swt.parallelize(model, replace(plan, stages=(plan.stages[0], replace(plan.stages[1], modules=("blokcs",)))))
-    with pytest.raises(InputError, match="meta device"):
-        swt.parallelize(meta_twin(), plan)
 
     twin, split = copy.deepcopy(model), swt.parallelize(model, plan)
     with pytest.raises(RankError, match="different batch"):
@@ -231,11 +229,6 @@ def disagreements():
     with pytest.raises((InputError, RankError), match="unexpected keyword"):
         split.forward_backward(**tokens(), **({"extra": 1} if rank else {}))
     assert_same_step(split, twin, tokens())
-
-
-def meta_twin():
-    with torch.device("meta"):
-        return Tied()
 
 
 def test_ranks_that_disagree_find_out_before_any_transfer(workers):

@@ -26,13 +26,14 @@ class Flags:
     )
     seq: Annotated[int | None, Option(help="Input length. Default: 128.")] = None
     target_seq: Annotated[int | None, Option(help="Target length of an encoder-decoder. Default: 128.")] = None
-    precision: Annotated[str | None, Option(help="fp32.")] = None
+    precision: Annotated[str | None, Option(help="fp32 (default), or bf16 with fp32 weights.")] = None
     optimizer: Annotated[str | None, Option(help="adamw (default), adafactor or sgd.")] = None
     compile: Annotated[bool | None, Option("--compile", help="Run the stages through torch.compile.")] = None
     profile: Annotated[bool | None, Option("--profile", help="Time the model's blocks on this machine.")] = None
-    pp: Annotated[int | None, Option(help="Devices along the pipeline: all of them.")] = None
+    pp: Annotated[int | None, Option(help="Devices along the pipeline. Default: all that dp leaves.")] = None
     tp: Annotated[int | None, Option(help="Devices that share a layer: 1.")] = None
-    dp: Annotated[int | None, Option(help="Replicas: 1.")] = None
+    dp: Annotated[int | None, Option(help="Replicas of the pipeline. Default: what pp leaves, or 1.")] = None
+    state: Annotated[str | None, Option(help="replicated or sharded. Default: sharded if memory needs it.")] = None
     microbatch: Annotated[int | None, Option(help="Examples per microbatch. Searched if left out.")] = None
     schedule: Annotated[str | None, Option(help="1f1b, interleaved, zero-bubble or gpipe. Searched if left out.")] = (
         None
@@ -102,7 +103,8 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
         raise InputError(f"{path}: a stage's parameters follow from its modules. Edit those, and leave these alone.")
     from shardwright.search.pins import Pins
 
-    pins = Pins(microbatch=plan.microbatch, schedule=plan.schedule, stages=plan.stages)
+    state: Any = "sharded" if plan.sharded else "replicated"
+    pins = Pins(dp=plan.dp, state=state, microbatch=plan.microbatch, schedule=plan.schedule, stages=plan.stages)
     pins.check(plan.cluster, plan.workload)
     print(f"note: {path} was edited, so it is estimated again.", file=sys.stderr)
     progress("Capturing the model")

@@ -53,9 +53,17 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
     """Beside `--plan`, a flag may only repeat what the plan says."""
     from shardwright.torch.api import find_cluster
 
-    if flags.devices and (processes := find_cluster(flags.devices).size) != plan.pp:
-        raise InputError(f"The plan is for {plan.pp} processes, but --devices {flags.devices} asks for {processes}.")
-    planned = asdict(plan.workload) | {"pp": plan.pp, "tp": 1, "dp": 1, "split": plan.split}
+    if flags.devices and (processes := find_cluster(flags.devices).size) != plan.cluster.size:
+        raise InputError(
+            f"The plan is for {plan.cluster.size} processes, but --devices {flags.devices} asks for {processes}."
+        )
+    planned = asdict(plan.workload) | {
+        "pp": plan.pp,
+        "tp": 1,
+        "dp": plan.dp,
+        "state": "sharded" if plan.sharded else "replicated",
+        "split": plan.split,
+    }
     planned |= {
         "recompute": "full" if any(s.recompute for s in plan.stages) else "none",
         "profile": plan.costs == "profiled",

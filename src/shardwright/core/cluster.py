@@ -1,6 +1,6 @@
 """Devices and the links between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardwright.core.errors import InputError
@@ -72,6 +72,13 @@ class Cluster:
                 return device
             index -= device.count
         raise IndexError(index)
+
+    def along_pipeline(self, replicas: int) -> "Cluster":
+        """One replica's devices. The replicas of a device are its neighbours in the numbering."""
+        if any(device.count % replicas for device in self.devices):
+            raise InputError(f"dp={replicas} does not divide {self} into equal replicas.")
+        devices = tuple(replace(device, count=device.count // replicas) for device in self.devices)
+        return replace(self, devices=devices, devices_per_node=max(self.devices_per_node // replicas, 1))
 
     def link(self, *devices: int) -> Link:
         """The slowest link that traffic among these devices crosses."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardwright.core.errors import InputError
+
 
 class Call(NamedTuple):
     """One run of a module. These outlast op names, so cuts are anchored on them.
@@ -73,6 +75,7 @@ class Parameter:
     size_bytes: int
     trained: bool = True  # neither frozen nor unused
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
+    cast_bytes: int = 0  # of its copy in a lower precision
     measured_update_s: float | None = None  # if the optimizer has been profiled
 
 
@@ -85,7 +88,16 @@ class Graph:
     buffer_bytes: int = 0
     example_bytes: int = 0  # of one row of the batch
     mixing: str | None = None  # why microbatching changes the result, if it does
+    unpooled: str | None = None  # what the loss works out from the whole batch in a way that replicas cannot
     copied: tuple[str, ...] = ()  # small parameters that every device has
+
+
+def require_replicable(graph: Graph) -> None:
+    if graph.unpooled:
+        raise InputError(
+            f"The loss needs {graph.unpooled} for the whole batch, and replicas can join only sums, means, maxima and "
+            "minima. Write it in those, or plan without dp."
+        )
 
 
 def fingerprint(parameters: Iterable[tuple[str, Iterable[int]]]) -> str:

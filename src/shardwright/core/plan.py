@@ -105,6 +105,8 @@ class Plan:
     __pydantic_config__: ClassVar = {"extra": "forbid"}  # a misspelt key must not pass for an edit that took effect
 
     workload: Workload
+    dp: int  # replicas of the pipeline
+    sharded: bool  # whether they share out the optimizer's state
     microbatch: int
     microbatch_pinned: bool  # only the user may choose it for a model that mixes examples
     schedule: ScheduleName
@@ -123,8 +125,10 @@ class Plan:
     seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale
 
     def __post_init__(self) -> None:
-        require_counts(microbatch=self.microbatch)
-        require_every_device(self.stages, self.cluster.size)
+        require_counts(microbatch=self.microbatch, dp=self.dp)
+        require_every_device(self.stages, self.pipeline.size)
+        if self.sharded and self.dp == 1:
+            raise InputError("Only replicas can shard their state, and dp is 1.")
 
     @property
     def pp(self) -> int:
@@ -133,7 +137,13 @@ class Plan:
 
     @property
     def microbatches(self) -> int:
-        return -(-self.workload.batch // self.microbatch)
+        """Of one replica."""
+        return -(-self.workload.batch // (self.microbatch * self.dp))
+
+    @property
+    def pipeline(self) -> Cluster:
+        """One replica's devices."""
+        return self.cluster.along_pipeline(self.dp)
 
     @property
     def edits(self) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from shardwright.core.errors import InputError
 
 Optimizer = Literal["adamw", "adafactor", "sgd"]
-Precision = Literal["fp32"]
+Precision = Literal["fp32", "bf16"]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from shardwright.core.cluster import Cluster, Device
+from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Graph
 from shardwright.core.workload import Workload
 from shardwright.cost import optimizer
@@ -33,20 +33,38 @@ class StageCost(NamedTuple):
     activations: Activations
 
 
+class Replicas(NamedTuple):
+    """Of the whole pipeline."""
+
+    number: int
+    link: Link  # the slowest among a device's replicas
+    sharded: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`graph` describes one microbatch."""
+    """`graph` describes one microbatch, and `cluster` one replica's devices."""
 
     graph: Graph
     cluster: Cluster
     workload: Workload
     microbatch: int
+    replicas: Replicas | None = None
     _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def microbatches(self) -> int:
         """A short last microbatch is counted as a full one."""
-        return -(-self.workload.batch // self.microbatch)
+        return -(-self.workload.batch // (self.microbatch * self.dp))
+
+    @property
+    def dp(self) -> int:
+        return self.replicas.number if self.replicas else 1
+
+    @property
+    def shards(self) -> int:
+        """The parts into which the optimizer's state and work are split."""
+        return self.dp if self.replicas and self.replicas.sharded else 1
 
     @cached_property
     def cuts(self) -> list[int]:
@@ -61,6 +79,7 @@ class Problem:
             passes = [[work_s(op.passes[phase], device) for op in self.graph.ops] for phase in range(3)]
             updates = {
                 name: work_s(optimizer.update_work(parameter, self.workload.optimizer, device.platform), device)
+                / self.shards
                 for name, parameter in self.graph.parameters.items()
             }
             self._known[device] = Times(passes[0], passes[1], passes[2], updates)
@@ -70,7 +89,7 @@ class Problem:
         """A parameter with its gradient and its optimizer state."""
         parameter = self.graph.parameters[name]
         state_bytes = optimizer.state_bytes(parameter, self.workload.optimizer)
-        return parameter.size_bytes * (1 + parameter.trained) + state_bytes
+        return parameter.size_bytes * (1 + parameter.trained) + parameter.cast_bytes + state_bytes // self.shards
 
     def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
         if ops not in self._known:

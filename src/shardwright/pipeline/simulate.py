@@ -26,6 +26,9 @@ def simulate(staging: Staging, pacing: Pacing) -> Estimate:
     problem, placement, paces = staging.problem, staging.placement, pacing.paces
     costs = [staging.cost(stage, runs) for stage, runs in enumerate(pacing.runs)]
     clock_s, in_flight = _play(staging, pacing, [cost.activations for cost in costs])
+    last_s = [sum(paces[stage].weight_s or paces[stage].backward_s for stage in stages) for stages in staging.stages_on]
+    replicas_s = [staging.replicas_s(device, beside_s) for device, beside_s in enumerate(last_s)]
+    clock_s = {device: end_s + replicas_s[device] for device, end_s in clock_s.items()}
     for group, reduce_s in staging.ties:
         clock_s.update(dict.fromkeys(group, max(clock_s[device] for device in group) + reduce_s))
     devices = []
@@ -34,7 +37,7 @@ def simulate(staging: Staging, pacing: Pacing) -> Estimate:
         devices.append(
             DeviceEstimate(
                 busy_s=problem.microbatches * passes_s + resident.update_s,
-                ties_s=sum(reduce_s for group, reduce_s in staging.ties if device in group),
+                ties_s=replicas_s[device] + sum(reduce_s for group, reduce_s in staging.ties if device in group),
                 update_s=resident.update_s,
                 flops=problem.microbatches * sum(costs[stage].flops for stage in stages),
                 weight_bytes=resident.weight_bytes,

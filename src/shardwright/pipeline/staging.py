@@ -53,10 +53,21 @@ class Staging:
             for name in names:
                 holders[name].append(device)
         self.ties = [
-            (group, all_reduce_s(graph.parameters[name].size_bytes, len(group), cluster.link(*group)))
+            (group, all_reduce_s(graph.parameters[name].size_bytes, len(group) * problem.dp, cluster.link(*group)))
             for name, group in holders.items()
             if len(group) > 1 and graph.parameters[name].trained
         ]
+
+    def replicas_s(self, device: int, beside_s: float) -> float:
+        """What the step waits for a device's replicas, when their sums can run beside `beside_s` of its last passes."""
+        replicas, size_bytes = self.problem.replicas, self.residents[device].gradient_bytes
+        if not replicas:
+            return 0.0
+        sum_s = all_reduce_s(size_bytes, replicas.number, replicas.link)
+        hidden_s = (
+            0.0 if self.problem.cluster.platform == "cpu" else min(beside_s, 0.9 * sum_s)
+        )  # a CPU does both itself
+        return sum_s - hidden_s + replicas.sharded * sum_s / 2  # gathering the shards is half a sum
 
     def cost(self, stage: int, runs: Runs) -> StageCost:
         if (stage, runs) not in self._costs:
@@ -70,10 +81,10 @@ class Staging:
         parameters = [graph.parameters[name] for name in names]
         update_s = problem.times(problem.cluster.device(device)).update_s
         return Resident(
-            sum(parameter.size_bytes for parameter in parameters) + graph.buffer_bytes,
+            sum(parameter.size_bytes + parameter.cast_bytes for parameter in parameters) + graph.buffer_bytes,
             sum(parameter.size_bytes for parameter in parameters if parameter.trained),
-            sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters),
-            work.batch * graph.example_bytes,
-            optimizer.scratch_bytes(parameters, work.optimizer, problem.cluster.platform),
+            sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters) // problem.shards,
+            work.batch * graph.example_bytes // problem.dp,
+            optimizer.scratch_bytes(parameters, work.optimizer, problem.cluster.platform) // problem.shards,
             sum(update_s[name] for name in names),
         )

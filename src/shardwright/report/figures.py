@@ -63,7 +63,7 @@ def strip(plan: Plan) -> Figure:
 
 
 def memory(plan: Plan) -> Figure:
-    capacities = [plan.cluster.device(index).memory_bytes for index in range(plan.pp)]
+    capacities = [plan.pipeline.device(index).memory_bytes for index in range(plan.pp)]
     # A model that is small beside its devices would leave nothing to see.
     most = max(*plan.estimate.peak_bytes, min(max(capacities), 4 * max(plan.estimate.peak_bytes)), 1)
     row, scale = _row_height(plan.pp), (WIDTH - MARGIN - 150) / most

@@ -33,7 +33,7 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         passes = [span for span in timeline if span.kind != "update"]
         timelines = {"Predicted schedule": passes, "Measured schedule": result.timeline}
     total_s = max(map(length_s, timelines.values()))
-    fullness = max(peak / plan.cluster.device(at).memory_bytes for at, peak in enumerate(estimate.peak_bytes))
+    fullness = max(peak / plan.pipeline.device(at).memory_bytes for at, peak in enumerate(estimate.peak_bytes))
     tiles = [
         (duration(estimate.step_s), f"predicted step, from {plan.costs} costs"),
         *(

@@ -10,7 +10,7 @@ from shardwright.core.timeline import Timeline, length_s, occupancy
 from shardwright.report import summary
 from shardwright.report.text import duration, plain, table
 
-_MARKS = {"forward": ("F", "blue"), "backward": ("B", "green"), "weight": ("W", "cyan"), "ties": ("T", "magenta")}
+_MARKS = {"forward": ("F", "blue"), "backward": ("B", "green"), "weight": ("W", "cyan"), "ties": ("S", "magenta")}
 _MARKS |= {"update": ("U", "yellow"), "idle": (".", "dim")}
 
 
@@ -61,7 +61,7 @@ def render_timeline(timeline: Timeline, devices: int, columns: int = 72) -> list
             kind = max((kind for kind, share in present.items() if share > 1e-3), key=owed.__getitem__)
             owed[kind] -= 1
             lines[-1].append(*_MARKS[kind])
-    legend = "F forward  B backward  W weight gradients  T ties  U update  . idle"
+    legend = "F forward  B backward  W weight gradients  S sums  U update  . idle"
     return [Text(f"device 0{duration(total_s):>{columns - 1}}"), *lines, Text(f"{'':7}{legend}", "dim")]
 
 
@@ -71,7 +71,7 @@ def _stages(plan: Plan, device: int, most: int) -> Text:
 
 
 def _peak_and_capacity(plan: Plan, device: int) -> tuple[Text, str]:
-    peak, capacity = plan.estimate.peak_bytes[device], plan.cluster.device(device).memory_bytes
+    peak, capacity = plan.estimate.peak_bytes[device], plan.pipeline.device(device).memory_bytes
     return plain(f"{size_text(peak)}!", "red") if peak > capacity else plain(size_text(peak)), size_text(capacity)
 
 

@@ -20,12 +20,13 @@ def work(plan: Plan) -> str:
     workload = plan.workload
     lengths = "/".join(str(length) for length in (workload.seq, workload.target_seq) if length)
     parts = [
-        f"batch {workload.batch} as {counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.microbatch}",
+        f"batch {workload.batch} as {f'{plan.dp} x ' * (plan.dp > 1)}{counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.microbatch}",
         *([f"length {lengths}"] if lengths else []),
         workload.precision,
         workload.optimizer,
         *(["compiled"] * workload.compile),
         plan.schedule,
+        *([f"{plan.dp} replicas with {'sharded' if plan.sharded else 'replicated'} state"] * (plan.dp > 1)),
     ]
     return ", ".join(parts)
 
@@ -62,7 +63,7 @@ def memory_parts(device: DeviceEstimate) -> dict[str, int]:
 def shortage(plan: Plan) -> list[str]:
     if plan.estimate.fits:
         return []
-    excesses = [peak - plan.cluster.device(at).memory_bytes for at, peak in enumerate(plan.estimate.peak_bytes)]
+    excesses = [peak - plan.pipeline.device(at).memory_bytes for at, peak in enumerate(plan.estimate.peak_bytes)]
     index = excesses.index(max(excesses))
     parts = sorted(memory_parts(plan.estimate.devices[index]).items(), key=lambda part: -part[1])
     listed = ", ".join(f"{size_text(size_bytes)} of {name}" for name, size_bytes in parts if size_bytes)
@@ -99,14 +100,19 @@ def limit(plan: Plan) -> list[str]:
             f"the link between devices {link[0]} and {link[1]}, which is busy for {links_s[link] / step_s:.0%} of it"
         )
     elif ties_s > max(own.busy_s, idle_s):
-        cause = "summing tied gradients. Put their users on one device"
+        cause = "summing gradients over replicas and ties"
     elif idle_s > 0.25 * step_s:
         cause = "filling and draining the pipeline, and waiting within it. More microbatches would help"
     elif own.busy_s > 1.1 * mean_s:
         cause = f"device {busiest}, which has {own.busy_s / mean_s - 1:.0%} more work than the mean"
     else:
         cause = "the work itself, which is spread evenly"
-    shares = {"its passes": own.busy_s - own.update_s, "the optimizer": own.update_s, "ties": ties_s, "idle": idle_s}
+    shares = {
+        "its passes": own.busy_s - own.update_s,
+        "the optimizer": own.update_s,
+        "sums of gradients": ties_s,
+        "idle": idle_s,
+    }
     listed = ", ".join(f"{name} {time_s / step_s:.0%}" for name, time_s in shares.items() if time_s >= 0.005 * step_s)
     return [f"The step is limited by {cause}.", f"On the busiest device, {busiest}: {listed}."]
 

@@ -12,6 +12,7 @@ from shardwright.pipeline.pacing import Recompute
 from shardwright.pipeline.segments import Runs
 
 SplitName = Literal["mixed", "contiguous", "blocks", "even", "parameters"]
+State = Literal["replicated", "sharded"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Pins:
     recompute: Recompute | None = None
     split: SplitName | None = None
     stages: tuple[Piece, ...] | None = None
+    state: State | None = None
+
+    def replicas(self, cluster: Cluster) -> int:
+        """The devices that the pipeline leaves over replicate it."""
+        replicas = self.dp or (max(cluster.size // self.pp, 1) if self.pp else 1)
+        if self.pp and self.pp * replicas != cluster.size:
+            raise InputError(
+                f"pp={self.pp} and dp={replicas} make {self.pp * replicas} devices, but {cluster} is {cluster.size}."
+            )
+        return replicas
 
     @property
     def runs(self) -> Recompute | tuple[Runs, ...] | None:
@@ -40,12 +51,17 @@ class Pins:
         require_choice("schedule", self.schedule, ScheduleName)
         require_choice("recompute", self.recompute, Recompute)
         require_choice("split", self.split, SplitName)
-        if (self.tp or 1, self.dp or 1) != (1, 1):
-            raise InputError("Only pipelines can be planned: tp and dp must be 1.")
-        if self.pp not in (None, cluster.size):
-            raise InputError(f"pp={self.pp}, but {cluster} is {cluster.size} devices. A pipeline uses them all.")
-        if self.microbatch and self.microbatch > workload.batch:
-            raise InputError(f"microbatch={self.microbatch} is larger than batch={workload.batch}.")
+        require_choice("state", self.state, State)
+        if (self.tp or 1) != 1:
+            raise InputError("Layers cannot be split over devices: tp must be 1.")
+        replicas = self.replicas(cluster)
+        pipeline, share = cluster.along_pipeline(replicas), -(-workload.batch // replicas)
+        if self.microbatch and self.microbatch > share:
+            raise InputError(f"microbatch={self.microbatch} is larger than the {share} examples of a replica's batch.")
+        if self.state == "sharded" and (replicas == 1 or workload.optimizer == "adafactor"):
+            raise InputError(
+                "Sharded state needs dp above 1, and an optimizer that works value by value: not Adafactor."
+            )
         if self.schedule == "interleaved" and self.stages_per_device == 1:
             raise InputError("An interleaved schedule needs several stages a device. With one, use 1f1b.")
         if self.split == "blocks" and (self.stages_per_device or 1) > 1:
@@ -53,4 +69,4 @@ class Pins:
         if self.stages is not None:
             if self.split or self.stages_per_device:
                 raise InputError("stages gives the whole split, so it goes with neither split nor stages_per_device.")
-            require_every_device(self.stages, cluster.size)
+            require_every_device(self.stages, pipeline.size)

@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
-from shardwright.core.graph import Graph
+from shardwright.core.graph import Graph, require_replicable
 from shardwright.core.plan import Flow, ModelRecord, Plan, Stage
 from shardwright.core.schedule import Edge
 from shardwright.core.workload import Workload
@@ -16,7 +16,7 @@ from shardwright.pipeline.bound import lower_bound_s
 from shardwright.pipeline.copies import choose_copies, with_copies
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.partition import Partition
-from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.problem import Problem, Replicas
 from shardwright.pipeline.staging import Staging
 from shardwright.search.judge import Candidate, Judge
 from shardwright.search.pins import Pins
@@ -32,8 +32,11 @@ def make_plan(
     """`graph_at(rows)` describes the model on a microbatch of that many examples."""
     pins.check(cluster, workload)
 
+    dp = pins.replicas(cluster)
+    pipeline = cluster.along_pipeline(dp)
+
     @cache
-    def problem_at(microbatch: int) -> Problem:
+    def described(microbatch: int) -> Graph:
         graph = graph_at(microbatch)
         if graph.mixing and pins.microbatch is None and workload.batch > 1:
             raise InputError(
@@ -41,14 +44,26 @@ def make_plan(
                 "size, so that is yours to choose: pass --microbatch (microbatch= in Python). Training will then "
                 "equal gradient accumulation at that size."
             )
-        copied = () if pins.split == "blocks" else choose_copies(graph, cluster)
-        return Problem(with_copies(graph, copied), cluster, workload, microbatch)
+        if dp > 1:
+            require_replicable(graph)
+        return with_copies(graph, () if pins.split == "blocks" else choose_copies(graph, pipeline))
 
-    sizes = [pins.microbatch] if pins.microbatch else _microbatch_sizes(workload.batch, cluster.size)
+    def problem_at(microbatch: int, sharded: bool) -> Problem:
+        link = cluster.within_node if cluster.devices_per_node % dp == 0 else cluster.link(0, cluster.size - 1)
+        return Problem(
+            described(microbatch), pipeline, workload, microbatch, Replicas(dp, link, sharded) if dp > 1 else None
+        )
+
+    sizes = [pins.microbatch] if pins.microbatch else _microbatch_sizes(-(-workload.batch // dp), pipeline.size)
     judge = Judge(pins)
-    best = best_pipeline(list(map(problem_at, sizes)), judge)
-    plan = _write_down(best, model, judge)
-    return plan if best.estimate.fits else replace(plan, remedy=find_remedy(best, pins, problem_at))
+    best = best_pipeline([problem_at(size, pins.state == "sharded") for size in sizes], judge)
+    short = not best.estimate.fits or (any(best.pacing.runs) and pins.recompute is None)
+    if short and dp > 1 and pins.state is None and workload.optimizer == "adamw":  # the others have little to shard
+        best = min(best, best_pipeline([problem_at(size, True) for size in sizes], judge), key=lambda c: c.badness)
+    plan = _write_down(best, model, judge, cluster)
+    if best.estimate.fits:
+        return plan
+    return replace(plan, remedy=find_remedy(best, pins, partial(problem_at, sharded=plan.sharded)))
 
 
 def _microbatch_sizes(batch: int, devices: int) -> list[int]:
@@ -60,7 +75,7 @@ def _microbatch_sizes(batch: int, devices: int) -> list[int]:
     return sizes
 
 
-def _write_down(best: Candidate, model: ModelRecord, judge: Judge) -> Plan:
+def _write_down(best: Candidate, model: ModelRecord, judge: Judge, cluster: Cluster) -> Plan:
     problem, (cuts, placement), pins = best.problem, best.layout, judge.pins
     graph, staging, own = problem.graph, best.staging, best.as_alternative("given" if pins.stages else None)
     if pins.stages is None:
@@ -75,6 +90,8 @@ def _write_down(best: Candidate, model: ModelRecord, judge: Judge) -> Plan:
     columns = zip(placement, modules, staging.parameters, best.pacing.runs, readers, best.pacing.paces, strict=True)
     return Plan(
         workload=problem.workload,
+        dp=problem.dp,
+        sharded=problem.shards > 1,
         microbatch=problem.microbatch,
         microbatch_pinned=pins.microbatch is not None,
         schedule=best.pacing.schedule,
@@ -87,7 +104,7 @@ def _write_down(best: Candidate, model: ModelRecord, judge: Judge) -> Plan:
         copied=graph.copied,
         stages=tuple(Stage(*column) for column in columns),
         flows=tuple(_flow(staging, edge) for edge in staging.split.edges),
-        cluster=problem.cluster,
+        cluster=cluster,
         model=model,
     )
 

@@ -24,7 +24,7 @@ from shardwright.cost.catalogue import cluster_of, kind_of, parse_cluster
 from shardwright.cost.fusion import fuse
 from shardwright.formats.stages import parse_stages, read_stages
 from shardwright.pipeline.pacing import Recompute
-from shardwright.search.pins import Pins, SplitName
+from shardwright.search.pins import Pins, SplitName, State
 from shardwright.search.planner import make_plan
 from shardwright.torch.capture import CPU, capture
 from shardwright.torch.capture.costs import with_costs
@@ -32,8 +32,8 @@ from shardwright.torch.models.examples import as_keywords
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
 from shardwright.torch.profile import device_to_profile, profiled
 from shardwright.torch.program import LossFunction
-from shardwright.torch.runtime.split import Split
-from shardwright.torch.state import Batch, model_record
+from shardwright.torch.split import Split
+from shardwright.torch.state import Batch, mixed_precision, model_record
 
 
 def plan(
@@ -50,6 +50,7 @@ def plan(
     pp: int | None = None,
     tp: int | None = None,
     dp: int | None = None,
+    state: State | None = None,
     microbatch: int | None = None,
     schedule: ScheduleName | None = None,
     stages_per_device: int | None = None,
@@ -69,7 +70,7 @@ def plan(
     pieces = None
     if stages is not None:
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
-    pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces)
+    pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces, state)
     return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
 
 
@@ -78,12 +79,14 @@ def parallelize(
     plan: Plan,
     *,
     loss: LossFunction | None = None,
+    weights: PathLike | None = None,
     device: str | torch.device | None = None,
     timeout_s: float = 1800,
 ) -> Split:
     """Keeps this rank's part of `model` and returns the object that trains it. Every rank must call this.
 
-    The model's other parameters move to the meta device. `device` defaults to this rank's GPU if the plan is for
+    `weights` is a Hub id or a checkpoint, of which each rank reads its own part. The model may be on the meta device.
+    Its other parameters move there. `device` defaults to this rank's GPU if the plan is for
     GPUs, and to the CPU if not. A rank gives up after waiting `timeout_s` for another.
     """
     if not isinstance(plan, Plan):
@@ -97,7 +100,7 @@ def parallelize(
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
         torch.cuda.set_device(where)
-    return Split(model, plan, loss or own_loss, partial(capture, device=where), where, timeout_s)
+    return Split(model, plan, loss or own_loss, weights, where, timeout_s)
 
 
 def local_device(plan: Plan) -> torch.device:
@@ -146,20 +149,21 @@ def plan_model(
     batch = Batch.of(example)
     if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
-    try:
-        program = capture(model, loss or own_loss, batch, device=device)
-        record = replace(record, loss="custom" if loss else "model")
-    except NoLossError:
-        loss, record = stand_in_loss, replace(record, loss="stand-in")
-        program = capture(model, loss, batch, device=device)
-    record = replace(record, mixing=program.graph.mixing)
+    with mixed_precision(workload.precision, device):
+        try:
+            program = capture(model, loss or own_loss, batch, device=device)
+            record = replace(record, loss="custom" if loss else "model")
+        except NoLossError:
+            loss, record = stand_in_loss, replace(record, loss="stand-in")
+            program = capture(model, loss, batch, device=device)
+        record = replace(record, mixing=program.graph.mixing)
 
-    def graph_at(rows: int) -> Graph:
-        exact, part = program, partial(batch.resized, rows, program.signature.batched)
-        if program.mixing and pins.microbatch and program.signature.bind(part()) is None:
-            exact = capture(model, loss or own_loss, part(), device=device)
-        graph = replace(with_costs(exact, rows, cluster.platform), mixing=program.graph.mixing)
-        graph = fuse(graph) if workload.compile else graph
-        return profiled(graph, exact, model, part(), cluster, workload, device) if profile else graph
+        def graph_at(rows: int) -> Graph:
+            exact, part = program, partial(batch.resized, rows, program.signature.batched)
+            if program.mixing and pins.microbatch and program.signature.bind(part()) is None:
+                exact = capture(model, loss or own_loss, part(), device=device)
+            graph = replace(with_costs(exact, rows, cluster.platform), mixing=program.graph.mixing)
+            graph = fuse(graph) if workload.compile else graph
+            return profiled(graph, exact, model, part(), cluster, workload, device) if profile else graph
 
-    return make_plan(graph_at, record, cluster, workload, pins)
+        return make_plan(graph_at, record, cluster, workload, pins)

@@ -77,6 +77,7 @@ class Facts:
     in_place: bool = False  # the op overwrites its first argument, and must be given a copy unless that is spare
     updates: tuple[str, ...] = ()
     product: Product | None = None
+    pools: str | None = None  # if the loss needs it for the whole batch beforehand: sum, mean, max, min or other
     through: tuple[Any, ...] | None = None  # the view ops through which it writes into its first argument
 
 
@@ -89,7 +90,7 @@ class Sizes(dict[sympy.Expr, Any]):
 
     def __init__(self, symbols: Mapping[sympy.Symbol, int]) -> None:
         self.symbols = dict(symbols)
-        self._at: dict[int, Sizes] = {}
+        self._at: dict[tuple[int, int], Sizes] = {}
 
     def __missing__(self, size: sympy.Expr) -> Any:
         value = size.xreplace({symbol: sympy.Integer(self.symbols[symbol]) for symbol in size.free_symbols})
@@ -104,10 +105,11 @@ class Sizes(dict[sympy.Expr, Any]):
         """False for a size that depends on values, such as the length of `x[mask]`."""
         return all(size.free_symbols <= self.symbols.keys() for size in sizes)
 
-    def at(self, rows: int) -> "Sizes":
-        if rows not in self._at:
-            self._at[rows] = Sizes(self.symbols | {ROWS: rows})
-        return self._at[rows]
+    def at(self, rows: int, all_rows: int | None = None) -> "Sizes":
+        key = (rows, all_rows or self.symbols[ALL_ROWS])
+        if key not in self._at:
+            self._at[key] = Sizes(self.symbols | {ROWS: key[0], ALL_ROWS: key[1]})
+        return self._at[key]
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,7 @@ class Program:
     signature: Signature
     mixing: Mixing | None
     random: bool
+    outputs: Mapping[str, int] = field(default_factory=dict)  # ops whose results the caller wants, besides the loss
 
     @property
     def loss_dtype(self) -> torch.dtype:

@@ -139,7 +139,7 @@ def _formula(operands: Sequence[Any], result: Any, flops: int, backward_ratio: f
     """One kernel that reads its operands, keeps them for the backward pass, and writes its result."""
     tensors = [operand for operand in operands if isinstance(operand, Operand)]
     moved_bytes = sum(tensor.size_bytes for tensor in [*tensors, result] if isinstance(tensor, Operand))
-    half = bool(tensors) and tensors[0].dtype.itemsize == 2
+    half = isinstance(result, Operand) and result.dtype.itemsize == 2
     forward = Work(flops, moved_bytes, 1, half)
     if not backward_ratio:
         return Cost(forward)
@@ -154,14 +154,22 @@ def _product(kind: str, operand: Operand, weight: Operand, result: Operand, bias
         return Cost(
             Work(0, 2 * result.size_bytes, 1), Work(kernels=2), (position,), weight=Work(0, 3 * result.size_bytes, 2)
         )
-    flops, half = 2 * prod(result.shape) * operand.shape[-1], weight.dtype.itemsize == 2
-    moved_bytes = operand.size_bytes + weight.size_bytes + result.size_bytes
+    flops, half = 2 * prod(result.shape) * operand.shape[-1], result.dtype.itemsize == 2
+    cast_bytes, matrix_bytes = (prod(each.shape) * result.dtype.itemsize for each in (operand, weight))
+    casts = operand.dtype != result.dtype
+    moved_bytes = cast_bytes + matrix_bytes + result.size_bytes + casts * (operand.size_bytes + cast_bytes)
     return Cost(
         Work(flops, moved_bytes, 3, half),
         Work(flops, moved_bytes, 3, half) if operand.differentiable else Work(kernels=2),
-        (position,),
-        scratch_bytes=operand.size_bytes * operand.differentiable,
-        weight=Work(flops, moved_bytes + weight.size_bytes + result.size_bytes * biased, 2 + 2 * biased, half),
+        () if casts else (position,),
+        saved_bytes=casts * cast_bytes,
+        scratch_bytes=max(operand.size_bytes * operand.differentiable, matrix_bytes * (weight.dtype != result.dtype)),
+        weight=Work(
+            flops,
+            moved_bytes + weight.size_bytes * (1 + 2 * (weight.dtype != result.dtype)) + result.size_bytes * biased,
+            2 + 2 * biased,
+            half,
+        ),
     )
 
 
@@ -245,7 +253,11 @@ def _measure(node: fx.Node, target: Any, operands: Sequence[Any], differentiable
             if not part:
                 works.append(Work())
                 continue
-            with FlopCounterMode(display=False) as flops, KernelObserver(meter.observe):
+            with (
+                FlopCounterMode(display=False) as flops,
+                KernelObserver(meter.observe),
+                torch.autocast("cpu", enabled=False),
+            ):
                 torch.autograd.grad(roots, part, seeds, retain_graph=True, allow_unused=True)
             works.append(meter.work(flops.get_total_flops()))
 

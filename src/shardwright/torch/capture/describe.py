@@ -10,7 +10,15 @@ from torch import fx, nn
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Call, Graph, Op, Parameter
 from shardwright.core.names import abridge
-from shardwright.torch.capture.nodes import from_batch_alone, is_fusible, is_repeatable, op_name, operations
+from shardwright.torch.capture.nodes import (
+    from_batch_alone,
+    is_fusible,
+    is_repeatable,
+    op_name,
+    operations,
+    spec,
+    where,
+)
 from shardwright.torch.capture.products import find_product
 from shardwright.torch.program import Mixing, Signature, facts
 from shardwright.torch.state import Slot
@@ -55,22 +63,33 @@ def describe(
                 view=known.view,
             )
         )
+    casts = {  # the runtime keeps these for the length of a step
+        facts(product.weight).source.key: spec(node).dtype.itemsize
+        for node in nodes
+        if (product := facts(node).product) and product.kind in ("linear", "matmul")
+        if spec(product.weight).dtype != spec(node).dtype
+    }
     parameters = {
         name: Parameter(
-            tuple(slot.get().shape), slot.get().nbytes, name in trained, tuple(p.path for p in slot.places[1:])
+            tuple(slot.get().shape),
+            slot.get().numel() * slot.get().itemsize,
+            name in trained,
+            tuple(p.path for p in slot.places[1:]),
+            cast_bytes=slot.get().numel() * casts.get(name, 0),
         )
         for name, slot in slots.items()
         if slot.kind == "parameter"
     }
-    rows = [spec for spec, batched in zip(signature.inputs, signature.batched, strict=True) if batched]
+    rows = [tensor for tensor, batched in zip(signature.inputs, signature.batched, strict=True) if batched]
     return tuple(nodes), Graph(
         tuple(ops),
         index[loss],
         parameters,
         modules=tuple(path for path, _ in model.named_modules(remove_duplicate=False) if path),
         buffer_bytes=sum(slot.get().nbytes for slot in slots.values() if slot.kind != "parameter"),
-        example_bytes=sum(prod(signature.traced.shape(spec.shape[1:])) * spec.dtype.itemsize for spec in rows),
+        example_bytes=sum(prod(signature.traced.shape(row.shape[1:])) * row.dtype.itemsize for row in rows),
         mixing=mixing.cause if mixing else None,
+        unpooled=next((where(node) for node in nodes if facts(node).pools == "other"), None),
     )
 
 

@@ -39,7 +39,6 @@ def find_product(node: fx.Node, trained: Collection[str]) -> Product | None:
     if (
         operand is not None
         and dtype.is_floating_point
-        and all(spec(value).dtype == dtype for value in node.all_input_nodes)  # or autocast is at work
         and len(spec(weight).shape) == 2 <= len(spec(operand).shape)
         and (bias is None or (parameter(bias) and spec(bias).shape == known.spec.shape[-1:]))
         and not known.mode.autocast

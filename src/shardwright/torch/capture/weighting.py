@@ -32,6 +32,8 @@ aten = torch.ops.aten
 _MEAN, _SUM = 1, 2  # the values of a loss op's `reduction`
 _PRODUCTS, _QUOTIENTS = ("mul", "multiply"), ("div", "divide", "true_divide")
 _CLASS_LOSSES = ("cross_entropy_loss", "nll_loss", "nll_loss_nd")
+_POOLS = dict.fromkeys(("sum", "nansum", "count_nonzero", "count_labels"), "sum") | {"mean": "mean"}
+_POOLS |= dict.fromkeys(("max", "amax", "any"), "max") | dict.fromkeys(("min", "amin", "all"), "min")
 
 
 def weigh_loss(graph: fx.Graph, signature: Signature) -> Mixing | None:
@@ -53,10 +55,19 @@ def weigh_loss(graph: fx.Graph, signature: Signature) -> Mixing | None:
     cause = cause or _stateful(graph, loss, flow)
     if cause is None:
         output.args = ((share, *walk.totals),)
+        _mark_pools(walk)
         return None
     labels = walk.counts[:1]
     output.args = ((loss, *labels),)
     return Mixing(cause, walk.averaged, *labels)
+
+
+def _mark_pools(walk: "_Walk") -> None:
+    """The ops behind the totals that first bring rows together. Replicas join their results, and go on from there."""
+    for node in ancestors(walk.totals):
+        reads_rows = any(isinstance(walk.flow.state.get(operand), Rows) for operand in node.all_input_nodes)
+        if reads_rows and not isinstance(walk.flow.state.get(node), Rows):
+            facts(node).pools = _POOLS.get(op_name(node), "other") if facts(node).spec else "other"
 
 
 def _stateful(graph: fx.Graph, loss: fx.Node, flow: RowFlow) -> str | None:

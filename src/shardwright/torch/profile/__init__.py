@@ -72,7 +72,7 @@ def profiled(
     }
     jobs |= {key: partial(time_update, model.get_parameter(name), key[0], clock) for name, key in update_keys.items()}
 
-    timings = Timings((clock.describe(), kind.threads, workload.compile))
+    timings = Timings((clock.describe(), kind.threads, workload.compile, workload.precision))
     missing = [key for key in jobs if key not in timings]
     console = Console(stderr=True)
     label = f"Timing a microbatch of {batch.rows}"

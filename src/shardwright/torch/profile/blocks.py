@@ -63,7 +63,7 @@ class Bench:
         sources, inputs = list(map(self._source, function.sources)), list(map(self._input, received))
         deferred: list[Callable[[], None]] = []
         anchor = torch.empty(0, device=device, requires_grad=True)
-        context = Context(deferred.append, anchor, torch.empty_like, (), nullcontext)
+        context = Context(deferred.append, anchor, torch.empty_like, (), nullcontext, {})
         roots: list[torch.Tensor] = []
         gradients: list[torch.Tensor] = []
 
@@ -76,10 +76,12 @@ class Bench:
             gradients.extend(map(torch.randn_like, roots[len(gradients) :]))
 
         def backward() -> None:
-            torch.autograd.backward(roots, gradients)
+            with torch.autocast(device.type, enabled=False):
+                torch.autograd.backward(roots, gradients)
             roots.clear()
 
         @torch.no_grad()
+        @torch.autocast(device.type, enabled=False)
         def weight() -> None:
             while deferred:
                 deferred.pop()()

@@ -3,7 +3,8 @@
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from shardwright.core.errors import ShardwrightError
+from shardwright.core.errors import ShardwrightError, summary
 from shardwright.core.plan import Stage
 from shardwright.core.schedule import Action, Compute, Transfer
 from shardwright.torch.runtime.blanks import Blanks
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.products import Context
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.ranks import LostPeerError, Ranks, is_lost_touch
 from shardwright.torch.runtime.recording import Spanning
+from shardwright.torch.runtime.reduction import Reduction
 from shardwright.torch.runtime.stages import Crossing
 
 Tensors = dict[int, torch.Tensor]  # by the op that made them
@@ -49,32 +51,50 @@ class Executor:
             blanks.like,
             () if seed is None else (torch.default_generator, *cards),
             partial(torch.autocast, device.type, *casting, cache_enabled=False),
+            {},
         )
         self.produced: Tensors = {}  # by the latest pass; its transfers follow it at once
-        self.arriving: dict[Compute, list[tuple[Crossing, torch.Tensor, Any]]] = defaultdict(list)
-        self.sending: list[tuple[Any, torch.Tensor]] = []
+        self.arriving: dict[Compute, list[tuple[Crossing, torch.Tensor, Any, Transfer]]] = defaultdict(list)
+        self.sending: list[tuple[Any, torch.Tensor, Transfer]] = []
         self.in_flight: dict[tuple[int, int], tuple[Tensors, dict[int, GradientEdge]]] = {}
         self.deferred: dict[tuple[int, int], list[Callable[[], None]]] = defaultdict(list)
         self.losses: list[torch.Tensor] = []
+        self.outputs: dict[tuple[int, int], torch.Tensor] = {}  # by microbatch and op
 
-    def run(self, actions: Sequence[Action], span: Spanning) -> float:
+    def run(self, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> float:
         """Returns the loss if this rank computes it, and otherwise zero."""
         passes = {"forward": self._forward, "backward": self._backward, "weight": self._weight}
+        self.reduction = reduction
+        self.closing = {
+            a.stage: a
+            for a in actions
+            if isinstance(a, Compute) and a.phase != "forward" and self._trains(a.microbatch)
+        }
         with torch.autocast(self.device.type, enabled=False):
             for action in actions:
                 if action.phase != "forward" and not self._trains(action.microbatch):
                     continue
                 if isinstance(action, Transfer):
-                    self._transfer(action)
+                    with self._blaming(action):
+                        self._transfer(action)
                     continue
                 self.produced = {}
                 arrivals = self._arrivals(action)
                 with span(*action):
                     self.produced = passes[action.phase](action, arrivals)
                 arrivals.clear()
+                if self.closing.get(action.stage) == action:
+                    self._close(action.stage)
                 self._finish_sends()
         self._finish_sends()
         return float(torch.stack(self.losses).sum()) if self.losses else 0.0
+
+    def _close(self, stage: int) -> None:
+        """The stage has added its last gradient."""
+        del self.closing[stage]
+        open_names = {name for other in self.closing for name in self.stages[other].parameters}
+        for name in set(self.stages[stage].parameters) - open_names:
+            self.reduction.finish(self.reduction.weights.whole(name))
 
     def _trains(self, microbatch: int) -> bool:
         """A microbatch without labels has a loss of 0/0, which must not reach the gradients."""
@@ -85,10 +105,15 @@ class Executor:
         graph, context = microbatch.pipeline.program.graph, self.context
         if trains and self.stages[action.stage].pace.deferred:
             context = context._replace(postpone=self.deferred[key].append)
+        if action.stage in self.closing and self.closing[action.stage].microbatch == action.microbatch:
+            once = {id(microbatch.tensor_of(name)) for name in microbatch.pipeline.used_once}
+            context = context._replace(added=lambda weight: id(weight) in once and self.reduction.finish(weight))
         inputs = {value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in arrivals}
         self._reseed(action)
         with torch.set_grad_enabled(trains), context.autocast():
             results = microbatch.run_stage(action.stage, context, inputs)
+        for op in results.keys() & microbatch.pipeline.program.outputs.values():
+            self.outputs[action.microbatch, op] = results[op]
         if graph.loss in results and microbatch.weight:
             self.losses.append(results[graph.loss].detach().double() * microbatch.weight)
         if trains:  # edges let the results themselves be freed once they are sent
@@ -113,7 +138,7 @@ class Executor:
         return gradients
 
     def _weight(self, action: Compute, arrivals: Arrivals) -> Tensors:
-        work = self.deferred.pop(action[1:], [])
+        work = self.deferred.pop(action[1:], [])[::-1]
         with torch.no_grad():
             while work:
                 work.pop()()
@@ -121,7 +146,7 @@ class Executor:
 
     def _transfer(self, action: Transfer) -> None:
         microbatch, rank = self.microbatches[action.microbatch], self.ranks.rank
-        sender, receiver = self.stages[action.source].device, self.stages[action.target].device
+        sender, receiver = (self.ranks.rank_of(self.stages[stage].device) for stage in action[1:3])
         arriving = self.arriving[Compute(action.phase, action.target, action.microbatch)] if receiver == rank else []
         for value in microbatch.pipeline.crossings.get(action[:3], ()):
             shape = microbatch.sizes.shape(value.spec.shape)
@@ -130,7 +155,7 @@ class Executor:
                     [shape[dim] for dim in value.memory_order], dtype=value.spec.dtype, device=self.ranks.wire
                 )
                 request = dist.irecv(buffer, sender, self.ranks.data) if buffer.numel() else None
-                arriving.append((value, buffer.movedim(tuple(range(len(shape))), value.memory_order), request))
+                arriving.append((value, buffer.movedim(tuple(range(len(shape))), value.memory_order), request, action))
                 continue
             tensor = self.produced[value.op]
             if (tensor.shape, tensor.dtype) != (shape, value.spec.dtype):  # the receiver would read garbage
@@ -139,26 +164,42 @@ class Executor:
                     f"where the capture had {value.spec.dtype} and {list(shape)}."
                 )
             if receiver == sender:
-                arriving.append((value, tensor.detach(), None))
+                arriving.append((value, tensor.detach(), None, action))
             elif tensor.numel():
                 buffer = tensor.permute(value.memory_order).contiguous().to(self.ranks.wire)
-                self.sending.append((dist.isend(buffer, receiver, self.ranks.data), buffer))
+                self.sending.append((dist.isend(buffer, receiver, self.ranks.data), buffer, action))
 
     def _arrivals(self, action: Compute) -> Arrivals:
         arrived = []
-        for value, tensor, request in self.arriving.pop(action, ()):
+        for value, tensor, request, transfer in self.arriving.pop(action, ()):
             if request is not None:
-                request.wait()  # over NCCL this makes the stream wait, and not the host
+                with self._blaming(transfer):
+                    request.wait()  # over NCCL this makes the stream wait, and not the host
             arrived.append((value, tensor.to(value.spec.device).detach()))
         return arrived
 
     def _finish_sends(self) -> None:
-        for request, _ in self.sending:
-            request.wait()
+        for request, _, transfer in self.sending:
+            with self._blaming(transfer):
+                request.wait()
         self.sending.clear()
 
+    @contextmanager
+    def _blaming(self, transfer: Transfer) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_lost_touch(error):
+                raise
+            own, other = sorted(transfer[1:3], key=lambda stage: self.stages[stage].device != self.ranks.device)
+            raise LostPeerError(
+                f"Rank {self.ranks.rank} (stage {own}) lost touch with rank {self.ranks.rank_of(self.stages[other].device)} "
+                f"(stage {other}) in the {transfer.phase} pass of microbatch {transfer.microbatch}: it died or timed "
+                f"out. {summary(error)}"
+            ) from error
+
     def _reseed(self, action: Compute) -> None:
-        """Each stage and microbatch has a stream of its own, whatever the schedule and the placement."""
-        key = f"{self.seed} {action.stage} {action.microbatch}".encode()
+        """Each replica, stage and microbatch has a stream of its own, whatever the schedule and the placement."""
+        key = f"{self.seed} {self.ranks.replica} {action.stage} {action.microbatch}".encode()
         for generator in self.context.generators:
             generator.manual_seed(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()))

@@ -92,7 +92,7 @@ class _Code:
             args = (self.graph.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
         if product and product.kind != "other":
             target = products.lookup if product.kind == "lookup" else products.linear
-            layout = () if product.kind == "lookup" else (product.kind == "matmul",)
+            layout = () if product.kind == "lookup" else (product.kind == "matmul", known.spec and known.spec.dtype)
             args, kwargs = (self.context, *fx.map_arg(tuple(product[1:]), self.copies.__getitem__), *layout), {}
         elif product and self.defers:
             target, args = products.parted(target), (self.context, *args)

@@ -1,7 +1,7 @@
 """Cuts a batch into microbatches, each with the program that runs it and the weight of its loss."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,16 @@ import torch
 from torch import fx, nn
 
 from shardwright.core.errors import InputError
+from shardwright.core.graph import require_replicable
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan
-from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source
+from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts
 from shardwright.torch.runtime.functions import Function
 from shardwright.torch.runtime.products import Context
 from shardwright.torch.runtime.recompute import recomputed
 from shardwright.torch.runtime.stages import Pipeline
 from shardwright.torch.settings import settings
-from shardwright.torch.state import Batch, Slot, find_slots
+from shardwright.torch.state import Batch, find_slots
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
@@ -28,10 +29,11 @@ class Microbatch:
     pipeline: Pipeline
     batch: Batch
     sizes: Sizes
-    slots: Mapping[str, Slot]
+    tensor_of: Callable[[str], torch.Tensor]  # the model's
     weight: float = 1.0
     whole: "Microbatch | None" = None  # the batch whose counts of labels the loss divides by
     totals: dict[fx.Node, Any] = field(default_factory=dict)
+    pooled: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # over all the replicas
 
     def run_stage(self, index: int, context: Context, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         stage, values = self.pipeline.stages[index], dict(inputs)
@@ -49,17 +51,17 @@ class Microbatch:
 
     def total(self, node: fx.Node) -> Any:
         if node not in self.totals:
-            function = self.pipeline.from_batch(node)
-            self.totals[node] = function.run(None, *map(self._value, function.sources))[0]
+            function = self.pipeline.from_batch(node, *self.pooled)
+            self.totals[node] = function.run(None, *map(self._value, function.sources), *self.pooled.values())[0]
         return self.totals[node]
 
     def _value(self, source: Source) -> Any:
         match source.kind:
             case "parameter":
-                parameter = self.slots[source.key].get()
+                parameter = self.tensor_of(source.key)
                 return parameter if source.key in self.pipeline.trained else parameter.detach()
             case "buffer" | "attribute":
-                return self.slots[source.key].get()
+                return self.tensor_of(source.key)
             case "input":
                 return self.batch.tensors[source.key]
             case "size":
@@ -76,39 +78,81 @@ def _run_with_state(
     return function.run(context, *(given.get(at, source) for at, source in enumerate(sources)), *operands)
 
 
+@dataclass(frozen=True)
+class Cutting:
+    """A replica's share of a batch, cut, but not yet weighed against the other replicas' shares."""
+
+    whole: Microbatch
+    microbatches: list[Microbatch]
+    labels: list[float]  # for a model that mixes examples: how many each microbatch's loss averages over
+
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        return list(dict.fromkeys(microbatch.pipeline for microbatch in self.microbatches))
+
+    def pools(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((str(facts(node).pools), self.whole.total(node).tolist()) for node in self.whole.pipeline.pools)
+
+    def weighed(self, rows: int, labels: float, pooled: Sequence[torch.Tensor] = ()) -> list[Microbatch]:
+        """The arguments are those of all the replicas together."""
+        mixing = self.whole.pipeline.program.mixing
+        if mixing is None:
+            specs = {node: spec for node in self.whole.pipeline.pools if (spec := facts(node).spec)}
+            values = {
+                node: value.to(specs[node].device, specs[node].dtype)
+                for node, value in zip(specs, pooled, strict=False)
+            }
+            whole = replace(self.whole, sizes=self.whole.sizes.at(rows, rows), totals={}, pooled=values)
+            return [replace(each, sizes=whole.sizes.at(each.batch.rows), whole=whole) for each in self.microbatches]
+        if not mixing.averaged:
+            return self.microbatches
+        weights = (
+            [count / labels for count in self.labels] if labels else [m.batch.rows / rows for m in self.microbatches]
+        )
+        return [replace(each, weight=weight) for each, weight in zip(self.microbatches, weights, strict=True)]
+
+
 class Microbatcher:
     """Captures the model again only for a batch or a setting that no earlier capture is valid for."""
 
-    def __init__(self, model: nn.Module, loss: LossFunction, plan: Plan, rank: int, capture: Capture) -> None:
-        self.model, self.loss, self.plan, self.rank, self.capture = model, loss, plan, rank, capture
-        self.slots = find_slots(model)
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: LossFunction,
+        plan: Plan,
+        device: int,
+        capture: Capture,
+        tensor_of: Callable[[str], torch.Tensor],
+    ) -> None:
+        self.model, self.loss, self.plan, self.device, self.capture = model, loss, plan, device, capture
+        self.slots, self.tensor_of = find_slots(model), tensor_of
         self.first_sizes: dict[tuple[int, int], int] = {}
         self.lengths: set[tuple[int, int]] = set()
         self.conditions: Any = None
         self.captured: list[tuple[Any, Pipeline]] = []  # the most recently used first
 
-    def cut(self, batch: Batch) -> list[Microbatch]:
+    def cut(self, batch: Batch) -> Cutting:
         self.conditions = self._conditions(batch)
-        whole = self._as_one(batch)
+        if batch.rows == 1 and self.plan.dp > 1:  # a capture of one row could not tell how it counts among others
+            two_rows = self._as_one(batch.resized(2, batch.may_be_batched))
+            whole = replace(two_rows, batch=batch, sizes=two_rows.sizes.at(1, 1))
+        else:
+            whole = self._as_one(batch)
         program = whole.pipeline.program
+        if self.plan.dp > 1:
+            require_replicable(program.graph)
         parts = batch.split(self.plan.microbatch, program.signature.batched)
-        if len(parts) == 1:
-            return [whole]
-        microbatches = [Microbatch(whole.pipeline, p, whole.sizes.at(p.rows), self.slots, whole=whole) for p in parts]
+        microbatches = [replace(whole, batch=part, sizes=whole.sizes.at(part.rows), totals={}) for part in parts]
         if program.mixing is None:
-            return microbatches
-        if not self.plan.microbatch_pinned:
+            return Cutting(whole, microbatches, [])
+        if not self.plan.microbatch_pinned and len(parts) * self.plan.dp > 1:
             raise InputError(
                 f"The model now mixes the examples of a batch: {program.mixing.cause}. It did not when it was "
                 "planned, so nobody chose the microbatch size that the result depends on. Plan again with microbatch=."
             )
-        weights = [1.0] * len(parts)
-        if program.mixing.averaged:
-            labels = program.mixing.labels
-            counts = [float(microbatch.total(labels)) if labels else 0.0 for microbatch in microbatches]
-            counts = counts if sum(counts) > 0 else [part.rows for part in parts]
-            weights = [count / sum(counts) for count in counts]
-        return [self._as_one(part, weight) for part, weight in zip(parts, weights, strict=True)]
+        labels = program.mixing.labels
+        counts = [float(microbatch.total(labels)) if labels else 0.0 for microbatch in microbatches]
+        return Cutting(whole, list(map(self._as_one, parts)), counts)
 
     def _conditions(self, batch: Batch) -> Any:
         """Everything but sizes that a capture takes for granted."""
@@ -126,16 +170,16 @@ class Microbatcher:
         self.lengths |= changed | {key for key in sizes if not batch.tensors[key[0]].is_floating_point()}
         return self.lengths
 
-    def _as_one(self, batch: Batch, weight: float = 1.0) -> Microbatch:
+    def _as_one(self, batch: Batch) -> Microbatch:
         for position, (assumed, pipeline) in enumerate(self.captured):
             sizes = pipeline.program.signature.bind(batch) if assumed == self.conditions else None
             if sizes is not None:
                 self.captured.insert(0, self.captured.pop(position))
-                return Microbatch(pipeline, batch, sizes, self.slots, weight)
+                return Microbatch(pipeline, batch, sizes, self.tensor_of)
         changed = [name for name, slot in find_slots(self.model).items() if slot != self.slots.get(name)]
         if changed:
             raise InputError(f"{abridge(changed)}: added or replaced since parallelize. Plan and parallelize again.")
-        pipeline = Pipeline(self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.rank)
+        pipeline = Pipeline(self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.device)
         self.conditions = self._conditions(batch)  # a hook that logs has just changed its list
         self.captured = [(self.conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
-        return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.slots, weight)
+        return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.tensor_of)

@@ -24,12 +24,18 @@ class Context(NamedTuple):
     blank_like: Callable[[Tensor], Tensor]  # for a new gradient
     generators: tuple[torch.Generator, ...]
     autocast: Callable[[], AbstractContextManager[Any]]  # the caller's
+    casts: dict[tuple[int, torch.dtype], Tensor]  # weights in a lower precision, made once a step
+    added: Callable[[Tensor], object] = id  # hears of each weight whose gradient has just been added to
 
 
-def linear(context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    """`weight` has a row for each output, or for each input if it is `transposed`."""
+def linear(
+    context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype
+) -> Tensor:
+    """`weight` has a row for each output, or for each input if it is `transposed`. Autocast has chosen `dtype`."""
     if _is_ours(weight) and (bias is None or not bias.requires_grad or _is_ours(bias)):
-        return _Linear.apply(x, context.anchor, (context, weight, bias, transposed))
+        if (id(weight), dtype) not in context.casts:
+            context.casts[id(weight), dtype] = weight.detach().to(dtype)
+        return _Linear.apply(x.to(dtype), context.anchor, (context, weight, bias, transposed))
     return functional.linear(x, weight.t() if transposed else weight, bias)
 
 
@@ -74,9 +80,10 @@ def _gradient(context: Context, weight: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, rest: Any) -> Tensor:
-        _, weight, bias, transposed = ctx.rest = rest
+        context, weight, bias, transposed = ctx.rest = rest
         ctx.save_for_backward(x)
-        return functional.linear(x, weight.t() if transposed else weight, bias)
+        matrix = context.casts[id(weight), x.dtype]
+        return functional.linear(x, matrix.t() if transposed else matrix, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -85,17 +92,21 @@ class _Linear(torch.autograd.Function):
 
         def add_to_weights() -> None:
             left, right = (x.flatten(0, -2), rows) if transposed else (rows, x.flatten(0, -2))
-            if weight.grad is None:
+            if x.dtype != weight.dtype:
+                _gradient(context, weight).add_(left.t() @ right)
+            elif weight.grad is None:
                 weight.grad = context.blank_like(weight).addmm_(left.t(), right, beta=0)
             else:
                 _gradient(context, weight).addmm_(left.t(), right)
             if bias is not None and bias.requires_grad:
                 _gradient(context, bias).add_(rows.sum(0))
+            context.added(weight)
 
         context.postpone(add_to_weights)
         if not ctx.needs_input_grad[0]:
             return None, None, None
-        return (rows @ (weight.t() if transposed else weight)).view(x.shape), None, None
+        matrix = context.casts[id(weight), x.dtype]
+        return (rows @ (matrix.t() if transposed else matrix)).view(x.shape), None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -2,9 +2,10 @@
 
 import atexit
 import os
+import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,19 +19,30 @@ T = TypeVar("T")
 _FAILURE_KEY = "shardwright/failure"
 
 
+class LostPeerError(RankError):
+    """A transfer failed, and we know whose."""
+
+
+def is_lost_touch(error: BaseException) -> bool:
+    return "gloo/transport" in str(error) or isinstance(error, dist.DistError)
+
+
 class Ranks:
     """We talk in groups of our own, so that hanging up on a failure leaves the user's groups as they were.
 
     Small facts go over gloo on the host. Tensors go over NCCL if every rank has a GPU to itself, and over gloo if not.
     """
 
-    def __init__(self, device: torch.device, timeout_s: float) -> None:
+    def __init__(self, device: torch.device, replicas: int, timeout_s: float) -> None:
         self.timeout = timedelta(seconds=timeout_s)
         if not dist.is_initialized() and "WORLD_SIZE" in os.environ:
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=self.timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.everyone = tuple(range(self.size))
+        # The replicas of a pipeline's device are neighbours, since they have the most to send to each other.
+        self.replicas, (self.device, self.replica) = replicas, divmod(self.rank, replicas)
+        self.twins = self.on_devices([self.device])
         self.groups: dict[tuple[str, tuple[int, ...]], Any] = {}
         self.failure: str | None = None
         self.backend, self.wire = "gloo", torch.device("cpu")
@@ -43,6 +55,16 @@ class Ranks:
         self.data = self.group(self.everyone)
         if self.backend == "nccl" and self.data is not None:  # a group's first call must involve all its ranks
             dist.all_reduce(torch.zeros(1, device=device), group=self.data)
+
+    def rank_of(self, device: int, replica: int | None = None) -> int:
+        """A device along the pipeline, by default in this rank's replica."""
+        return device * self.replicas + (self.replica if replica is None else replica)
+
+    def device_of(self, rank: int) -> int:
+        return rank // self.replicas
+
+    def on_devices(self, devices: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self.rank_of(device, replica) for device in sorted(devices) for replica in range(self.replicas))
 
     def group(self, members: tuple[int, ...]) -> Any:
         """Every rank, member or not, must first ask for the same groups in the same order."""
@@ -79,16 +101,23 @@ class Ranks:
 
     def copy(self, tensor: torch.Tensor, source: int, targets: Sequence[int]) -> None:
         """Overwrites the targets' tensor with the source's."""
-        for target in targets:
-            if target != source and self.rank == source:
-                dist.send(tensor.detach().to(self.wire).contiguous(), target, self.data)
-            elif target != source and self.rank == target:
-                arrival = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.wire)
-                dist.recv(arrival, source, self.data)
-                if not torch.equal(
-                    tensor, arrival := arrival.to(tensor.device)
-                ):  # an expanded buffer cannot be written
-                    tensor.detach().copy_(arrival)
+        if not tensor.numel() or (self.rank != source and self.rank not in targets):
+            return
+        group = self.groups.get((self.backend, tuple(targets))) if source in targets else None
+        if self.rank == source:
+            values = tensor.detach().to(self.wire).contiguous()
+        else:
+            values = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.wire)
+        if group is not None and len(targets) > 2:
+            dist.broadcast(values, source, group)
+        elif self.rank != source:
+            dist.recv(values, source, self.data)
+        else:
+            for target in set(targets) - {source}:
+                dist.send(values, target, self.data)
+        # An expanded buffer cannot be written, and need not be.
+        if self.rank != source and (all(tensor.stride()) or not torch.equal(tensor, values.to(tensor.device))):
+            tensor.detach().copy_(values)
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
@@ -118,16 +147,28 @@ class Ranks:
             if self.size == 1 or self.failure:
                 raise
             self.failure = own = f"Rank {self.rank} failed: {summary(error)}"
-            if "gloo/transport" in str(error) or isinstance(error, dist.DistError):
+            if is_lost_touch(error):
                 self.failure = (
                     f"Rank {self.rank} lost touch with another rank, which died or timed out. {summary(error)}"
                 )
-            with suppress(RuntimeError):  # the store may have gone with its rank
-                self.failure = self.control.get_group_store().compare_set(_FAILURE_KEY, "", self.failure).decode()
+            if isinstance(error, LostPeerError):
+                self.failure = str(error)
+            self._agree_on_cause()
             self._hang_up()
             if self.failure == own:
                 raise
             raise RankError(self.failure) from error
+
+    def _agree_on_cause(self) -> None:
+        """The first failure is everybody's. The store may have gone with its rank, or be out of reach."""
+
+        def ask(own: str) -> None:
+            with suppress(RuntimeError):
+                self.failure = self.control.get_group_store().compare_set(_FAILURE_KEY, "", own).decode()
+
+        asking = threading.Thread(target=ask, args=(self.failure,), daemon=True)
+        asking.start()
+        asking.join(2.0)
 
     def _hang_up(self) -> None:
         for (backend, members), group in self.groups.items():

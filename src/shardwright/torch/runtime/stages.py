@@ -1,6 +1,7 @@
 """Cuts a captured program into the stages that one rank runs."""
 
 import zlib
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from shardwright.core.schedule import Phase
 from shardwright.pipeline.anchors import assign
 from shardwright.pipeline.copies import with_copies
 from shardwright.pipeline.cuts import block_bounds
-from shardwright.pipeline.partition import partition, with_recomputed
+from shardwright.pipeline.partition import partition
 from shardwright.pipeline.segments import split_stage, stage_blocks
 from shardwright.torch.program import Program, Spec, facts
 from shardwright.torch.runtime.functions import Function, Functions
@@ -43,18 +44,21 @@ class LocalStage(NamedTuple):
 class Pipeline:
     """One program under one plan, as one rank sees it."""
 
-    def __init__(self, program: Program, plan: Plan, rank: int) -> None:
+    def __init__(self, program: Program, plan: Plan, device: int) -> None:
         self.program = program
         self._graph = graph = with_copies(program.graph, plan.copied)
         assignment = assign(graph, [stage.modules for stage in plan.stages])
         split = partition(graph, assignment, [stage.device for stage in plan.stages])
-        self.edges = split.edges
+        self.edges, self._devices = split.edges, [None if at is None else split.placement[at] for at in assignment]
+        uses = Counter(name for op in graph.ops for name in op.parameters)
+        self.used_once = [name for name, count in uses.items() if count == 1 and name not in plan.copied]
+        self.pools = [node for node in program.nodes if facts(node).pools]
         self.crossings: dict[tuple[Phase, int, int], list[Crossing]] = {}
         for (source, target), ops in split.crossings.items():
             values = self.crossings["forward", source, target] = list(map(self._crossing, ops))
             self.crossings["backward", target, source] = [value for value in values if value.differentiable]
         self.trained = frozenset(name for name, parameter in graph.parameters.items() if parameter.trained)
-        self.updaters: dict[str, int] = {}  # the rank that changes each buffer
+        self.updaters: dict[str, int] = {}  # the device that changes each buffer
         self.stages: dict[int, LocalStage] = {}
         self._functions = Functions(program, plan.workload.compile)
         for index, (stage, ops) in enumerate(zip(plan.stages, split.ops, strict=True)):
@@ -66,18 +70,26 @@ class Pipeline:
                     f"{stage.device}. Plan again, with this loss and an example that has the same arguments."
                 )
             self.updaters.update((name, stage.device) for op in ops for name in graph.ops[op].updates)
-            if stage.device == rank:
-                self.stages[index] = self._stage(stage, ops, split.sent(index) | {graph.loss}.intersection(ops))
+            if stage.device == device:
+                self.stages[index] = self._stage(
+                    stage, ops, split.sent(index) | {graph.loss, *program.outputs.values()}.intersection(ops)
+                )
         self.digest = zlib.crc32(repr(([op.kind for op in graph.ops], split.crossings, sorted(self.trained))).encode())
-        self._from_batch: dict[fx.Node, Function] = {}
+        self._from_batch: dict[tuple[fx.Node, ...], Function] = {}
 
-    def from_batch(self, node: fx.Node) -> Function:
-        """Computes a node that needs no parameter."""
-        if node not in self._from_batch:
-            result = [self.program.nodes.index(node)]
-            ops = with_recomputed(self.program.graph, result)
-            self._from_batch[node] = Functions(self.program, compiled=False).build(ops, [], result, defers=False)
-        return self._from_batch[node]
+    def device_of(self, op: int) -> int:
+        return self._devices[op] or 0
+
+    def from_batch(self, node: fx.Node, *given: fx.Node) -> Function:
+        """Computes a node that needs no parameter. It takes the values of the `given` nodes as they are."""
+        if (node, *given) not in self._from_batch:
+            result, *received = map(self.program.nodes.index, (node, *given))
+            needed = {result}
+            for op in range(result, -1, -1):
+                needed.update(self.program.graph.ops[op].inputs if op in needed and op not in received else ())
+            ops = sorted(needed.difference(received))
+            self._from_batch[node, *given] = Functions(self.program, False).build(ops, received, [result], defers=False)
+        return self._from_batch[node, *given]
 
     def _stage(self, stage: Stage, ops: Sequence[int], results: Collection[int]) -> LocalStage:
         blocks = stage_blocks(self._graph, ops, block_bounds(self._graph) if stage.recompute else ())

@@ -4,19 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import Batch, checksum
+from shardwright.torch.state import Batch, checksum, mixed_precision
 
 
 def run_unsplit(
-    model: nn.Module, loss: LossFunction, parts: Sequence[tuple[Batch, float]], device: torch.device
+    model: nn.Module, loss: LossFunction, parts: Sequence[tuple[Batch, float]], device: torch.device, precision: str
 ) -> tuple[float, dict[str, torch.Tensor]]:
     """The model's own Python code under plain autograd, accumulating over the weighted parts."""
     model.to(device).zero_grad()
     total = 0.0
     for part, weight in parts:
-        value = loss(model, **part.keywords([tensor.to(device, copy=True) for tensor in part.tensors]))
+        with mixed_precision(precision, device):
+            value = loss(model, **part.keywords([tensor.to(device, copy=True) for tensor in part.tensors]))
         if weight:
             (value * weight).backward()
             total += value.item() * weight
@@ -24,6 +26,10 @@ def run_unsplit(
         name: p.grad.to_dense().cpu().contiguous() for name, p in model.named_parameters() if p.grad is not None
     }
     return total, gradients
+
+
+def whole(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
 
 
 def largest(tensor: torch.Tensor) -> float:
@@ -45,17 +51,16 @@ def gradient_errors(
         if parameter.grad is None or name not in reference:
             errors[name] = 0.0 if parameter.grad is None and name not in reference else float("inf")
         else:
-            errors[name] = largest(parameter.grad.to_dense().cpu() - reference[name]) / max(
-                largest(reference[name]), floor
-            )
+            errors[name] = largest(whole(parameter.grad).cpu() - reference[name]) / max(largest(reference[name]), floor)
     return errors
 
 
 def gradient_digests(parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, int]:
     gradients = {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
-    return {name: checksum(g.to_dense()) for name, g in gradients.items()}
+    return {name: checksum(whole(g)) for name, g in gradients.items()}
 
 
-def tolerance(model: nn.Module) -> float:
-    """1e-4, or a few roundings of the coarsest parameters if those are 16-bit."""
-    return max([1e-4, *(8 * torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point())])
+def tolerance(model: nn.Module, precision: str) -> float:
+    """1e-4, or a few roundings of the coarsest values if those are 16-bit."""
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
+    return max([1e-4, *(8 * torch.finfo(dtype).eps for dtype in [*dtypes, *[torch.bfloat16] * (precision == "bf16")])])

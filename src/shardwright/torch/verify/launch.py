@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,7 +21,7 @@ from shardwright.torch.capture.nodes import is_random, where
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded
 from shardwright.torch.runtime.microbatches import Microbatcher
-from shardwright.torch.runtime.split import require_match
+from shardwright.torch.split import require_match
 from shardwright.torch.state import Batch, find_slots
 from shardwright.torch.verify.compare import largest, run_unsplit, tolerance
 from shardwright.torch.verify.job import Folder, full_precision, load_for
@@ -30,7 +31,7 @@ MAX_RANKS = 64
 
 
 def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verification:
-    if plan.pp > MAX_RANKS:
+    if plan.cluster.size > MAX_RANKS:
         raise InputError(f"verify starts every rank on this machine, {MAX_RANKS} at most. Verify a smaller plan.")
     with TemporaryDirectory(prefix="shardwright-") as directory:
         folder = Folder(Path(directory))
@@ -38,37 +39,44 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
         progress("Running the unsplit model")
         loaded = load_for(source, plan)
         loss, mixing = _write_reference(loaded, plan, folder)
-        weights, limit = loaded.weights, tolerance(loaded.model)
+        weights, limit = loaded.weights, tolerance(loaded.model, plan.workload.precision)
         del loaded
         torch.cuda.empty_cache()
-        progress(f"Running the split model in {plan.pp} process{'es' * (plan.pp > 1)}")
+        progress(f"Running the split model in {plan.cluster.size} process{'es' * (plan.cluster.size > 1)}")
         return Verification(plan, weights, mixing, loss, limit, _run_ranks(source, plan, folder))
 
 
 def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None]:
     model, loss = loaded.model, steady(loss_of_kind(plan.model.loss, loaded.loss))
-    require_match(model, plan, plan.pp)
+    require_match(model, plan, plan.cluster.size)
     slots = find_slots(model)
     if any(slot.get().is_meta for slot in slots.values()):
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
-    microbatcher = Microbatcher(model, loss, plan, -1, capture)
+    whole_plan = replace(plan, cluster=plan.pipeline, dp=1, sharded=False)
+    microbatcher = Microbatcher(model, loss, whole_plan, -1, capture, lambda name: slots[name].get())
     model.to(cpu)
     batch = Batch.of(loaded.example).to(cpu)
     if batch.rows != plan.workload.batch:
-        batch = batch.resized(plan.workload.batch, microbatcher.cut(batch)[0].pipeline.program.signature.batched)
-    microbatches = microbatcher.cut(batch)
-    first = microbatches[0]
+        batch = batch.resized(plan.workload.batch, microbatcher.cut(batch).whole.pipeline.program.signature.batched)
+    cutting = microbatcher.cut(batch)
+    microbatches, first = cutting.weighed(batch.rows, sum(cutting.labels)), cutting.whole
     draw = next(filter(is_random, first.pipeline.program.nodes), None)
     if draw is not None:
         raise InputError(f"verify cannot turn off the randomness of {where(draw)}. Pass that draw in the batch.")
-    accumulates = first.whole is None and len(microbatches) > 1
+    accumulates = first.pipeline.program.mixing is not None and len(microbatches) > 1
     parts = [(microbatch.batch, microbatch.weight) for microbatch in microbatches] if accumulates else [(batch, 1.0)]
     _save({name: slot.get() for name, slot in slots.items()}, folder.weights)
-    _save({str(index): tensor for index, tensor in enumerate(batch.tensors)}, folder.batch)
+    rows, batched = plan.microbatches * plan.microbatch, first.pipeline.program.signature.batched
+    shares = {
+        f"{replica} {index}": tensor[replica * rows : (replica + 1) * rows] if has_rows else tensor
+        for replica in range(plan.dp)
+        for index, (tensor, has_rows) in enumerate(zip(batch.tensors, batched, strict=True))
+    }
+    _save(shares, folder.batch)
     try:
         with full_precision():
-            value, gradients = run_unsplit(model, loss, parts, local_device(plan))
+            value, gradients = run_unsplit(model, loss, parts, local_device(plan), plan.workload.precision)
     except Exception as error:
         raise InputError(f"The unsplit model fails on its example: {summary(error)}") from error
     if not (abs(value) < float("inf") and 0 < max(map(largest, gradients.values()), default=0) < float("inf")):
@@ -87,7 +95,7 @@ def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
 
 
 def _run_ranks(source: str, plan: Plan, folder: Folder) -> tuple[RankResult, ...]:
-    ranks = plan.pp
+    ranks = plan.cluster.size
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = [f"--nproc-per-node={ranks}", f"--log-dir={folder.path / 'logs'}"]
     command = [*launcher, *options, "-m", "shardwright.torch.verify.rank", "--", str(folder.path), source]

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardwright.core.workload import Optimizer
 from shardwright.torch.internals import KernelObserver, tree_leaves
 from shardwright.torch.profile.updates import OPTIMIZERS
-from shardwright.torch.runtime.split import Split
+from shardwright.torch.split import Split
 
 TIMED_STEPS = 3
 
@@ -51,7 +52,8 @@ def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any]) -> in
 
     def count(values: Iterable[Any]) -> None:
         nonlocal live, peak
-        for storage in (v.untyped_storage() for v in values if torch.is_tensor(v) and v.layout == torch.strided):
+        tensors = (v.detach().to_local() if isinstance(v, DTensor) else v for v in values if torch.is_tensor(v))
+        for storage in (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided):
             if id(storage) not in sizes:
                 sizes[id(storage)] = storage.nbytes()
                 live += storage.nbytes()

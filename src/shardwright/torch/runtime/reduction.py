@@ -1,0 +1,70 @@
+"""Sums each gradient over the ranks that hold its parameter: a tie's devices, and the pipeline's replicas."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwright.torch.runtime.weights import Weights
+
+SMALL_BYTES = 2**20  # smaller gradients travel together
+
+
+class Reduction:
+    """One step's. Every holder starts the same sums in the same order, a large one as soon as its turn has come."""
+
+    def __init__(self, weights: Weights, trained: Collection[str], order: Sequence[str]) -> None:
+        """`order` is the one in which this device expects to finish its gradients."""
+        self.weights, self.ranks = weights, weights.ranks
+        self.names = [name for name in weights.local if name in trained and len(weights.holders[name]) > 1]
+        large = {name for name in self.names if weights.whole(name).nbytes >= SMALL_BYTES}
+        self.queue = deque(name for name in order if name in large and weights.holders[name] == self.ranks.twins)
+        self.early = set(self.queue)
+        self.finished: set[int] = set()
+        self.running: list[tuple[Any, torch.Tensor, list[torch.Tensor]]] = []
+        for name in self.names:  # what is there already is a sum, so only one holder brings it along
+            if weights.shards:
+                weights.shards.take_gradient(name)
+            if not (weights.is_first_holder(name) and (weights.shards or self.ranks.replica == 0)):
+                weights.whole(name).grad = None
+
+    def finish(self, weight: torch.Tensor) -> None:
+        """Nothing more will be added to this weight's gradient."""
+        self.finished.add(id(weight))
+        while self.queue and id(self.weights.whole(self.queue[0])) in self.finished:
+            self._start([self.queue.popleft()])
+
+    def complete(self) -> None:
+        while self.queue:
+            self._start([self.queue.popleft()])
+        buckets: dict[Any, list[str]] = defaultdict(list)
+        for name in self.names:
+            if name not in self.early:
+                whole = self.weights.whole(name)
+                buckets[(self.weights.holders[name], whole.dtype) if whole.nbytes < SMALL_BYTES else name].append(name)
+        self._wait()  # over NCCL, sums in different groups must not overtake each other
+        for names in buckets.values():
+            self._start(names)
+            self._wait()
+        for name in self.names if self.weights.shards else ():
+            self.weights.shards.give_gradient(name)  # type: ignore[union-attr]
+
+    def _start(self, names: Sequence[str]) -> None:
+        gradients = []
+        for weight in map(self.weights.whole, names):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            gradients.append(weight.grad)
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) if len(names) > 1 else gradients[0]
+        flat = flat.to(self.ranks.wire).contiguous()
+        request = dist.all_reduce(flat, group=self.ranks.group(self.weights.holders[names[0]]), async_op=True)
+        self.running.append((request, flat, [] if flat is gradients[0] else gradients))
+
+    def _wait(self) -> None:
+        for request, flat, gradients in self.running:
+            request.wait()
+            parts = flat.flatten().split([gradient.numel() for gradient in gradients]) if gradients else ()
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient.copy_(part.view(gradient.shape))
+        self.running.clear()

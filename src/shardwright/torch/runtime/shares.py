@@ -1,0 +1,55 @@
+"""What the ranks tell each other before a step. It makes the replicas' shares count as one batch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwright.core.errors import RankError
+
+_JOIN = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
+
+
+class Share(NamedTuple):
+    """One rank's view of its replica's part of the batch."""
+
+    sample: int  # a digest of the batch
+    program: int = 0  # and one of what runs
+    rows: int = 0
+    trained: int = 0  # a bit for each parameter
+    random: bool = False
+    updaters: tuple[tuple[str, int], ...] = ()  # the device that changes each buffer
+    loss_dtype: torch.dtype = torch.float32
+    pools: tuple[
+        tuple[str, Any], ...
+    ] = ()  # each reduction over the rows that the loss needs beforehand: how, and what
+    labels: float = 0.0  # that the loss of a model which mixes examples averages over
+
+
+def require_agreement(shares: Sequence[Share], replicas: int) -> None:
+    for rank, share in enumerate(shares):
+        first = rank % replicas
+        if share.sample != shares[first].sample:
+            raise RankError(
+                f"Of ranks {first} and {rank}, one got a different batch. Every rank of a pipeline needs the same "
+                "one: seed the data loader alike, and shard data by split.dp_rank, not by the process's rank."
+            )
+        if share.program != shares[first].program:
+            raise RankError(
+                f"Of ranks {first} and {rank}, one has a model that computes something else. Give it the same code, "
+                "mode and settings on every rank."
+            )
+    forms = {tuple((how, torch.tensor(value).shape) for how, value in share.pools) for share in shares if share.rows}
+    if len(forms) > 1:
+        raise RankError("The replicas' losses count different things. Give them batches of the same form and lengths.")
+
+
+def pooled(shares: Sequence[Share]) -> list[torch.Tensor]:
+    """Each reduction over all the replicas' rows, in double precision."""
+    present = [share for share in shares if share.rows]
+    rows = torch.tensor([share.rows for share in present], dtype=torch.float64, device="cpu")
+    results = []
+    for parts in zip(*(share.pools for share in present), strict=True):
+        how, values = parts[0][0], torch.tensor([value for _, value in parts], dtype=torch.float64, device="cpu")
+        results.append(torch.tensordot(rows / rows.sum(), values, 1) if how == "mean" else _JOIN[how](values, 0))  # type: ignore[operator]
+    return results

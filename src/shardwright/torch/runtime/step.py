@@ -1,0 +1,145 @@
+"""One call on a batch: the ranks agree on it, run their actions, and sum what they share."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache, partial, reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from shardwright.core.errors import InputError
+from shardwright.core.plan import Plan
+from shardwright.core.schedule import Action, Edge
+from shardwright.pipeline.deadlock import check_schedule
+from shardwright.pipeline.schedules import build_schedule
+from shardwright.torch.internals import tree_leaves
+from shardwright.torch.program import facts
+from shardwright.torch.runtime.blanks import Blanks
+from shardwright.torch.runtime.executor import Executor
+from shardwright.torch.runtime.microbatches import Cutting, Microbatch, Microbatcher
+from shardwright.torch.runtime.recording import Recorder, unrecorded
+from shardwright.torch.runtime.reduction import Reduction
+from shardwright.torch.runtime.shares import Share, pooled, require_agreement
+from shardwright.torch.runtime.weights import Weights
+from shardwright.torch.state import Batch, checksum, mixed_precision
+
+
+class Stepper:
+    def __init__(self, plan: Plan, weights: Weights, device: torch.device) -> None:
+        self.plan, self.weights, self.ranks, self.device = plan, weights, weights.ranks, device
+        self.recorder: Recorder | None = None
+        self._blanks = Blanks()
+        self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, self.ranks.device))
+        own = [stage.parameters for stage in plan.stages if stage.device == self.ranks.device]
+        self._finishing_order = list(dict.fromkeys(name for names in own for name in names))[::-1]
+
+    def run(
+        self, microbatcher: Microbatcher, keywords: Mapping[str, Any], backward: bool
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The whole batch's loss, and the program's outputs for this replica's share."""
+        ranks, weights = self.ranks, self.weights
+        with mixed_precision(self.plan.workload.precision, self.device):
+            microbatches, actions, shares = self._prepare(microbatcher, keywords, backward)
+            # One draw from the user's generator, on every rank alike, so that their data loaders stay in step.
+            seed = int(torch.randint(2**62, (), device="cpu")) if any(share.random for share in shares) else None
+            executor = Executor(microbatches, self.plan.stages, ranks, self._blanks, self.device, seed, backward)
+        bits = reduce(or_, (share.trained for share in shares)) * backward
+        trained = {name for position, name in enumerate(weights.holders) if bits >> position & 1}
+        cards = [self.device] if self.device.type == "cuda" else []
+        with ranks.connected():
+            span = self.recorder.begin() if self.recorder else unrecorded
+            weights.refresh(trained)
+            reduction = Reduction(weights, trained, self._finishing_order)
+            with torch.random.fork_rng(cards, enabled=seed is not None):
+                loss = executor.run(actions, span, reduction)
+            with span("ties") if reduction.names else nullcontext():
+                reduction.complete()
+            first = next(replica for replica in range(ranks.replicas) if shares[replica].rows)
+            for name, device in shares[first].updaters:  # as with torch's DDP, the first replica's buffers count
+                holders = weights.holders.get(name, ranks.everyone)
+                ranks.copy(weights.whole(name), ranks.rank_of(device, first), holders)
+            outputs = self._share_outputs(microbatches, executor.outputs)
+            return ranks.gather([loss]).sum().to(self.device, shares[first].loss_dtype), outputs
+
+    def _prepare(
+        self, microbatcher: Microbatcher, keywords: Mapping[str, Any], backward: bool
+    ) -> tuple[list[Microbatch], Sequence[Action], list[Share]]:
+        """Everything that can go wrong before the first transfer. It leaves the split usable if it does."""
+        ranks = self.ranks
+        with ranks.connected():
+            flags = ranks.gather(self.weights.trainable())
+        if (flags != flags[0]).any():
+            self.weights.adopt_freezing(flags)
+        cutting, share, actions = None, Share(sample=0), []
+        with ranks.all_or_none():
+            if ranks.replicas == 1 or any(
+                torch.is_tensor(t) and t.ndim and t.numel() for t in tree_leaves(dict(keywords))
+            ):
+                batch = Batch.of(keywords)
+                if backward and any(tensor.requires_grad for tensor in batch.tensors):
+                    raise InputError("A tensor in the batch requires a gradient, which it would not get. Detach it.")
+                cutting = microbatcher.cut(batch.to(self.device))
+                share = self._describe(batch, cutting)
+                if backward and not share.trained:
+                    raise InputError("The loss depends on no parameter that requires a gradient.")
+                edges = {edge[:2]: edge for edge in sorted(e for pipeline in cutting.pipelines for e in pipeline.edges)}
+                actions = self._actions(tuple(edges.values()), len(cutting.microbatches), backward)
+        with ranks.connected():
+            shares = ranks.share(share)
+        require_agreement(shares, ranks.replicas)
+        shares = shares[: ranks.replicas]
+        rows = sum(share.rows for share in shares)
+        if not rows:
+            raise InputError("The batch is empty on every replica.")
+        microbatches = cutting.weighed(rows, sum(share.labels for share in shares), pooled(shares)) if cutting else []
+        return microbatches, actions, shares
+
+    def _describe(self, batch: Batch, cutting: Cutting) -> Share:
+        pipelines = cutting.pipelines
+        trained = frozenset().union(*(pipeline.trained for pipeline in pipelines))
+        return Share(
+            _sample_digest(batch),
+            sum(pipeline.digest for pipeline in pipelines),
+            batch.rows,
+            sum(1 << position for position, name in enumerate(self.weights.holders) if name in trained),
+            any(pipeline.program.random for pipeline in pipelines),
+            tuple(sorted({item for pipeline in pipelines for item in pipeline.updaters.items()})),
+            pipelines[0].program.loss_dtype,
+            cutting.pools() if self.ranks.replicas > 1 else (),
+            sum(cutting.labels),
+        )
+
+    def _share_outputs(
+        self, microbatches: Sequence[Microbatch], made: Mapping[tuple[int, int], torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        ranks, parts = self.ranks, {}  # type: ignore[var-annotated]
+        for number, microbatch in enumerate(microbatches):
+            pipeline = microbatch.pipeline
+            for name, op in pipeline.program.outputs.items():
+                spec = facts(pipeline.program.nodes[op]).spec
+                assert spec is not None
+                tensor = made.get((number, op))
+                if tensor is None:
+                    tensor = torch.empty(microbatch.sizes.shape(spec.shape), dtype=spec.dtype, device=self.device)
+                ranks.copy(tensor, ranks.rank_of(pipeline.device_of(op)), [*map(ranks.rank_of, range(self.plan.pp))])
+                parts.setdefault(name, []).append(tensor)
+        return {name: torch.cat(tensors) for name, tensors in parts.items()}
+
+
+def _checked_actions(
+    plan: Plan, device: int, edges: tuple[Edge, ...], microbatches: int, backward: bool
+) -> list[Action]:
+    placement, paces = [stage.device for stage in plan.stages], [stage.pace for stage in plan.stages]
+    schedule = build_schedule(plan.schedule, placement, edges, microbatches, paces, backward)
+    orders = [schedule.on(each) for each in range(plan.pp)]
+    deferring = [stage for stage, pace in enumerate(paces) if pace.deferred]
+    check_schedule(orders, placement, edges, microbatches, backward, deferring)
+    return orders[device]
+
+
+def _sample_digest(batch: Batch) -> int:
+    """Of the shapes and of a few thousand values from each tensor: cheap, and enough to tell batches apart."""
+    samples = [(t.shape, checksum(t.flatten()[:: t.numel() // 4096 | 1])) for t in batch.tensors]
+    return zlib.crc32(repr((batch.layout, samples)).encode())

@@ -1,0 +1,185 @@
+"""The object that a training script talks to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwright.core.errors import InputError, RankError
+from shardwright.core.files import PathLike, write_text
+from shardwright.core.plan import Plan
+from shardwright.core.timeline import Span
+from shardwright.pipeline.anchors import require_known
+from shardwright.report.trace import trace_json
+from shardwright.torch.capture import capture
+from shardwright.torch.outputs import capture_outputs
+from shardwright.torch.program import LossFunction
+from shardwright.torch.runtime.microbatches import Microbatcher
+from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.recording import Recorder
+from shardwright.torch.runtime.step import Stepper
+from shardwright.torch.runtime.weights import Weights
+from shardwright.torch.state import evaluating, find_slots, require_planned
+from shardwright.torch.storage import checkpoints
+from shardwright.torch.storage.filling import fill
+from shardwright.torch.storage.pretrained import save_pretrained
+
+
+class Split:
+    """This rank's part of a model. Every rank makes the same calls. The ranks of a replica pass the same batches."""
+
+    dp_rank: int
+    """Which replica of the pipeline this rank belongs to."""
+    dp_size: int
+    """How many replicas there are. Each takes its own share of the data."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        loss: LossFunction,
+        source: PathLike | None,
+        device: torch.device,
+        timeout_s: float,
+    ) -> None:
+        self.model, self.plan, self.device = model, plan, device
+        self._ranks = ranks = Ranks(device, plan.dp, timeout_s)
+        self.rank, self.backend, self.dp_rank, self.dp_size = ranks.rank, ranks.backend, ranks.replica, plan.dp
+        with ranks.connected():
+            _require_one_plan(ranks.share((_what_runs(plan), source is None)))
+        with ranks.all_or_none():
+            require_match(model, plan, ranks.size)
+            slots = find_slots(model)
+            self._weights = weights = Weights(slots, plan, ranks)
+        with ranks.connected():
+            sources = weights.find_sources()
+        with ranks.all_or_none():
+            read = fill(
+                model, slots, weights.own, [name for name in slots if name not in sources], ranks.device, source, device
+            )
+        with ranks.connected():
+            weights.distribute(sources, read, device)
+        self._stepper = Stepper(plan, weights, device)
+        here = partial(capture, device=device)
+        self._losses = Microbatcher(model, loss, plan, ranks.device, here, weights.whole)
+        self._outputs = Microbatcher(model, loss, plan, ranks.device, partial(capture_outputs, here), weights.whole)
+        self._stand_in = nn.Parameter(torch.empty(0, device=device))
+
+    def forward_backward(self, **batch: Any) -> torch.Tensor:
+        """Adds the batch's gradients to this rank's parameters, and returns its loss on every rank.
+
+        With replicas, each passes its share, and the loss and the gradients are those of all the shares together.
+        """
+        self._ranks.require_same_call("forward_backward")
+        return self._stepper.run(self._losses, batch, backward=True)[0]
+
+    def evaluate(self, **batch: Any) -> torch.Tensor:
+        """The batch's loss in eval mode, on every rank. Gradients and modes are left as they were."""
+        self._ranks.require_same_call("evaluate")
+        with evaluating(self.model):
+            return self._stepper.run(self._losses, batch, backward=False)[0]
+
+    def predict(self, **batch: Any) -> Mapping[str, torch.Tensor] | torch.Tensor:
+        """`model(**batch)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""
+        self._ranks.require_same_call("predict")
+        with evaluating(self.model):
+            outputs = self._stepper.run(self._outputs, batch, backward=False)[1]
+        return outputs.get("", outputs)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Like `torch.nn.utils.clip_grad_norm_` on the unsplit model, whose norm it returns."""
+        self._ranks.require_same_call("clip_grad_norm_")
+        with self._ranks.connected():
+            return self._weights.clip_grad_norm(max_norm, float(norm_type), self.device)
+
+    def save_checkpoint(self, path: PathLike, optimizer: Optimizer | None = None, extra: Any = None) -> None:
+        """Saves the weights, the optimizer, the random state and rank 0's `extra`. The last save stays until then."""
+        self._ranks.require_same_call(f"save_checkpoint with{'' if optimizer else 'out'} an optimizer")
+        checkpoints.save(Path(path).resolve(), self.model, self.plan.model, self._weights, optimizer, extra)
+
+    def load_checkpoint(self, path: PathLike, optimizer: Optimizer | None = None) -> Any:
+        """Loads what any plan of this model saved, and returns its `extra`. No code from the files is run."""
+        self._ranks.require_same_call("load_checkpoint")
+        return checkpoints.load(Path(path), self.model, self.plan.model, self._weights, optimizer)
+
+    def save_pretrained(self, path: PathLike) -> None:
+        """Writes a folder for `from_pretrained`; of a peft model, its adapters."""
+        self._ranks.require_same_call("save_pretrained")
+        with self._ranks.connected():
+            self._weights.refresh()
+        save_pretrained(Path(path).resolve(), self.model, self._weights)
+
+    @contextmanager
+    def record(self, path: PathLike | None = None) -> Iterator[list[Span]]:
+        """Measures the passes of the steps inside the block. Every rank must enter it.
+
+        Afterwards the list holds the first replica's spans, and rank 0 has written them to `path` as a Perfetto trace.
+        """
+        spans: list[Span] = []
+        self._stepper.recorder = recorder = Recorder(self._ranks.device, self.device)
+        try:
+            yield spans
+        finally:
+            self._stepper.recorder = None
+        self._ranks.require_same_call("record")
+        with self._ranks.connected():
+            spans += [span for own in self._ranks.share(recorder.spans())[:: self.dp_size] for span in own]
+        with self._ranks.all_or_none():
+            if path is not None and self.rank == 0:
+                write_text(path, trace_json(spans, "measured"))
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, under the names that the model's own `named_parameters` gives them."""
+        local = set(self._weights.local)
+        return ((name, parameter) for name, parameter in self.model.named_parameters() if name in local)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """A rank whose parameters are all frozen also gets an empty one, since torch's optimizers need something."""
+        own = [parameter for _, parameter in self.named_parameters()]
+        return iter(own if any(parameter.requires_grad for parameter in own) else [*own, self._stand_in])
+
+    def named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """All of the model's buffers: every rank has them, up to date."""
+        return self.model.named_buffers()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.model.zero_grad(set_to_none)
+
+    def train(self, mode: bool = True) -> "Split":
+        self.model.train(mode)
+        return self
+
+    def eval(self) -> "Split":
+        return self.train(False)
+
+
+def _what_runs(plan: Plan) -> Any:
+    choices = plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.dp, plan.sharded, plan.workload.precision
+    return plan.stages, plan.copied, choices, plan.model.fingerprint
+
+
+def _require_one_plan(plans: Sequence[Any]) -> None:
+    for rank, plan in enumerate(plans):
+        if plan != plans[0]:
+            raise RankError(f"Ranks 0 and {rank} have different plans. Give every rank the same plan and weights=.")
+
+
+def require_match(model: nn.Module, plan: Plan, processes: int) -> None:
+    require_planned(model, plan)
+    if "modules" in plan.edits:
+        raise InputError(
+            "The plan's modules were edited, so its parameters must be placed again. "
+            "Run `shardwright show PLAN -o PLAN`, or pass the file as stages= to plan."
+        )
+    if processes != plan.cluster.size:
+        raise InputError(
+            f"The plan is for {plan.cluster.size} processes, but this job has {processes}. "
+            f"Launch it with `torchrun --nproc-per-node {plan.cluster.size}`, or plan for {processes}."
+        )
+    members = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
+    require_known([stage.modules for stage in plan.stages], {name for name, _ in members})

@@ -1,0 +1,1 @@
+"""Weights on disk: filling a model that has none, training checkpoints, and models for `from_pretrained`."""

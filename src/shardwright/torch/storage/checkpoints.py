@@ -1,0 +1,185 @@
+"""Training checkpoints. Everything is keyed by the model's own names, so any plan can load what another saved."""
+
+import json
+import random
+import shutil
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from shardwright.core.errors import InputError, summary
+from shardwright.core.files import MAX_TEXT_BYTES, write_text
+from shardwright.core.plan import ModelRecord
+from shardwright.formats.checkpoint import Checkpoint, reading, whole
+from shardwright.formats.training import FORMAT, MANIFEST, SAVE_FOLDER, Manifest, read_manifest, read_part
+from shardwright.torch.runtime.shards import local_part, rows_of, sharded
+from shardwright.torch.runtime.weights import Weights
+from shardwright.torch.storage.folders import flush, staging, writing
+from shardwright.torch.storage.packing import pack, unpack
+from shardwright.torch.storage.tensors import read_tensor
+
+
+def save(
+    path: Path, model: nn.Module, record: ModelRecord, weights: Weights, optimizer: Optimizer | None, extra: Any
+) -> None:
+    ranks, persistent = weights.ranks, model.state_dict(keep_vars=True)
+    state: dict[str, torch.Tensor] = {}
+    with ranks.all_or_none():
+        tensors = {name: weights.slots[name].get().detach() for name in weights.own}
+        own = {"random": pack(_random_state(), f"random/{ranks.rank}", state)}
+        own |= {"extra": pack(extra, "extra", state)} if ranks.rank == 0 else {}
+        own |= {"optimizer": _pack_optimizer(optimizer, weights, state)} if optimizer else {}
+    with ranks.connected():
+        parts = ranks.share(own)
+    contents = {"extra": parts[0]["extra"], "replicas": ranks.replicas, "random": [part["random"] for part in parts]}
+    if optimizer:
+        members = {name: member for part in parts for name, member in part["optimizer"]["members"].items()}
+        contents["optimizer"] = parts[0]["optimizer"] | {"members": members}
+    # Buffers that the model would not save may still change in training.
+    state |= {f"buffer/{name}": tensors.pop(name) for name in list(tensors) if name not in persistent}
+    with staging(path, ranks) as (work, _):
+        text = json.dumps(asdict(Manifest(FORMAT, work.name, record.fingerprint, record.tied, contents)))
+        if len(text) > MAX_TEXT_BYTES:
+            raise InputError(f"extra takes more than {MAX_TEXT_BYTES >> 20} MiB as text. Keep long lists in tensors.")
+        for part, content in ("model", tensors), ("state", state):
+            _write(content, work / part, ranks.control)
+        with ranks.all_or_none(), writing(path):
+            if ranks.rank == 0:
+                for folder in work / "model", work / "state", work:
+                    flush(folder)
+                write_text(work.parent / MANIFEST, text)
+                flush(work.parent)
+                for old in work.parent.iterdir():
+                    if SAVE_FOLDER.fullmatch(old.name) and old != work:
+                        shutil.rmtree(old, ignore_errors=True)
+
+
+def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, optimizer: Optimizer | None) -> Any:
+    """Nothing is changed unless every rank has found all that it needs."""
+    ranks = weights.ranks
+    with ranks.all_or_none(), reading(path, "training checkpoint"):
+        manifest = read_manifest(path)
+        if manifest.fingerprint != record.fingerprint:
+            raise InputError(f"{path} is a checkpoint of another model: the parameters' names or shapes differ.")
+        stored, state = (_Stored(read_part(path, manifest, part), weights) for part in ("model", "state"))
+        places = {name: (stored, name) if name in stored.tensors else (state, f"buffer/{name}") for name in weights.own}
+        for name, (part, key) in places.items():
+            if key not in part.tensors or part.tensors[key].shape != tuple(weights.slots[name].get().shape):
+                raise InputError(f"{path} has no {name} of shape {list(weights.slots[name].get().shape)}.")
+        saved = manifest.state
+        if optimizer and "optimizer" not in saved:
+            raise InputError(f"{path} was saved without an optimizer. Load it without one.")
+        optimizer_state = optimizer and _unpack_optimizer(saved["optimizer"], optimizer, weights, state)
+        # Under another layout, a rank takes the generators of one that had its replica's data.
+        same = (len(saved["random"]), saved["replicas"]) == (ranks.size, ranks.replicas)
+        generators = unpack(saved["random"][ranks.rank if same else ranks.replica % saved["replicas"]], state.read)
+        extra = unpack(saved["extra"], state.read)
+    with ranks.all_or_none():
+        for name, (part, key) in places.items():
+            tensor, value = weights.whole(name).detach(), part.read(key)
+            if not torch.equal(tensor, value := value.to(tensor)):  # an expanded buffer cannot be written
+                tensor.copy_(value)
+        if optimizer and optimizer_state:
+            optimizer.load_state_dict(optimizer_state)
+        model.zero_grad()
+        _set_random_state(generators)
+    return extra
+
+
+def _write(tensors: Mapping[str, torch.Tensor], folder: Path, group: Any) -> None:
+    """Of a tensor that several ranks have, torch writes one copy. If any rank fails, all raise."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.save(
+                dict(tensors), storage_writer=dcp.FileSystemWriter(folder), process_group=group, no_dist=group is None
+            )
+    except CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise InputError(f"Rank {rank} cannot write {folder}: {summary(cause)} The last save is intact.") from None
+
+
+class _Stored:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        self.checkpoint, self.ranks = checkpoint, weights.ranks
+        self.tensors = {tensor.name: tensor for tensor in checkpoint.tree}
+
+    def read(self, key: str, beside: torch.Tensor | None = None) -> torch.Tensor:
+        """State that goes `beside` a sharded parameter is sharded like it if it has its shape."""
+        tensor = self.tensors[key]
+        if not isinstance(beside, DTensor) or key.endswith("/step"):
+            return read_tensor(self.checkpoint, tensor)
+        if tensor.shape != tuple(beside.shape):
+            return DTensor.from_local(read_tensor(self.checkpoint, tensor), beside.device_mesh, [Replicate()])
+        window = rows_of(beside.shape, self.ranks.replica, self.ranks.replicas) + whole(beside.shape[1:])
+        part = read_tensor(self.checkpoint, tensor, window).to(local_part(beside).device)
+        return sharded(part, beside.shape, beside.device_mesh)
+
+
+def _names(optimizer: Optimizer, weights: Weights) -> list[list[str | None]]:
+    """Of each group's parameters. The stand-in of a rank with nothing to train has none."""
+    names = {id(weights.slots[name].get()): name for name in weights.local}
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        if id(parameter) not in names and parameter.numel():
+            raise InputError("The optimizer has a parameter that is not this rank's. Make it from split.parameters().")
+    return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def _pack_optimizer(optimizer: Optimizer, weights: Weights, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    groups, members = [], {}
+    for group, names in zip(optimizer.param_groups, _names(optimizer, weights), strict=True):
+        options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        groups.append(pack(options, f"group/{weights.ranks.rank}/{len(groups)}", tensors))
+        for name, parameter in zip(names, group["params"], strict=True):
+            if name is not None:
+                state = {
+                    key: value.full_tensor()
+                    if isinstance(value, DTensor) and value.placements != parameter.placements
+                    else value
+                    for key, value in optimizer.state.get(parameter, {}).items()
+                }
+                members[name] = {"options": groups[-1], "state": pack(state, f"optimizer/{name}", tensors)}
+    return {"kind": type(optimizer).__name__, "groups": groups, "members": members}
+
+
+def _unpack_optimizer(saved: Any, optimizer: Optimizer, weights: Weights, stored: _Stored) -> dict[str, Any]:
+    if saved["kind"] != type(optimizer).__name__:
+        raise InputError(f"The checkpoint has the state of {saved['kind']}, not of {type(optimizer).__name__}.")
+    result, members = optimizer.state_dict() | {"state": {}}, saved["members"]
+    for index, (group, names) in enumerate(zip(result["param_groups"], _names(optimizer, weights), strict=True)):
+        known = {number: name for number, name in zip(group["params"], names, strict=True) if name in members}
+        options = [members[name]["options"] for name in known.values()] + saved["groups"][index : index + 1]
+        group.update(unpack(options[0], stored.read) if options else {})
+        for number, name in known.items():
+            parameter = weights.slots[str(name)].get()
+            if state := unpack(members[name]["state"], lambda key, beside=parameter: stored.read(key, beside)):  # type: ignore[misc]
+                result["state"][number] = state
+    return result
+
+
+def _random_state() -> dict[str, Any]:
+    version, numbers, gauss = random.getstate()
+    state = {
+        "torch": torch.get_rng_state(),
+        "numpy": np.random.get_state(),
+        "python": (version, np.array(numbers), gauss),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def _set_random_state(state: Mapping[str, Any]) -> None:
+    version, numbers, gauss = state["python"]
+    random.setstate((version, tuple(numbers.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])

@@ -1,0 +1,142 @@
+"""Gives values to one rank's part of a model: stored ones, or those that building the model would draw."""
+
+import hashlib
+import warnings
+from collections.abc import Collection, Mapping
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardwright.core.errors import InputError
+from shardwright.core.files import PathLike, read_json
+from shardwright.core.names import abridge
+from shardwright.formats import hub
+from shardwright.formats.sources import open_values
+from shardwright.torch.state import Slot
+from shardwright.torch.storage import library
+from shardwright.torch.storage.tensors import read_tensor
+
+
+def fill(
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    own: Collection[str],
+    empty: Collection[str],
+    pipeline_device: int,
+    source: PathLike | None,
+    device: torch.device,
+) -> set[str]:
+    """Fills the `own` tensors. No rank has values for the `empty` ones. Returns the names that were read."""
+    if source is None:
+        parameters = [name for name, slot in slots.items() if slot.kind == "parameter"]
+        if set(empty).intersection(parameters) and not set(empty).issuperset(parameters):
+            raise InputError(f"{abridge(list(empty))}: on the meta device, so there are no values. Pass weights=.")
+        if set(empty).issuperset(parameters):
+            warnings.warn(
+                "The model is on the meta device and no weights= were given: starting from scratch.", stacklevel=4
+            )
+        _initialise(model, slots, [name for name in own if name in empty], pipeline_device, device)
+        return set()
+
+    source, base = str(source), library.base_of(model)
+    saved = model.state_dict(keep_vars=True)
+    aliases = {
+        name: [
+            stored
+            for place in slot.places
+            if place.path in saved and (stored := library.stored_name(model, place.path))
+        ]
+        for name, slot in slots.items()
+    }
+    checkpoint = open_values(source)
+    stored = {tensor.name: partial(read_tensor, checkpoint, tensor) for tensor in checkpoint.tree}
+    expected = set(chain.from_iterable(aliases.values()))
+    provided, _ = library.converted(base, stored, expected, ())
+    chosen = {name: alias for name, names in aliases.items() for alias in reversed(names) if alias in provided}
+    missing = [name for name, names in aliases.items() if names and name not in chosen]
+    new = [name for name in missing if _is_head(base, aliases[name], source)]
+    if not chosen or new != missing:
+        raise InputError(f"{source} lacks {abridge([name for name in missing if name not in new] or missing)}.")
+    if new:
+        warnings.warn(f"{source} has no {abridge(new)}: a new head, initialised as the model would.", stacklevel=4)
+    _initialise(model, slots, [name for name in own if name in empty and name not in chosen], pipeline_device, device)
+    for alias, value in library.converted(base, stored, expected, {chosen[name] for name in own if name in chosen})[1]:
+        for name in (name for name in own if chosen.get(name) == alias):
+            _put(name, slots[name], value, source, device)
+    return set(chosen)
+
+
+def _is_head(model: nn.Module, aliases: Collection[str], source: str) -> bool:
+    """Outside the model's body, when the stored model had another task."""
+    if not library.is_pretrained(model) or model.base_model is model:
+        return False
+    path = Path(source)
+    file = path / "config.json" if path.exists() else hub.download(source, "config.json")
+    config = read_json(file) if file.is_file() else {}
+    same_task = isinstance(config, dict) and type(model).__name__ in (config.get("architectures") or ())
+    return not same_task and not any(alias.startswith(f"{model.base_model_prefix}.") for alias in aliases)
+
+
+def _put(name: str, slot: Slot, value: torch.Tensor, source: str, device: torch.device) -> None:
+    tensor = slot.get()
+    if value.shape != tensor.shape:
+        raise InputError(f"{name} has shape {list(tensor.shape)} in the model, but {list(value.shape)} in {source}.")
+    if value.is_floating_point() != tensor.is_floating_point() or value.dtype.itemsize == 1 < tensor.dtype.itemsize:
+        raise InputError(f"{name} is {tensor.dtype} in the model, but {value.dtype} in {source}. Is it quantized?")
+    if tensor.is_meta:
+        _set(slot, value.to(device, tensor.dtype, copy=True).contiguous())
+    else:
+        tensor.detach().copy_(value)
+
+
+def _set(slot: Slot, value: torch.Tensor) -> None:
+    slot.set(nn.Parameter(value, slot.get().requires_grad) if slot.kind == "parameter" else value)
+
+
+def _initialise(
+    model: nn.Module, slots: Mapping[str, Slot], names: Collection[str], pipeline_device: int, device: torch.device
+) -> None:
+    """Runs the model's own initialisers while only these tensors are real. On the others they do nothing."""
+    if not names:
+        return
+    if not library.plain_adapters(model) and any(library.stored_name(model, name) is None for name in names):
+        raise InputError("These adapters start from the model's weights, so they cannot be made on the meta device.")
+    others = {name: slot.get() for name, slot in slots.items() if name not in names}
+    for name, slot in slots.items():
+        blank = torch.empty(slot.get().shape, dtype=slot.get().dtype, device="meta" if name in others else device)
+        _set(slot, _mark_unset(blank))
+    # Devices draw different numbers, or they would all start with the same layers. The user's generator stays as it is.
+    key = hashlib.blake2b(torch.get_rng_state().numpy().tobytes() + str(pipeline_device).encode(), digest_size=7)
+    adapters = {slots[name].places[0].module for name in names if library.stored_name(model, name) is None}
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), torch.device("cpu"):
+            torch.manual_seed(int.from_bytes(key.digest()))
+            for module, initialise in library.initialisers(model):
+                if module not in adapters or getattr(initialise, "__self__", None) is module:
+                    initialise()
+            for _, initialise in library.adapter_initialisers(model):
+                initialise()
+    finally:
+        for name, tensor in others.items():
+            slots[name].set(tensor)
+    untouched = [name for name in names if _is_unset(slots[name].get())]
+    if untouched:
+        raise InputError(
+            f"{abridge(untouched)}: on the meta device, and no module's reset_parameters() gives it values. "
+            "Write one that does, or build that tensor on the CPU."
+        )
+
+
+def _mark_unset(tensor: torch.Tensor) -> torch.Tensor:
+    """With bits that no initialiser leaves behind: NaN, a huge integer, or a truth value that is neither 0 nor 1."""
+    tensor.view(-1).view(torch.uint8).fill_(0xFF if tensor.is_floating_point() else 0x7F)
+    return tensor
+
+
+def _is_unset(tensor: torch.Tensor) -> bool:
+    if tensor.is_meta or tensor.is_floating_point():
+        return tensor.is_meta or bool(tensor.isnan().any())
+    return bool((tensor.detach().reshape(-1, 1).view(torch.uint8) == 0x7F).all(1).any())

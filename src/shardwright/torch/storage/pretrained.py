@@ -1,0 +1,121 @@
+"""Writes what `from_pretrained` loads. Each rank writes its own files, so no rank ever has the whole model."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from shardwright.core.errors import InputError
+from shardwright.core.files import format_json, write_text
+from shardwright.torch.runtime.weights import Weights
+from shardwright.torch.storage import library
+from shardwright.torch.storage.folders import flush, staging, writing
+
+FILE_BYTES = 2**29  # a rank copies a file's tensors while it writes them
+
+
+def save_pretrained(path: Path, model: Any, weights: Weights) -> None:
+    ranks, tensors = weights.ranks, _own_tensors(model, weights)
+    stem = "diffusion_pytorch_model" if hasattr(model, "save_config") else "model"
+    with staging(path, ranks) as (work, token):
+        if library.is_peft(model):
+            _write_adapters(work, model, tensors, weights)
+        else:
+            # An earlier model's files keep their names until the new index has taken the old one's place.
+            _write_shards(work, model, tensors, weights, stem, f"-{token[:8]}" * (work.parent == path))
+        with ranks.all_or_none(), writing(path):
+            if ranks.rank == 0:
+                _move_up(work, None if library.is_peft(model) else stem)
+
+
+def _own_tensors(model: Any, weights: Weights) -> dict[str, torch.Tensor]:
+    """transformers ties weights again as it loads, and takes one name. For any other model, all names are saved."""
+    saved, tensors = model.state_dict(keep_vars=True), {}
+    followers = getattr(model, "all_tied_weights_keys", {}) if library.is_pretrained(model) else {}
+    for name, slot in weights.slots.items():
+        if weights.ranks.replica == 0 and weights.is_first_holder(name):
+            paths = [place.path for place in slot.places if place.path in saved]
+            tensors |= dict.fromkeys(
+                [p for p in paths if p not in followers] or paths[:1], weights.whole(name).detach()
+            )
+    return tensors
+
+
+def _write_adapters(work: Path, model: Any, tensors: dict[str, torch.Tensor], weights: Weights) -> None:
+    """They are small enough to gather."""
+    ranks = weights.ranks
+    own = {n: t.cpu() for n, t in tensors.items() if library.stored_name(model, n) is None or ".modules_to_save." in n}
+    with ranks.connected():
+        adapters = {name: tensor for part in ranks.share(own) for name, tensor in part.items()}
+    with ranks.all_or_none(), writing(work):
+        if ranks.rank == 0:
+            model.save_pretrained(work, state_dict=model.state_dict() | adapters, save_embedding_layers=False)
+
+
+def _write_shards(
+    work: Path, model: Any, tensors: dict[str, torch.Tensor], weights: Weights, stem: str, tag: str
+) -> None:
+    ranks, files = weights.ranks, list(_files(tensors))
+    with ranks.connected():
+        counts = ranks.share(len(files))
+    where, size_bytes = {}, 0
+    with ranks.all_or_none(), writing(work):
+        for number, part in enumerate(files, 1 + sum(counts[: ranks.rank])):
+            file = work / f"{stem}{tag}-{number:05}-of-{sum(counts):05}.safetensors"
+            stored = library.in_stored_form(model, part)
+            try:
+                save_file({n: t.to("cpu", copy=True).contiguous() for n, t in stored.items()}, file, {"format": "pt"})
+            except SafetensorError as error:
+                raise InputError(f"Cannot write {file}: {error}.") from None
+            flush(file)
+            where |= dict.fromkeys(stored, file.name)
+            size_bytes += sum(tensor.nbytes for tensor in stored.values())
+    with ranks.connected():
+        parts = ranks.share((where, size_bytes))
+    with ranks.all_or_none(), writing(work):
+        if ranks.rank == 0:
+            weight_map = {name: file for where, _ in parts for name, file in where.items()}
+            index = {"metadata": {"total_size": sum(size for _, size in parts)}, "weight_map": weight_map}
+            write_text(work / f"{stem}.safetensors.index.json", format_json(index) + "\n")
+            _write_configs(work, model)
+
+
+def _files(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    part: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors.items():
+        if part and sum(other.nbytes for other in part.values()) + tensor.nbytes > FILE_BYTES:
+            yield part
+            part = {}
+        part[name] = tensor
+    yield from [part] * bool(part)
+
+
+def _write_configs(work: Path, model: Any) -> None:
+    if hasattr(model, "save_config"):
+        model.save_config(work)
+    elif library.is_pretrained(model):
+        config = type(model.config).from_dict(model.config.to_dict())
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        config.save_pretrained(work)
+        if model.can_generate():
+            model.generation_config.save_pretrained(work)
+
+
+def _move_up(work: Path, stem: str | None) -> None:
+    """The index goes last. Other files in the folder, such as a tokenizer's, stay."""
+    files = sorted((file for file in work.rglob("*") if file.is_file()), key=lambda f: f.name.endswith(".index.json"))
+    for file in files:
+        target = work.parent / file.relative_to(work)
+        target.parent.mkdir(exist_ok=True)
+        file.replace(target)
+    flush(work.parent)
+    for old in work.parent.iterdir() if stem else ():
+        superseded = re.fullmatch(rf"{stem}((-[0-9a-f]{{8}})?-[0-9]+-of-[0-9]+)?\.safetensors", old.name)
+        if superseded and work / old.name not in files:
+            old.unlink()
+    for folder in sorted([work, *work.rglob("*")], reverse=True):
+        folder.rmdir()
