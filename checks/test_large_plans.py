@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
 from functools import cache
@@ -26,25 +27,54 @@ def test_planning_for_8_gpus_takes_under_1_5_gb(data, tmp_path, model):
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     assert usage.ru_maxrss * 1024 < 1.5e9
-    assert len(json.loads((tmp_path / "plan.json").read_text())["stages"]) == 8
+    assert len(json.loads((tmp_path / "plan.json").read_text())["estimate"]["peak_bytes"]) == 8
 
 
 @cache
-def t5_3b(data):
-    loaded = load(str(data / "models" / "t5-3b.json"), 2, 64, 4, weights=False)
+def graphs(data, seq, target_seq):
+    loaded = load(str(data / "models" / "t5-3b.json"), 2, seq, target_seq, weights=False)
     program = capture(loaded.model, own_loss, Batch.of(loaded.example))
-    return with_costs(program, 4, "cuda"), loaded.record
+    return cache(lambda rows: with_costs(program, rows, "cuda")), loaded.record
 
 
-@pytest.mark.parametrize("lengths", ["64x4", "320x8", "512x4"])
-@pytest.mark.parametrize("kind", ["contiguous", "mixed", "mixed-by-op"])
-def test_ftpipes_partitions_are_placed_as_written(data, lengths, kind):
-    graph, record = t5_3b(data)
-    pieces = read_stages(data / "partitions" / f"t5-3b-{lengths}-{kind}.json")
-    plan = make_plan(
-        lambda rows: graph, record, parse_cluster("8xrtx2080ti"), Workload(64), Pins(microbatch=4, stages=pieces)
-    )
-    assert sum(torch.Size(parameter.shape).numel() for parameter in graph.parameters.values()) == 2_851_598_336
-    for piece, stage in zip(pieces, plan.stages, strict=True):
-        prefixes = tuple(f"{module}." for module in piece.modules)
-        assert {name for name in graph.parameters if name.startswith(prefixes)} <= set(stage.parameters)
+@pytest.mark.parametrize(
+    ("seq", "target_seq", "microbatch", "traffic"), [(512, 4, 4, 1 / 5), (320, 8, 8, 1 / 3), (64, 4, 64, 3 / 4)]
+)
+def test_our_plans_beat_ftpipes(data, seq, target_seq, microbatch, traffic):
+    def plan(rows=microbatch, **pins):
+        work, pins = Workload(64 * rows, "adafactor"), Pins(microbatch=rows, recompute="full", **pins)
+        return make_plan(*graphs(data, seq, target_seq), parse_cluster("8xrtx2080ti"), work, pins)
+
+    def imbalance(figures):
+        return max(figures) * len(figures) / sum(figures)
+
+    ours = plan().estimate
+    assert ours.fits and imbalance([device.flops for device in ours.devices]) <= 1.05
+    assert 1.45 * ours.step_s <= plan(split="even", schedule="1f1b").estimate.step_s
+    for kind in "contiguous", "mixed", "mixed-by-op":
+        path = data / "partitions" / f"t5-3b-{seq}x{target_seq}-{kind}.json"
+        about, pieces = json.loads(path.read_text())["about"], read_stages(path)
+        assert ours.step_s <= plan(stages=pieces).estimate.step_s
+        assert kind != "mixed" or ours.forward_bytes_between_devices <= traffic * about["forward_bytes_between_devices"]
+        theirs = plan(about["microbatch"], stages=pieces)
+        predicted = imbalance([device.busy_s for device in theirs.estimate.devices])
+        assert predicted == pytest.approx(imbalance(about["measured_compute_ms_per_device"]), rel=0.05)
+        for piece, stage in zip(pieces, theirs.stages, strict=True):
+            prefixes = tuple(f"{module}." for module in piece.modules)
+            names = {name for other in theirs.stages for name in other.parameters if name.startswith(prefixes)}
+            assert names - set(theirs.copied) <= set(stage.parameters)
+
+
+def test_code_is_generated_for_t5_3b_on_16_stages(data, tmp_path):
+    stages, plan = data / "partitions" / "t5-3b-64x4-mixed.json", tmp_path / "plan.json"
+    flags = ["--devices", "8xa100", "--seq", "64", "--target-seq", "4", "--microbatch", "4", "--stages", stages]
+    for arguments in (
+        ["plan", data / "models" / "t5-3b.json", *flags, "-o", plan],
+        ["export", plan, "--to", "python", "-o", tmp_path / "stages.py"],
+    ):
+        subprocess.run([sys.executable, "-m", "shardwright", *arguments], check=True)
+    code = runpy.run_path(tmp_path / "stages.py")
+    model = load(str(data / "models" / "t5-3b.json"), 2, 64, 4, weights=False).model
+    stages, tokens = code["build_stages"](model), torch.zeros(3, 9, dtype=torch.long, device="meta")
+    assert len(stages) == 16 and {name for stage in stages for name in stage.state_dict()} == set(model.state_dict())
+    assert code["run_stages"](stages, input_ids=tokens, attention_mask=tokens, labels=tokens[:, :5]).requires_grad

@@ -130,8 +130,8 @@ def run_in_torchs_pipelining(folder, path):
 
 def test_the_split_spec_runs_in_torchs_pipelining(exported, workers, tmp_path):
     folder = saved(zoo.llama()[0], tmp_path / "llama")
-    path = exported(folder, "--devices 3xcpu --microbatch 2 --split blocks", "torch-pipelining")
-    held = workers.run(3, run_in_torchs_pipelining, folder, path)
+    path = exported(folder, "--devices 2xcpu --microbatch 2 --split blocks", "torch-pipelining")
+    held = workers.run(2, run_in_torchs_pipelining, folder, path)
     assert held == [sorted(stage.parameters) for stage in Plan.load(tmp_path / "plan.json").stages]
 
 
@@ -178,7 +178,10 @@ def test_what_a_target_would_run_wrongly_is_refused(exported, tmp_path, family, 
     assert message in exported(saved(family()[0], tmp_path / "model"), flags, target)
 
 
-@pytest.mark.parametrize(("devices", "message"), [(3, "only between neighbours"), (2, "first stage only")])
-def test_torchs_pipelining_cannot_skip_a_stage(exported, devices, message):
-    flags = f"--devices {devices}xcpu --microbatch 2 --split even"
-    assert message in exported(f"{nets.__file__}:busy", flags, "torch-pipelining")
+def test_torchs_pipelining_cannot_skip_a_stage(exported, tmp_path):
+    folder = saved(zoo.llama()[0], tmp_path / "llama")
+    assert "between neighbours" in exported(folder, "--devices 3xcpu --microbatch 2 --split even", "torch-pipelining")
+    stages = [{"device": at, "modules": [f"blocks.{at}"]} for at in range(2)]
+    (tmp_path / "stages.json").write_text(json.dumps(stages))
+    flags = f"--devices 2xcpu --microbatch 2 --stages {tmp_path / 'stages.json'}"
+    assert "first stage only" in exported(f"{nets.__file__}:busy", flags, "torch-pipelining")

@@ -26,7 +26,7 @@ class Piece:
 class Stage(Piece):
     parameters: tuple[str, ...] = ()
     recompute: tuple[int, ...] = ()  # how many blocks each recomputed run has, from the start of the stage
-    reads_batch: bool = False  # it is the first to pass some input of the model on to a parameter
+    sources: tuple[int, ...] = ()  # whose values it would need if it recomputed no masks: stages, and -1 for the batch
     pace: Pace = field(default_factory=lambda: Pace(0.0, 0.0))
 
     def __post_init__(self) -> None:

@@ -20,6 +20,18 @@ def pass_overhead_s(device: Device) -> float:
     return 20 * device.op_overhead_s
 
 
+def step_overhead_s(device: Device) -> float:
+    """The ranks check their batches and settings against each other."""
+    return 1000 * device.op_overhead_s
+
+
+def handling_s(size_bytes: int, messages: int, device: Device) -> float:
+    """What a transfer takes of each end's own time. A CPU also copies the bytes through the system's buffers."""
+    return (
+        20 * messages * device.op_overhead_s + (device.platform == "cpu") * 4 * size_bytes / device.memory_bytes_per_s
+    )
+
+
 def transfer_s(size_bytes: int, messages: int, link: Link) -> float:
     return messages * link.latency_s + size_bytes / link.bytes_per_s
 

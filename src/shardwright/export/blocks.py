@@ -25,7 +25,8 @@ def require_whole_blocks(plan: Plan, target: str) -> None:
             continue
         if first in parameters or re.search(r"@[0-9]+$", first):
             raise InputError(f"Stage {number} starts at a use of {first}, which {target} cannot name. {ADVICE}")
-        if block_of(first) and block_of(first) in map(block_of, before.modules):
+        earlier = [*before.modules, *(name for name in before.parameters if name not in stage.parameters)]
+        if block_of(first) and block_of(first) in map(block_of, earlier):
             raise InputError(
                 f"Stage {number} starts inside {block_of(first)}, and {target} needs whole blocks. {ADVICE}"
             )

@@ -23,14 +23,13 @@ def split_points(plan: Plan) -> list[str]:
     if plan.copied:
         raise InputError(f"This plan copies {plan.copied[0]} to every device, which {TARGET} cannot do. {ADVICE}")
     require_whole_blocks(plan, TARGET)
-    for flow in plan.flows:
-        if flow.target > flow.source + 1 and flow.backward_s is not None:
-            raise InputError(
-                f"Stage {flow.target} needs a value of stage {flow.source}, and {TARGET} returns gradients only "
-                f"between neighbours. Plan for 2 devices with --split blocks. Or: {INSTEAD}"
-            )
     for number, stage in enumerate(plan.stages[1:], 1):
-        if stage.reads_batch:
+        if skipped := [source for source in stage.sources if 0 <= source < number - 1]:
+            raise InputError(
+                f"Stage {number} needs a value of stage {skipped[0]}, such as a mask or a skip, and {TARGET} trains "
+                f"only with values between neighbours. Plan for 2 devices with --split blocks. Or: {INSTEAD}"
+            )
+        if -1 in stage.sources:
             raise InputError(
                 f"Stage {number} reads an input of the model, and {TARGET} gives inputs to the first stage only. Move "
                 f"the first cut after that use with --stages. Or: {INSTEAD}"

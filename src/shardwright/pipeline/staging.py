@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from shardwright.cost import optimizer
-from shardwright.cost.time import all_reduce_s, transfer_s
+from shardwright.cost.time import all_reduce_s, handling_s, step_overhead_s, transfer_s
 from shardwright.pipeline.partition import Partition, held_parameters
 from shardwright.pipeline.problem import Problem, StageCost
 from shardwright.pipeline.segments import Runs
@@ -38,12 +38,17 @@ class Staging:
         # From one stage to another: values one way, and their gradients the other.
         self.traffic_bytes: dict[tuple[int, int], int] = {}
         self.traffic_s: dict[tuple[int, int], float] = {}
+        self._handling_s = [[0.0, 0.0] for _ in self.placement]  # in each stage's forward and backward pass
         for (source, target), values in split.crossings.items():
             ends = self.placement[source], self.placement[target]
             gradients = [index for index in values if graph.ops[index].differentiable]
             for pair, indices in ((source, target), values), ((target, source), gradients):
                 self.traffic_bytes[pair] = size_bytes = sum(graph.ops[index].result_bytes for index in indices)
                 self.traffic_s[pair] = transfer_s(size_bytes, len(indices), cluster.link(*ends)) * (ends[0] != ends[1])
+                for stage, device in zip((source, target), ends, strict=True) if ends[0] != ends[1] else ():
+                    self._handling_s[stage][pair[0] > pair[1]] += handling_s(
+                        size_bytes, len(indices), cluster.device(device)
+                    )
 
         self.parameters = held_parameters(graph, split)
         held = [list(dict.fromkeys(n for stage in stages for n in self.parameters[stage])) for stages in self.stages_on]
@@ -61,7 +66,11 @@ class Staging:
     def cost(self, stage: int, runs: Runs) -> StageCost:
         if (stage, runs) not in self._costs:
             device = self.problem.cluster.device(self.placement[stage])
-            self._costs[stage, runs] = self.problem.stage_cost(self.split.ops[stage], self._sent[stage], device, runs)
+            cost = self.problem.stage_cost(self.split.ops[stage], self._sent[stage], device, runs)
+            forward_s, backward_s = self._handling_s[stage]
+            self._costs[stage, runs] = cost._replace(
+                forward_s=cost.forward_s + forward_s, backward_s=cost.backward_s + backward_s
+            )
         return self._costs[stage, runs]
 
     def _resident(self, device: int, names: list[str]) -> Resident:
@@ -75,5 +84,5 @@ class Staging:
             sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters),
             work.batch * graph.example_bytes,
             optimizer.scratch_bytes(parameters, work.optimizer, problem.cluster.platform),
-            sum(update_s[name] for name in names),
+            sum(update_s[name] for name in names) + step_overhead_s(problem.cluster.device(device)),
         )

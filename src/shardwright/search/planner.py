@@ -71,8 +71,8 @@ def _write_down(best: Candidate, model: ModelRecord, judge: Judge) -> Plan:
     by_others = {name: by_hand(usual, problem, name, range(problem.cluster.size)) for name in BASELINES}
     tried = [other for kind, other in judge.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
     tried.sort(key=lambda other: (not other.fits, other.step_s))
-    readers = _batch_readers(graph, staging.split)
-    columns = zip(placement, modules, staging.parameters, best.pacing.runs, readers, best.pacing.paces, strict=True)
+    sources = _sources(graph, staging.split)
+    columns = zip(placement, modules, staging.parameters, best.pacing.runs, sources, best.pacing.paces, strict=True)
     return Plan(
         workload=problem.workload,
         microbatch=problem.microbatch,
@@ -98,12 +98,15 @@ def _flow(staging: Staging, edge: Edge) -> Flow:
     return Flow(*there, staging.traffic_bytes[there], staging.traffic_bytes[back], staging.traffic_s[there], backward_s)
 
 
-def _batch_readers(graph: Graph, split: Partition) -> list[bool]:
-    """Whether the model, while it runs each stage, reads an input on behalf of a parameter. Labels do not count."""
-    feeding: set[int] = set()
-    for index in reversed(range(len(graph.ops))):
-        if graph.ops[index].parameters or index in feeding:
-            feeding.update((index, *graph.ops[index].inputs))
+def _sources(graph: Graph, split: Partition) -> list[tuple[int, ...]]:
+    """As the model was written, with each op where it stands. Ops after the last parameter, such as the loss, aside."""
     starts = [next(index for index in ops if not graph.ops[index].recomputable) for ops in split.ops]
-    readers = {max(bisect_right(starts, index) - 1, 0) for index in feeding if graph.ops[index].reads_batch}
-    return [stage in readers for stage in range(len(starts))]
+    stage_of = [max(bisect_right(starts, index) - 1, 0) for index in range(len(graph.ops))]
+    feeding: set[int] = set()
+    sources: list[set[int]] = [set() for _ in starts]
+    for index in reversed(range(len(graph.ops))):
+        op = graph.ops[index]
+        if op.parameters or index in feeding:
+            feeding.update(op.inputs)
+            sources[stage_of[index]].update([-1] * op.reads_batch, (stage_of[operand] for operand in op.inputs))
+    return [tuple(sorted(each - {stage})) for stage, each in enumerate(sources)]

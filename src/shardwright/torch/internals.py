@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import astuple
 from typing import Any
 from unittest import mock
 
@@ -69,7 +70,7 @@ def leaf_paths(keywords: Mapping[str, Any]) -> list[str]:
     """The name of each tensor among keyword arguments, such as `extras.mask` or `images.0`."""
     leaves, _ = tree_flatten_with_path(dict(keywords))
     paths = (path for path, leaf in leaves if torch.is_tensor(leaf))
-    return [".".join(str(next(iter(vars(step).values()))) for step in path) for path in paths]
+    return [".".join(str(astuple(step)[0]) for step in path) for path in paths]
 
 
 def assumptions(traced: Any) -> tuple[list[sympy.Expr], Mapping[sympy.Symbol, int]]:

@@ -1,10 +1,12 @@
 """A plan as one readable module that needs only torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
 from shardwright.core.plan import Plan
+from shardwright.report.summary import modules
 from shardwright.torch.codegen.bodies import Body
 from shardwright.torch.codegen.configuration import configuration_lines
 from shardwright.torch.codegen.cut import Cut, cut_in_both_modes
@@ -31,19 +33,19 @@ def _resource(name: str) -> str:
 
 
 def _stage_class(plan: Plan, index: int, training: Cut, evaluation: Cut, literals: Literals) -> list[str]:
-    stage = plan.stages[index]
+    stage = replace(plan.stages[index], recompute=())
     names = list(training.inputs[index])
     signature = ", ".join(["self", *names])
     lines = [
         f"class Stage{index}(Stage):",
-        f"    {comment(f'{stage.modules[0]} to {stage.modules[-1]}, on device {stage.device}.')}",
+        f"    {comment(f'On device {stage.device}: {modules(stage, most=4)}')}",
         "",
         "    TENSORS = (",
         *(f"        {name!r}," for name in training.tensors[index]),
         "    )",
     ]
     bodies: dict[str, Any] = {"forward": Body(training, index, literals, follows_mode=True)}
-    if training.without_dropout(index) != evaluation.without_dropout(index):
+    if training.steps(index, with_dropout=False) != evaluation.steps(index, with_dropout=True):
         bodies = {
             "forward": None,
             "forward_in_training": Body(training, index, literals, follows_mode=False),

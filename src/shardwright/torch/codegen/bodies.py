@@ -171,9 +171,9 @@ def _place(op: Op) -> str | None:
 
 
 def _words(op: Op) -> str:
-    module = next((part for part in reversed(op.module.split(".")) if part and not part.isdigit()), "")
+    """The module's name for a module that is one op, and otherwise what the op does, in which module."""
+    parts = op.module.removesuffix(".weight").removesuffix(".bias").split(".")
+    module = "" if op.recomputable or parts[-1].isdigit() else parts[-1]
     kind = {"scaled_dot_product_attention": "attention", "getitem": "part"}.get(op.kind, op.kind)
-    if op.recomputable or not module or kind.replace("_", "") in module.lower().replace("_", ""):
-        return kind if op.recomputable or not module else module
-    parts = op.module.split(".")
-    return " ".join(parts[-2:-1] if module in ("weight", "bias") else [module]) + f" {kind}" * (not op.defers)
+    names_it = module and (op.parameters or kind.replace("_", "") in module.lower().replace("_", "") or module in kind)
+    return module if names_it else f"{module} {kind}"

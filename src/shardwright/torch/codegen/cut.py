@@ -60,8 +60,8 @@ class Cut:
                 shapes = [*shapes, *(self.signature.inputs[at].shape for at in positions)]
         return positions
 
-    def without_dropout(self, stage: int) -> list[Any]:
-        """Compares equal for stages that differ only in dropout."""
+    def steps(self, stage: int, with_dropout: bool) -> list[Any]:
+        """Compares equal for stages that compute the same."""
         numbers: dict[fx.Node, Any] = {}
         for position, op in enumerate(self.received[stage]):
             numbers[self.program.nodes[op]] = ("received", position)
@@ -71,13 +71,11 @@ class Cut:
 
         steps: list[Any] = []
         for node in (self.program.nodes[op] for op in self.ops[stage]):
-            if is_dropout(node):
+            if is_dropout(node) and not with_dropout:
                 numbers[node] = number(node.all_input_nodes[0])
                 continue
-            named = {key: value for key, value in arguments(node).items() if key != "dropout_p"} or (
-                node.args,
-                node.kwargs,
-            )
+            named = arguments(node) or {"args": node.args, **node.kwargs}
+            named |= {"dropout_p": 0.0} if "dropout_p" in named and not with_dropout else {}
             numbers[node] = len(steps)
             steps.append((op_name(node), repr(fx.map_arg(named, number)), facts(node).mode))
         return [*steps, *(number(self.program.nodes[op]) for op in self.sent if self.assignment[op] == stage)]

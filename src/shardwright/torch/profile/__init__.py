@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import mean
 from typing import Any
 
 import torch
@@ -76,13 +76,13 @@ def profiled(
     missing = [key for key in jobs if key not in timings]
     console = Console(stderr=True)
     label = f"Timing a microbatch of {batch.rows}"
-    with _undisturbed(kind.threads, device):
+    with _undisturbed(kind.threads, device), clock.beside_others((cluster.size - 1) * bool(missing), kind.threads):
         # A machine's speed drifts, so each job gets several visits, spread over the time that all of them take.
         visits: dict[Any, list[list[float]]] = defaultdict(list)
         for key in track(missing * VISITS, label, console=console, transient=True, disable=not console.is_terminal):
             visits[key].append(jobs[key]())
     for key, found in visits.items():
-        timings[key] = [median(times_s) for times_s in zip(*found, strict=True)]
+        timings[key] = [mean(times_s) for times_s in zip(*found, strict=True)]
 
     crowding = clock.crowding(kind.threads * cluster.size)
     ops = list(graph.ops)

@@ -47,7 +47,7 @@ class Bench:
     def time(self, block: Sequence[int]) -> list[float]:
         """Of the forward, the backward and the weight pass."""
         try:
-            return self.clock.medians_s(self._passes(block))
+            return self.clock.means_s(self._passes(block))
         except Exception as error:
             where = self.graph.ops[block[0]].calls[:1] or ["the model's own code"]
             raise InputError(

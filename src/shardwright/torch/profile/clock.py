@@ -3,8 +3,10 @@
 import os
 import platform
 import statistics
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import torch
@@ -32,12 +34,34 @@ class Clock:
         """How much longer work takes because the ranks have more threads than there are cores."""
         return max(threads / usable_cores(), 1.0) if self.device.type == "cpu" else 1.0
 
-    def medians_s(self, passes: Sequence[Callable[[], object]]) -> list[float]:
+    @contextmanager
+    def beside_others(self, ranks: int, threads: int) -> Iterator[None]:
+        """Keeps the other ranks' cores busy, since cores share caches, memory and a power budget."""
+        done = threading.Event()
+
+        def work() -> None:
+            weights = torch.ones(CACHE_BYTES // 4 // 1024, 1024, device="cpu")
+            rows, result = torch.ones(128, 1024, device="cpu"), torch.empty(128, len(weights), device="cpu")
+            while not done.is_set():
+                torch.mm(rows, weights.t(), out=result)
+
+        count = min(ranks, usable_cores() // threads - 1, 8) * (self.device.type == "cpu")
+        others = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+        for other in others:
+            other.start()
+        try:
+            yield
+        finally:
+            done.set()
+            for other in others:
+                other.join()
+
+    def means_s(self, passes: Sequence[Callable[[], object]]) -> list[float]:
         """Runs the passes in turn, several times. The first round allocates and compiles, and does not count."""
         rounds: list[list[float]] = []
         while len(rounds) < 2 or (len(rounds) <= ROUNDS and sum(map(sum, rounds[1:])) < ENOUGH_S):
             rounds.append(list(map(self._time_s, passes)))
-        return [statistics.median(times_s) for times_s in zip(*rounds[1:], strict=True)]
+        return [statistics.mean(times_s) for times_s in zip(*rounds[1:], strict=True)]
 
     def _time_s(self, work: Callable[[], object]) -> float:
         self.other_work.add_(1)

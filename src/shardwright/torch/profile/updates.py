@@ -15,5 +15,5 @@ def time_update(like: torch.Tensor, optimizer: Optimizer, clock: Clock) -> list[
     parameters = [nn.Parameter(torch.rand(like.shape, dtype=like.dtype, device=clock.device)) for _ in range(count)]
     for parameter in parameters:
         parameter.grad = torch.rand_like(parameter)
-    [time_s] = clock.medians_s([OPTIMIZERS[optimizer](parameters).step])
+    [time_s] = clock.means_s([OPTIMIZERS[optimizer](parameters).step])
     return [time_s / count, 0.0, 0.0]
