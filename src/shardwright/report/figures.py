@@ -46,7 +46,7 @@ class Figure(NamedTuple):
 
 def device_colour(device: int) -> str:
     """Neighbours differ widely, however many there are."""
-    return f"hsl({(212 + 137.5 * device) % 360:.0f} 52% {44 + 5 * (device % 3)}%)"
+    return f"oklch({52 + 4 * (device % 3)}% 0.105 {(250 + 137.5 * device) % 360:.0f})"
 
 
 def strip(plan: Plan) -> Figure:
@@ -104,7 +104,13 @@ def schedule(timeline: Timeline, devices: int, total_s: float) -> list[Figure]:
         )
         for caption, (start_s, end_s) in views.items()
     ]
-    return [_overview(spans, devices, total_s), *closer]
+    distinct = usual_s * WIDTH > 3 * total_s and len(spans) <= MOST_SPANS
+    whole = (
+        _passes(spans, devices, 0.0, total_s, (WIDTH - MARGIN) / total_s)
+        if distinct
+        else _overview(spans, devices, total_s)
+    )
+    return [whole._replace(caption="The whole step"), *closer]
 
 
 def _passes(spans: Timeline, devices: int, start_s: float, end_s: float, scale: float) -> Figure:
@@ -142,10 +148,10 @@ def _overview(spans: Timeline, devices: int, total_s: float) -> Figure:
             for kind in (*PASSES, "ties", "update"):
                 if height := min(shares.get(kind, 0.0) * (row - 2), y - 18 - device * row):
                     y -= height
-                    boxes.append(Box(x, y, width, height, f"{kind} flush"))
+                    boxes.append(Box(x, y, width + 0.3, height, f"{kind} flush"))
             x += width
     labels = _device_labels(devices, row, 18) + _ticks(0.0, total_s, (WIDTH - MARGIN) / total_s)
-    return Figure(WIDTH, 18 + devices * row, boxes, labels, "The whole step")
+    return Figure(WIDTH, 18 + devices * row, boxes, labels)
 
 
 def traffic(plan: Plan) -> Figure:
