@@ -1,4 +1,4 @@
-"""A training checkpoint: a small file that names the folder of the latest complete save. Replacing it commits a save."""
+"""A training checkpoint: a small file names the latest complete save's folder. Replacing it commits a save."""
 
 import re
 from dataclasses import dataclass, replace

@@ -19,8 +19,9 @@ def title(plan: Plan) -> str:
 def work(plan: Plan) -> str:
     workload = plan.workload
     lengths = "/".join(str(length) for length in (workload.seq, workload.target_seq) if length)
+    microbatches = f"{plan.dp} x " * (plan.dp > 1) + counted(plan.microbatches, "microbatch", "microbatches")
     parts = [
-        f"batch {workload.batch} as {f'{plan.dp} x ' * (plan.dp > 1)}{counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.microbatch}",
+        f"batch {workload.batch} as {microbatches} of {plan.microbatch}",
         *([f"length {lengths}"] if lengths else []),
         workload.precision,
         workload.optimizer,

@@ -192,10 +192,10 @@ class Executor:
             if not is_lost_touch(error):
                 raise
             own, other = sorted(transfer[1:3], key=lambda stage: self.stages[stage].device != self.ranks.device)
+            peer = self.ranks.rank_of(self.stages[other].device)
             raise LostPeerError(
-                f"Rank {self.ranks.rank} (stage {own}) lost touch with rank {self.ranks.rank_of(self.stages[other].device)} "
-                f"(stage {other}) in the {transfer.phase} pass of microbatch {transfer.microbatch}: it died or timed "
-                f"out. {summary(error)}"
+                f"Rank {self.ranks.rank} (stage {own}) lost touch with rank {peer} (stage {other}) in the "
+                f"{transfer.phase} pass of microbatch {transfer.microbatch}: it died or timed out. {summary(error)}"
             ) from error
 
     def _reseed(self, action: Compute) -> None:

@@ -1,7 +1,7 @@
 """Parameters whose updates, and so whose optimizer state, are shared out among a pipeline's replicas.
 
-The user sees DTensors, split by rows as FSDP2 splits them. A pipeline needs a stage's whole weights and gradients for all
-of a step, so each shard is a view of the whole tensor, and takes no memory of its own.
+The user sees DTensors, split by rows as FSDP2 splits them. A pipeline needs a stage's whole weights and gradients for
+all of a step, so each shard is a view of the whole tensor, and takes no memory of its own.
 """
 
 from collections.abc import Collection, Mapping

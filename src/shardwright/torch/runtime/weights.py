@@ -57,7 +57,7 @@ class Weights:
                 )
 
     def find_sources(self) -> dict[str, int]:
-        """For each tensor that has values anywhere, a rank that has them. After an earlier split, not every rank does."""
+        """For each tensor that has values, a rank that has them. After an earlier split, not every rank does."""
         for slot in self.slots.values():
             if isinstance(tensor := slot.get(), DTensor):
                 slot.set(nn.Parameter(tensor.full_tensor().detach(), tensor.requires_grad))

@@ -1,4 +1,4 @@
-"""Every use of transformers' and peft's own machinery for weights. tests/test_loading.py covers each."""
+"""Every use of transformers' and peft's own machinery for weights. tests/test_storage.py covers each."""
 
 import re
 import sys

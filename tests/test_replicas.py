@@ -1,0 +1,165 @@
+"""Replicas of a pipeline give one process's gradients on all their shares together."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import zoo
+from oracle import KIND, assert_close, assert_same_gradients, backward, split_and_twin
+from test_losses import EXACT, tagged, tagger
+from test_runtime import Tied, tokens
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import shardwright.torch as swt
+from shardwright import InputError
+from shardwright.torch.runtime import reduction
+
+
+def same_step(split, twin, batch, rows, loss=None, tolerance=1e-4, **accumulation):
+    """`rows` is how many of the batch's each replica takes."""
+    value = split.forward_backward(**{name: tensor.split(rows)[split.dp_rank] for name, tensor in batch.items()})
+    assert value.item() == pytest.approx(backward(twin, batch, loss, **accumulation), rel=tolerance)
+    assert_same_gradients(split, twin, tolerance)
+
+
+def gpt2_on_two_by_two():
+    for state in "replicated", "sharded":
+        torch.manual_seed(0)
+        model, make_batch, _ = zoo.gpt2()
+        split, twin = split_and_twin(model, make_batch(8, 9), dp=2, microbatch=2, state=state, split="even")
+        assert (split.dp_rank, split.dp_size, split.plan.pp) == (dist.get_rank() % 2, 2, 2)
+        assert all(isinstance(parameter, DTensor) == (state == "sharded") for parameter in split.parameters())
+        for rows in [4, 4], [5, 1], [0, 3]:  # the calls add up, and a replica may have nothing
+            same_step(split, twin, make_batch(sum(rows), 9), rows)
+        assert_close(split.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+        assert_same_gradients(split, twin)
+
+
+def test_uneven_labels_and_ties_on_two_replicas_of_two_devices(workers):
+    workers.run(4, gpt2_on_two_by_two)
+
+
+def train(state, make_optimizer):
+    small, reduction.SMALL_BYTES = reduction.SMALL_BYTES, 300  # so that some sums start early
+    model = Tied().double()
+    model.head.weight, model.scale = nn.Parameter(model.head.weight.clone()), nn.Parameter(torch.ones(()).double())
+    model.blocks.register_forward_hook(lambda _, inputs, output: output * model.scale)
+    twin = Tied().double()
+    twin.head.weight, twin.scale = nn.Parameter(twin.head.weight.clone()), nn.Parameter(torch.ones(()).double())
+    twin.blocks.register_forward_hook(lambda _, inputs, output: output * twin.scale)
+    split = swt.parallelize(model, swt.plan(model, tokens(), devices=f"3x{KIND}", dp=3, state=state, microbatch=1))
+    optimizers = [make_optimizer(each.parameters(), lr=0.05) for each in (split, twin)]
+    for step in range(3):
+        same_step(split, twin, tokens(step), [3, 1, 2], tolerance=1e-7)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step != 1)
+    reduction.SMALL_BYTES = small
+    again = swt.parallelize(model, swt.plan(model, tokens(), devices=f"3x{KIND}"))
+    assert again.evaluate(**tokens()).item() == pytest.approx(twin(**tokens()).item(), rel=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("state", "optimizer"),
+    [
+        ("replicated", "Adafactor"),
+        ("sharded", "SGD"),
+        ("sharded", "AdamW"),
+        ("sharded", "Adam"),
+        ("sharded", "Adafactor"),
+    ],
+)
+def test_optimizers_follow_one_process(workers, state, optimizer):
+    workers.run(3, train, state, getattr(torch.optim, optimizer))
+
+
+def losses_over_replicas():
+    for name in "class weights", "sum over rows", "sum over a clamped count", "selected mean", "three terms":
+        torch.manual_seed(0)
+
+        def loss(model, x, y, t, formula=EXACT[name]):
+            return formula(model, model(x), y, t)
+
+        split, twin = split_and_twin(tagger(), tagged(), loss, dp=2, microbatch=2)
+        same_step(split, twin, tagged(), [2, 4], loss, 1e-10)
+        same_step(split, twin, tagged(4), [2, 2], loss, 1e-10)  # the second replica has no labels
+
+    def over_a_median(model, x, y, t):
+        return model(x).square().sum() / t.median()
+
+    with pytest.raises(InputError, match="median.*only sums"):
+        split_and_twin(tagger(), tagged(), over_a_median, dp=2)
+
+
+def test_losses_count_over_all_replicas(workers):
+    workers.run(2, losses_over_replicas)
+
+
+def mixing_and_dropout():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).double()
+    batch = {"input": torch.randn(6, 4).double()}
+
+    def loss(model, input):
+        return model(input).square().mean()
+
+    split, twin = split_and_twin(model, batch, loss, dp=2, microbatch=2)
+    same_step(split, twin, batch, [4, 2], loss, 1e-10, microbatch=2)
+    noisy = nn.Sequential(nn.Linear(1, 256), nn.Dropout())
+    split, _ = split_and_twin(
+        noisy, {"input": torch.ones(4, 1)}, lambda model, input: model(input).sum(), dp=2, microbatch=2
+    )
+    split.forward_backward(input=torch.ones(1, 1))
+    return model[1].running_mean.tolist(), set(noisy[0].bias.grad.tolist())
+
+
+def test_mixing_models_accumulate_and_replicas_draw_their_own_masks(workers):
+    first, second = workers.run(2, mixing_and_dropout)
+    assert first == second and first[1] == {0, 2, 4}
+
+
+def test_the_planner_shards_only_if_memory_needs_it():
+    with torch.device("meta"):
+        models = [nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(layers))) for layers in (4, 22)]
+    plans = [swt.plan(model, torch.ones(64, 8192), devices="8xrtx2080ti", pp=2, microbatch=4) for model in models]
+    assert [(plan.dp, plan.sharded, plan.estimate.fits) for plan in plans] == [(4, False, True), (4, True, True)]
+
+
+def mixed_precision_with_frozen_layers():
+    torch.manual_seed(0)
+    model, make_batch, _ = zoo.llama()
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.layers[:2].requires_grad_(False)
+    batch, twin = make_batch(4, 9), copy.deepcopy(model)
+    split = swt.parallelize(model, swt.plan(model, batch, devices=f"2x{KIND}", precision="bf16", split="even"))
+    optimizer = torch.optim.AdamW(parameter for parameter in split.parameters() if parameter.requires_grad)
+    loss = split.forward_backward(**batch).item()
+    exact = copy.deepcopy(twin)(**batch).loss.item()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = twin(**batch).loss
+    expected.backward()
+    assert loss != exact and loss == pytest.approx(expected.item(), rel=1e-3)
+    assert_same_gradients(split, twin, 0.03)
+    assert {parameter.dtype for parameter in split.parameters()} == {torch.float32}
+    optimizer.step()
+    first, last = split.plan.estimate.devices
+    assert first.gradient_bytes == first.optimizer_bytes == 0 < last.gradient_bytes
+
+
+def test_bf16_keeps_fp32_weights_and_a_rank_may_have_nothing_to_train(workers):
+    workers.run(2, mixed_precision_with_frozen_layers)
+
+
+def predictions():
+    torch.manual_seed(0)
+    model, make_batch, _ = zoo.t5()
+    batch = make_batch(5, 9)
+    split, twin = split_and_twin(model, batch, microbatch=2)
+    outputs, expected = split.predict(**batch), twin.eval()(**batch)
+    assert_close(dict(outputs), {name: expected[name].detach() for name in ("logits", "encoder_last_hidden_state")})
+
+
+def test_every_rank_gets_the_models_outputs(workers):
+    workers.run(2, predictions)

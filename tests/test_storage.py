@@ -1,0 +1,258 @@
+"""Filling a model from disk or from scratch, training checkpoints, and saving for `from_pretrained`."""
+
+import copy
+import json
+import pickle
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+import zoo
+from oracle import KIND, assert_close, world
+from safetensors.torch import load_file
+from test_runtime import Tied, tokens
+from torch import nn
+from toys import cluster, graph_of, layer, plan_of
+
+import shardwright.torch as swt
+from shardwright import InputError, RankError
+from shardwright.core.plan import Stage
+from shardwright.torch.state import model_record
+from shardwright.torch.storage import checkpoints, filling
+
+
+def on_meta(kind, folder, **changes):
+    with torch.device("meta"):
+        return kind(transformers.AutoConfig.from_pretrained(folder, **changes))
+
+
+def plan_by_modules(model, cut=None, dp=1):
+    """Cuts where a module begins, without capturing the model, which these tests never run."""
+    names = [name for name, _ in model.named_parameters()]
+    first = next(at for at, name in enumerate(names) if name.startswith(cut)) if cut else len(names)
+    stages = [Stage(at, (part[0],), tuple(part)) for at, part in enumerate([names[:first], names[first:]]) if part]
+    plan = plan_of(graph_of([layer(0), layer(1)]), cluster(2), 2, dp=dp)
+    return replace(plan, stages=tuple(stages), model=model_record(model, "model"))
+
+
+def load_and_save(kind, folder, cut):
+    model, read, read_tensor = on_meta(kind, folder / "in"), [], filling.read_tensor
+    filling.read_tensor = lambda checkpoint, tensor: read.append(tensor.size_bytes) or read_tensor(checkpoint, tensor)
+    split = swt.parallelize(model, plan_by_modules(model, cut), weights=folder / "in")
+    filling.read_tensor = read_tensor
+    expected = kind.from_pretrained(folder / "in")
+    assert sum(read) == sum(parameter.nbytes for parameter in split.parameters())
+    assert_close(
+        dict(split.named_parameters()), {name: expected.get_parameter(name) for name, _ in split.named_parameters()}
+    )
+    assert_close(dict(split.named_buffers()), dict(expected.named_buffers()))
+    for _ in range(2):  # the second time over the first
+        split.save_pretrained(folder / "out")
+    saved, report = kind.from_pretrained(folder / "out", output_loading_info=True)
+    assert_close(saved.state_dict(), expected.state_dict())
+    assert not any(report.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "cut"),
+    [(zoo.mixtral, "model.layers.1"), (zoo.t5, "decoder"), (zoo.bert, "cls"), (zoo.vit, "classifier")],
+)
+def test_each_rank_reads_and_writes_only_its_own_tensors(workers, tmp_path, family, cut):
+    model = family()[0]
+    model.save_pretrained(tmp_path / "in")
+    (tmp_path / "out").mkdir()
+    for name in "tokenizer.json", "model.safetensors":
+        (tmp_path / "out" / name).write_text("old")
+    workers.run(2, load_and_save, type(model), tmp_path, cut)
+    stored = {name for file in (tmp_path / "out").glob("*.safetensors") for name in load_file(file)}
+    assert stored == set(load_file(tmp_path / "in" / "model.safetensors"))
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) == 2 and (tmp_path / "out" / "tokenizer.json").exists()
+
+
+def new_head(folder):
+    torch.manual_seed(dist.get_rank())
+    model = on_meta(transformers.LlamaForSequenceClassification, folder)
+    with pytest.warns(match="score.weight: a new head"):
+        swt.parallelize(model, plan_by_modules(model, dp=2), weights=folder)
+    assert model.score.weight.std().item() == pytest.approx(0.02, rel=0.4)
+    for changes, message in (
+        ({"num_hidden_layers": 4}, "lacks model.layers.3"),
+        ({"vocab_size": 70}, r"shape \[70, 32\]"),
+    ):
+        wrong = on_meta(transformers.LlamaForCausalLM, folder, **changes)
+        with pytest.raises(InputError, match=message):
+            swt.parallelize(wrong, plan_by_modules(wrong, dp=2), weights=folder)
+    return model.score.weight.tolist()
+
+
+def test_a_new_head_is_the_same_on_every_replica_and_anything_else_is_an_error(workers, tmp_path):
+    zoo.llama()[0].save_pretrained(tmp_path)
+    first, second = workers.run(2, new_head, tmp_path)
+    assert first == second
+
+
+def from_scratch():
+    with torch.device("meta"):
+        model, odd = zoo.llama()[0], Tied()
+        odd.blocks.gain = nn.Parameter(torch.ones(3))
+    torch.manual_seed(0)
+    with pytest.warns(match="from scratch"):
+        split = swt.parallelize(model, plan_by_modules(model, "model.layers.1"))
+        with pytest.raises((InputError, RankError), match="blocks.gain.*reset_parameters"):
+            swt.parallelize(odd, plan_by_modules(odd, "blocks.1"))
+    built = zoo.llama()[0]
+    assert_close(dict(split.named_buffers()), dict(built.named_buffers()))
+    for name, parameter in split.named_parameters():
+        assert_close(
+            *(torch.stack(torch.std_mean(p.cpu())).round(decimals=2) for p in (parameter, built.get_parameter(name)))
+        )
+    return [parameter.flatten()[0].item() for parameter in split.parameters() if parameter.ndim > 1]
+
+
+def test_a_model_starts_from_scratch_as_it_would_have_been_built(workers):
+    firsts = [value for values in workers.run(2, from_scratch) for value in values]
+    assert len(set(firsts)) == len(firsts)
+
+
+def adapters(folder):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    torch.manual_seed(0)
+    config, batch = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]), zoo.language(4, 6)
+    model = get_peft_model(on_meta(transformers.LlamaForCausalLM, folder), config)
+    split = swt.parallelize(model, swt.plan(model, batch, devices=f"2x{KIND}", microbatch=2), weights=folder)
+    base = transformers.LlamaForCausalLM.from_pretrained(folder)
+    assert_close(before := split.evaluate(**batch), base(**batch).loss.detach())
+    split.forward_backward(**batch)
+    torch.optim.AdamW(split.parameters(), 0.01).step()
+    split.save_pretrained(folder / "adapters")
+    assert_close(
+        after := split.evaluate(**batch), PeftModel.from_pretrained(base, folder / "adapters")(**batch).loss.detach()
+    )
+    assert after < before
+
+
+def test_lora_on_the_meta_device_saves_adapters_that_peft_loads(workers, tmp_path):
+    zoo.llama()[0].save_pretrained(tmp_path)
+    workers.run(2, adapters, tmp_path)
+
+
+def trainer(dropout=0.0, seed=0, **pins):
+    model = Tied(seed, dropout).double()
+    split = swt.parallelize(model, swt.plan(model, tokens(), devices=f"{world()}x{KIND}", **pins))
+    groups = [
+        {"params": [p for p in split.parameters() if (p.ndim > 1) == matrix], "lr": 0.05 + matrix / 50}
+        for matrix in (0, 1)
+    ]
+    optimizer = torch.optim.AdamW(groups)
+    return split, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+
+
+def steps(split, optimizer, scheduler, count=2):
+    losses = []
+    for _ in range(count):
+        batch = tokens(random.randrange(99))["tokens"]
+        losses.append(split.forward_backward(tokens=batch.chunk(split.dp_size)[split.dp_rank]).item())
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return losses
+
+
+def save_midway(path, dropout, pins):
+    random.seed(0)
+    split, optimizer, scheduler = trainer(dropout, **pins)
+    for _ in range(2):
+        steps(split, optimizer, scheduler, 1)
+        extra = {"scheduler": scheduler.state_dict(), 7: (torch.arange(3), {1.5}, b"\0", float("inf"))}
+        split.save_checkpoint(path, optimizer, extra)
+    return steps(split, optimizer, scheduler, 3)
+
+
+def resume(path, dropout, pins):
+    split, optimizer, scheduler = trainer(dropout, seed=5, **pins)
+    extra = split.load_checkpoint(path, optimizer)
+    assert extra[7][0].tolist() == [0, 1, 2] and extra[7][1:] == ({1.5}, b"\0", float("inf"))
+    assert type(extra["scheduler"]["milestones"]) is Counter
+    scheduler.load_state_dict(extra["scheduler"])
+    return steps(split, optimizer, scheduler, 3)
+
+
+def test_resuming_under_the_same_plan_is_bit_exact(workers, tmp_path):
+    arguments = tmp_path / "state", 0.3, {"microbatch": 2}
+    assert workers.run(2, save_midway, *arguments) == workers.run(2, resume, *arguments)
+    assert len(list((tmp_path / "state").iterdir())) == 2 and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_checkpoint_loads_under_any_plan_and_converts(workers, cli, tmp_path):
+    expected = workers.run(4, save_midway, tmp_path / "state", 0.0, {"dp": 2, "state": "sharded", "split": "even"})[0]
+    for size, pins in (3, {}), (3, {"dp": 3, "state": "sharded"}):
+        assert workers.run(size, resume, tmp_path / "state", 0.0, pins)[0] == pytest.approx(expected, rel=1e-9)
+    assert cli("convert", tmp_path / "state", tmp_path / "model.safetensors")[0] == 0
+    merged, (split, optimizer, _) = Tied().double(), trainer()
+    merged.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=True)
+    split.load_checkpoint(tmp_path / "state", optimizer)
+    assert_close(merged.state_dict(), split.model.state_dict())
+
+
+def save_to_a_full_disk(path):
+    split, optimizer, scheduler = trainer()
+    steps(split, optimizer, scheduler)
+    writer = checkpoints.dcp.FileSystemWriter
+
+    class Full(writer):
+        def write_data(self, plan, planner):
+            if dist.get_rank():
+                raise OSError(28, "No space left on device")
+            return super().write_data(plan, planner)
+
+    for step in range(2):
+        checkpoints.dcp.FileSystemWriter = Full
+        with pytest.raises(InputError, match="No space left"):
+            split.save_checkpoint(path, optimizer, "failed")
+        checkpoints.dcp.FileSystemWriter = writer
+        dist.barrier()
+        assert split.load_checkpoint(path, optimizer) == 0 if step else not path.exists()
+        split.save_checkpoint(path, optimizer, step)
+
+
+def test_a_failed_save_leaves_the_last_one_whole(workers, tmp_path):
+    workers.run(2, save_to_a_full_disk, tmp_path / "state")
+
+
+def test_bad_checkpoints_change_nothing_and_run_nothing(tmp_path):
+    class Bomb:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    split, optimizer, scheduler = trainer()
+    steps(split, optimizer, scheduler)
+    split.save_checkpoint(path := tmp_path / "state", optimizer)
+    with pytest.raises(InputError, match="state_dict"):
+        split.save_checkpoint(path, optimizer, {"scheduler": scheduler})
+    steps(split, optimizer, scheduler)
+    before = copy.deepcopy(split.model.state_dict())
+    with pytest.raises(InputError, match="not of SGD"):
+        split.load_checkpoint(path, torch.optim.SGD(split.parameters()))
+    data = next(path.glob("*/model/*.distcp"))
+    data.write_bytes(data.read_bytes()[:-50])
+    with pytest.raises(InputError, match="truncated"):
+        split.load_checkpoint(path)
+    next(path.glob("*/model/.metadata")).write_bytes(pickle.dumps(Bomb()))
+    with pytest.raises(InputError):
+        split.load_checkpoint(path)
+    manifest = json.loads((path / "checkpoint.json").read_text())
+    for change, message in (
+        ({"format": 2}, "Upgrade"),
+        ({"folder": ".."}, "not the name"),
+        ({"fingerprint": ""}, "another"),
+    ):
+        (path / "checkpoint.json").write_text(json.dumps(manifest | change))
+        with pytest.raises(InputError, match=message):
+            split.load_checkpoint(path)
+    assert not (tmp_path / "ran").exists()
+    assert_close(split.model.state_dict(), before)
