@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/shardwright verify google-t5/t5-small --plan build/t5-small.plan.json
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-browser: setup
 	$(BIN)/pytest tests/browser/page_in_chromium.py

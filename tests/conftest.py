@@ -8,6 +8,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One of pytest's processes runs all the tests that have ranks, so that the ranks start only once."""
+    for item in items:
+        if "workers" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
 @pytest.fixture(scope="session")
 def workers(tmp_path_factory):
     pool = Workers(tmp_path_factory.mktemp("stores"))

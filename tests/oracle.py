@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardwright.torch as swt
+from shardwright import InputError
 
 KIND = os.environ.get("SHARDWRIGHT_TEST_KIND", "cpu")  # `make test-gpu` names a GPU; the twin stays on the CPU
 torch.backends.cudnn.allow_tf32 = False
@@ -23,8 +24,22 @@ def world():
 
 def split_and_twin(model, example, loss=None, **pins):
     twin = copy.deepcopy(model)
-    plan = swt.plan(model, example, devices=f"{world()}x{KIND}", loss=loss, **pins)
-    return swt.parallelize(model, plan, loss=loss), twin
+    return swt.parallelize(model, planned_once(model, example, loss=loss, **pins), loss=loss), twin
+
+
+def planned_once(model, example, **options):
+    """On the first rank alone, since there may be more ranks than cores."""
+    outcome = [None]
+    if world() == 1 or dist.get_rank() == 0:
+        try:
+            outcome = [swt.plan(model, example, devices=f"{world()}x{KIND}", **options)]
+        except InputError as error:
+            outcome = [error]
+    if world() > 1:
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], InputError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def backward(

@@ -68,7 +68,6 @@ def train(state, make_optimizer):
         ("sharded", "SGD"),
         ("sharded", "AdamW"),
         ("sharded", "Adam"),
-        ("sharded", "Adafactor"),
     ],
 )
 def test_optimizers_follow_one_process(workers, state, optimizer):
@@ -89,7 +88,7 @@ def losses_over_replicas():
     def over_a_median(model, x, y, t):
         return model(x).square().sum() / t.median()
 
-    with pytest.raises(InputError, match="median.*only sums"):
+    with pytest.raises(InputError, match=r"median.*only sums"):
         split_and_twin(tagger(), tagged(), over_a_median, dp=2)
 
 
@@ -125,6 +124,8 @@ def test_the_planner_shards_only_if_memory_needs_it():
         models = [nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(layers))) for layers in (4, 22)]
     plans = [swt.plan(model, torch.ones(64, 8192), devices="8xrtx2080ti", pp=2, microbatch=4) for model in models]
     assert [(plan.dp, plan.sharded, plan.estimate.fits) for plan in plans] == [(4, False, True), (4, True, True)]
+    with pytest.raises(InputError, match="not Adafactor"):
+        swt.plan(models[0], torch.ones(64, 8192), devices="8xrtx2080ti", pp=2, state="sharded", optimizer="adafactor")
 
 
 def mixed_precision_with_frozen_layers():

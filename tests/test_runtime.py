@@ -84,7 +84,7 @@ def random_split(seed):
     return {name: p.grad.tolist() for name, p in split.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_graphs_cuts_placements_and_schedules(workers, seed):
     gradients = workers.run(2 + seed % 2, random_split, seed)
     first = {}

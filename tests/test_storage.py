@@ -102,7 +102,7 @@ def from_scratch():
     torch.manual_seed(0)
     with pytest.warns(match="from scratch"):
         split = swt.parallelize(model, plan_by_modules(model, "model.layers.1"))
-        with pytest.raises((InputError, RankError), match="blocks.gain.*reset_parameters"):
+        with pytest.raises((InputError, RankError), match=r"blocks.gain.*reset_parameters"):
             swt.parallelize(odd, plan_by_modules(odd, "blocks.1"))
     built = zoo.llama()[0]
     assert_close(dict(split.named_buffers()), dict(built.named_buffers()))

@@ -1,10 +1,8 @@
 """`plan` and `parallelize`: where capture, search and runtime meet."""
 
-import gc
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +24,7 @@ from shardwright.formats.stages import parse_stages, read_stages
 from shardwright.pipeline.pacing import Recompute
 from shardwright.search.pins import Pins, SplitName, State
 from shardwright.search.planner import make_plan
-from shardwright.torch.capture import CPU, capture
+from shardwright.torch.capture import CPU, capture, collecting_seldom
 from shardwright.torch.capture.costs import with_costs
 from shardwright.torch.models.examples import as_keywords
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
@@ -122,18 +120,7 @@ def find_cluster(devices: str | int | PathLike) -> Cluster:
     return cluster_of(int(str(devices)), kind_of(card.name, card.total_memory))
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Tracing and searching make millions of small objects. Python's collector would visit all of torch's each time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_collecting_seldom()
+@collecting_seldom()
 def plan_model(
     model: nn.Module,
     example: Mapping[str, Any],

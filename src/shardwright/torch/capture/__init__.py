@@ -1,5 +1,8 @@
 """From an unmodified module to a `Program` that runs, and to a `Graph` that describes it. No weights are allocated."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -21,6 +24,18 @@ from shardwright.torch.state import Batch, find_slots
 CPU = torch.device("cpu")
 
 
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Tracing and searching make millions of small objects. Python's collector would visit all of torch's each time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@collecting_seldom()
 @torch.inference_mode(False)
 def capture(
     model: nn.Module,
