@@ -49,6 +49,11 @@ LISTING = "fc/w (DT_FLOAT) [2,3]\nfc/b (DT_HALF) [3]\nstep (DT_INT64) []\n"
         "<tf.Variable '{name}' shape={tuple} dtype=float32>",
         "{keys}: float32{list}",
         "{path} {tuple}",
+        "I0102 10:11:12.123456 1403 train.py:12] {name} {tuple}",
+        "2024-01-02 10:11:12,123 - __main__ - INFO - {name} {tuple}",
+        "{name}: ShapeDtypeStruct(shape={tuple}, dtype=float32)",
+        "{name}: dtype=torch.float32, shape={tuple}",
+        ".{name} {tuple}",
     ],
 )
 def test_a_line_for_each_tensor(read, line):
@@ -96,7 +101,14 @@ def test_noise_is_passed_over_and_its_lines_are_named(read):
 
 
 @pytest.mark.parametrize(
-    "line", ["# Total number of params: {}", "Total: {}", "Number of parameters: {}", "Total params: {} (40.00 B)"]
+    "line",
+    [
+        "# Total number of params: {}",
+        "Total: {}",
+        "Total: {} parameters",
+        "Number of parameters: {}",
+        "Total params: {} (40.00 B)",
+    ],
 )
 def test_a_stated_total_is_checked(read, line):
     assert read(LISTING + line.format(10)).notes == ()
@@ -105,7 +117,21 @@ def test_a_stated_total_is_checked(read, line):
 
 @pytest.mark.parametrize(
     "line",
-    ["x/w (DT_FLOAT) [2,", "x (DT_WOBBLE) [2]", "x.w torch.Size([2, a])", "bias [3,x]", "bias (3,", "x/w 3x4", "fc/"],
+    [
+        "x/w (DT_FLOAT) [2,",
+        "x (DT_WOBBLE) [2]",
+        "x.w torch.Size([2, a])",
+        "bias [3,x]",
+        "bias (3,",
+        "x/w 3x4",
+        "fc/",
+        "x.w float33 [3]",
+        "x float33 [3]",
+        "x.w shape=(3, 4",
+        "Embed (50, 7",
+        "x.w (1,024, 768)",
+        "x.w (2, 3) y.w (3, 4)",
+    ],
 )
 def test_a_line_that_only_looks_like_a_tensor_is_refused(cli, tmp_path, line):
     (tmp_path / "shapes.txt").write_text(f"{LISTING}{line}\n")

@@ -8,11 +8,17 @@ from shardwright.formats.shape_trees import SHAPE, sizes_in
 
 _GAP = r"[\s:,;|=]*(?:->\s*)?"
 _TENSOR = re.compile(
-    rf"""[|"'`(\s]*(?P<name>[\w\0][^\s"'`,;|=]*?(?::[0-9]+)?)["'`]?(?=[\s:,;|=])(?>{_GAP})"""
+    rf"""[|"'`(\s]*(?P<name>[./]?[\w\0][^\s"'`,;|=]*?(?::[0-9]+)?)["'`]?(?=[\s:,;|=])(?>{_GAP})"""
     rf"""(?:\(?(?P<before>[A-Za-z][\w.]*+)\)?(?>{_GAP}))??["'`]?(?P<shape>{SHAPE})["'`]?(?P<rest>[\w\s.:,;|=()'"<>]*)""",
     re.IGNORECASE,
 )
 _SHAPE_FIRST = re.compile(rf"(?P<shape>{SHAPE})[\s,;|]+(?P<name>\w[\w./-]*)")
+# The head of a log line, from absl or from `logging`'s usual format.
+_LOGGER = re.compile(r"[IWE][0-9]{4} [0-9:.]+ +[0-9]+ \S+\] +|[0-9][0-9:., -]+(?:\S+ - )?(?:INFO|DEBUG) - ")
+# An abstract array as JAX prints it, and a dtype that is labelled before the shape.
+_STRUCT = re.compile(r"\b(?:ShapeDtypeStruct|ShapedArray)\((.*)\)$")
+_DTYPE_FIRST = re.compile(r"(?<=\s)dtype[=:] ?([\w.]++)[,\s]+(?:shape|size)[=:]")
+_ANOTHER = re.compile(r"\s(?!torch\.)[A-Za-z_]\w*+\.[\w.]++:?\s+\([0-9]")
 # What a logger, a counter, a bullet or a label puts before a name.
 _PREAMBLE = re.compile(
     r"(?:(?:\[[\w :.,-]+\]:?\s|[0-9][0-9:.,/T-]*\)?\s|[-*]\s|(?:INFO|DEBUG)(?::[\w.]+:|[:\s])|<tf\.Variable\s"
@@ -22,12 +28,14 @@ _PREAMBLE = re.compile(
 _KEY_PATH = re.compile(r"""\.?\w*(?:\[(?:'[^'\s]+'|[0-9]+)\](?:\.\w+)*)+(?=[\s:])|\((?:'[^'\s]+',? ?)+\)(?=[\s:])""")
 _LOOKS_LIKE_TENSOR = re.compile(
     r"(?i:\(DT_|torch\.Size|^tensor(_name)?:)|^<tf\.Variable"
-    r"|^\w[\w-]*[./][\w./-]*[A-Za-z][\s:]+([\[(]|[0-9]+x[0-9])"
+    r"|^[./]?\w[\w-]*[./][\w./-]*[A-Za-z][\s:]+([\[(]|[0-9]+ ?x ?[0-9])"
+    r"|^\w[\w-]*+[./][\w./-]++:?\s+([\w.=]++[,\s]*+){1,3}[\[(](shape=\()?[0-9]+\s*[,x\])]"
+    r"|^[A-Za-z_][\w./-]*+[\s:]+([\[(][0-9]+, ?[0-9?]|(b?float|u?int|fp)[0-9]\w*+\s*[\[(])"
     r"|^(?![A-Z][A-Za-z]*\b)[A-Za-z_][\w./-]*[\s:]+[\[(]\s*(([-?0-9]+|None)\s*([,x\])]|$)|$)"
 )
 _TOTAL = re.compile(
     r"\W*(?:(?:total|number of)(?![a-z -]*trainable)[a-z ]*(?:param|value)[a-z ]*[:=]?|total:)\s*"
-    r"([0-9][0-9,_]{0,30})\s*(?:\(.*\))?",
+    r"([0-9][0-9,_]{0,30})\s*(?:param[a-z]*|values)?\s*(?:\(.*\))?",
     re.IGNORECASE,
 )
 
@@ -35,17 +43,22 @@ _TOTAL = re.compile(
 def tensor_on(line: str) -> Tensor | None:
     if len(line) >= 2 * MAX_NAME_LENGTH:
         return None
+    line = _STRUCT.sub(r"\1", _DTYPE_FIRST.sub(r"\1", _without_logger(line)))
     preamble = _PREAMBLE.match(line)
     return (preamble and _parse(line[preamble.end() :])) or _parse(line)
 
 
 def total_on(line: str) -> int | None:
-    found = _TOTAL.fullmatch(line[:200])
+    found = _TOTAL.fullmatch(_without_logger(line[:200]))
     return int(re.sub("[,_]", "", found[1])) if found else None
 
 
 def looks_like_tensor(line: str) -> bool:
-    return bool(_LOOKS_LIKE_TENSOR.search(line[:MAX_NAME_LENGTH]))
+    return bool(_LOOKS_LIKE_TENSOR.search(_without_logger(line[:MAX_NAME_LENGTH])))
+
+
+def _without_logger(line: str) -> str:
+    return line[head.end() :] if (head := _LOGGER.match(line)) else line
 
 
 def _parse(line: str) -> Tensor | None:
@@ -56,7 +69,7 @@ def _parse(line: str) -> Tensor | None:
     if swapped and not re.fullmatch(r"\[[0-9]+\]", swapped["shape"]):  # the shell numbers a job so: `[1] 4242`
         line = f"{swapped['name']} {swapped['shape']}"
     found = _TENSOR.fullmatch(line)
-    if not found:
+    if not found or _ANOTHER.search(found["rest"]):
         return None
     stated = found["before"] if (found["before"] or "").lower() not in ("shape", "size") else None
     if stated and not dtype_named(stated):
