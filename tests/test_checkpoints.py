@@ -375,3 +375,17 @@ def test_convert_takes_whatever_weights_a_hub_repository_has(tmp_path, monkeypat
     del files[2:]
     with pytest.raises(InputError, match="no weights"):
         shardwright.convert("someone/model", tmp_path / "other")
+
+
+def test_a_saved_module_has_a_shared_part_under_each_name(tmp_path):
+    shared = torch.nn.Embedding(4, 2)
+    model = torch.nn.Sequential(shared, torch.nn.Sequential(shared))
+    torch.save(model, tmp_path / "model.pt")
+    tree = shardwright.inspect(tmp_path / "model.pt")
+    assert ([tensor.name for tensor in tree], tree.values, tree.notes) == (list(model.state_dict()), 8, ())
+
+
+def test_keys_of_any_plain_kind_name_their_tensors(tmp_path):
+    keys = [("fc", "w"), 0.999, "_metadata"]
+    torch.save({key: torch.ones(2) for key in keys}, tmp_path / "state.pt")
+    assert [tensor.name for tensor in shardwright.inspect(tmp_path / "state.pt")] == ["fc.w", "0.999", "_metadata"]

@@ -120,7 +120,10 @@ def _find_tensors(root: Any, opcodes: int, where: object) -> tuple[list[tuple[st
                 return []
             seen.add(id(node))
         others = [other for key, child in _children(node) for other in visit(child, (*path, key))]
-        return others if len(views) > found else [name]
+        if len(views) == found:
+            return [name]
+        seen.discard(id(node))  # a shared module has its tensors under each of its names, as in a state dict
+        return others
 
     others = visit(root, ())
     return views, others
@@ -138,10 +141,12 @@ def _children(node: Any) -> Iterator[tuple[str, Any]]:
         elif node.maker.name == "OrderedDict" and node.args:  # as Python 2 wrote it
             pairs = [tuple(pair.elements) if isinstance(pair, Object) else pair for pair in node.args[0].elements]
         else:
+            fields.pop("_metadata", None)  # a state dict's version numbers
             pairs = [*node.items, *enumerate((*node.args, *node.elements)), *fields.items()]
         for index, (key, child) in enumerate(pairs):
-            if key != "_metadata":  # a state dict's version numbers
-                yield str(key if isinstance(key, str | int) else index), child
+            parts = key if isinstance(key, tuple) and 0 < len(key) <= MAX_NESTING else (key,)
+            plain = all(isinstance(part, str | int | float) for part in parts)
+            yield ".".join(map(str, parts)) if plain else str(index), child
 
 
 def _view(node: Object, where: str) -> View:
