@@ -163,3 +163,32 @@ def test_bytes_per_device(optimizer, state_values):
     weight_bytes = 2 * (8 * 6 + 8)
     assert result.bytes_per_device == weight_bytes + 20
     assert result.training_bytes_per_device == 2 * weight_bytes + 2 * state_values + 20
+
+
+@pytest.mark.parametrize(
+    ("match", "rules"),
+    [
+        ("fullmatch", [("(value|query)/kernel", (None, "model"))]),
+        ("fullmatch", [(".*/kernel/value", (None, "model"))]),
+        ("search", [("kernel$", (None, "model")), (".*", None)]),
+        ("window", [(("value",), (None, "model")), (("scale",), None)]),
+        ("specs", {"value/kernel": (None, "model"), "norm/scale": None}),
+        ("specs", {"value/kernel/value": (None, "model"), "norm/scale/value": None}),
+    ],
+)
+def test_rules_see_through_the_value_that_flax_saves_a_box_under(match, rules):
+    result = check({"value/kernel/value": (8, 8), "norm/scale/value": (8,)}, rules, match=match)
+    assert (result.findings, result.specs) == ((), {"value/kernel/value": (None, "model"), "norm/scale/value": (None,)})
+
+
+def test_findings_list_stored_names_and_a_value_with_siblings_is_no_box():
+    shapes = {"attention/value": (8,), "attention/key": (8,), "norm/scale/value": (8,)}
+    finding = only("unmatched", shapes, [("attention/.*", None)], match="search")
+    assert finding.tensors == ("norm/scale/value",)
+
+
+def test_a_tight_pattern_keeps_its_flags_in_front():
+    shapes, rest = {"a/kernel": (8,), "a/kernel2": (8,)}, (".*", None)
+    finding = only("loose-pattern", shapes, [("(?i)KERNEL", ["model"]), rest], match="search")
+    result = check(shapes, [(advice(finding, "write"), ["model"]), rest], match="search")
+    assert result.specs == {"a/kernel": ("model",), "a/kernel2": (None,)}

@@ -157,3 +157,21 @@ def test_a_bad_rule_file_exits_2(check, tmp_path, text, message):
 def test_a_bad_mesh_is_refused(mesh):
     with pytest.raises(InputError, match="data=2,model=4"):
         specs(WINDOWS, mesh=mesh)
+
+
+def test_a_dialect_under_the_wrong_key_is_refused():
+    with pytest.raises(InputError, match='is "match", not'):
+        Rules.of({"dialect": "fullmatch", "rules": [["kernel", [None, "model"]]]})
+
+
+def test_a_tp_plan_written_as_python_keeps_its_axis(cli, tmp_path):
+    (tmp_path / "shapes.json").write_text(json.dumps(SHAPES))
+    Rules.from_tp_plan({"h.*.up": "colwise"}, "tp").save(tmp_path / "rules.json")
+    mesh, written = "ep=2,tp=4", tmp_path / "written.py"
+    cli("check", tmp_path / "shapes.json", "--rules", tmp_path / "rules.json", "--mesh", mesh, "-o", written)
+    assert shardwright.check(SHAPES, f"{written}:RULES", mesh).specs["h/0/up/kernel"] == (None, "tp")
+
+
+def test_the_specs_of_saved_boxes_fold():
+    specs = {"up/value": COLUMNS, "value/value": ROWS}
+    assert shardwright.check(dict.fromkeys(specs, (8, 8)), fold_specs(specs), MESH).specs == specs

@@ -85,6 +85,9 @@ class Rules:
         ):
             if rules.get("format", 1) != 1:
                 raise InputError(f"The rules have format {rules['format']!r:.20}. Upgrade Shardwright.")
+            for key, value in () if "match" in rules else rules.items():
+                if isinstance(value, str) and value in get_args(Dialect):  # guessing the dialect would overrule it
+                    raise InputError(f'The key that names the dialect is "match", not {key!r:.40}.')
             rules, match, axis = rules.get("rules"), match or rules.get("match"), axis or rules.get("axis")
         if isinstance(rules, str) or not isinstance(rules, Iterable):
             raise InputError(f"Expected a list of (pattern, spec) pairs or a dict of specs, not {rules!r:.60}.")
@@ -129,7 +132,7 @@ def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[
             yield "/".join(path), value
             continue
         if isinstance(value, list | tuple) and any(map(_is_subtree, value)):
-            value = dict(enumerate(value))
+            value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
         if isinstance(value, Mapping) and "partition_spec" not in value:
             yield from _flatten(value, path)
         else:
@@ -138,7 +141,8 @@ def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[
 
 def _is_subtree(item: Any) -> bool:
     """Whether a list that holds this is a list of layers, and not a spec."""
-    return isinstance(item, Mapping) or is_partition_spec(getattr(item, "spec", item))
+    items = item if isinstance(item, list | tuple) else ()
+    return any(isinstance(one, Mapping) or is_partition_spec(getattr(one, "spec", one)) for one in (item, *items))
 
 
 def _guess(pairs: list[Any], mapping: bool) -> Dialect:

@@ -26,7 +26,8 @@ def format_rules(rules: Rules, specs: Mapping[str, Spec], form: str) -> str:
 def _python(rules: Rules) -> str:
     """Every name goes through `repr`, so it stays text."""
     if rules.match == "tp_plan":
-        return "RULES = {\n" + "".join(f"    {name!r}: {style!r},\n" for name, style in rules.rules) + "}\n"
+        axis = f"RULES_AXIS = {rules.axis!r}\n" if rules.axis else ""
+        return axis + "RULES = {\n" + "".join(f"    {name!r}: {style!r},\n" for name, style in rules.rules) + "}\n"
 
     def written(spec: Any) -> str:
         return repr(spec) if rules.match == "logical" or isinstance(spec, str) else f"P({', '.join(map(repr, spec))})"

@@ -1,4 +1,4 @@
-"""What `--rules` takes: a JSON file, or `file.py:name`, where `name_MATCH` may name the dialect."""
+"""What `--rules` takes: a JSON file, or `file.py:name`, with the dialect in `name_MATCH`, if there is one."""
 
 import os
 from typing import Any
@@ -16,11 +16,12 @@ def read_rules(source: Any, match: str | None = None) -> Rules:
     if not names_python(source):
         return Rules.load(source, match)
     rules, module = import_object(source)
-    match = match or getattr(module, f"{source.rpartition(':')[2]}_MATCH", None)
+    name = source.rpartition(":")[2]
+    match, axis = match or getattr(module, f"{name}_MATCH", None), getattr(module, f"{name}_AXIS", None)
     if callable(rules):
         with blaming(source):
             rules = rules()
     try:
-        return Rules.of(rules, match)
+        return Rules.of(rules, match, axis)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None

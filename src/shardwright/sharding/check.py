@@ -1,6 +1,7 @@
 """Every fault at once, and the memory that the rules leave on each device."""
 
 from collections import Counter
+from dataclasses import replace
 from math import prod
 
 from shardwright.core.findings import Check
@@ -10,7 +11,7 @@ from shardwright.core.specs import Mesh, Spec, axes_of, padded, shard_shape
 from shardwright.core.tree import ParamTree, Tensor
 from shardwright.core.workload import Optimizer, require_choice
 from shardwright.cost.optimizer import state_bytes
-from shardwright.sharding.matching import apply_rules
+from shardwright.sharding.matching import apply_rules, without_boxes
 from shardwright.sharding.rule_faults import idle_rules, loose_searches, loose_windows
 from shardwright.sharding.tensor_faults import TensorFaults
 from shardwright.sharding.wording import over_layers
@@ -20,10 +21,14 @@ _LOOSE = {"window": loose_windows, "search": loose_searches}
 
 def check_rules(tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer = "adamw") -> Check:
     require_choice("optimizer", optimizer, Optimizer)
-    matches = apply_rules(tree, rules, mesh)
+    seen = without_boxes(tree, rules, mesh)
+    stored = {bare.name: tensor.name for bare, tensor in zip(seen, tree, strict=True)}
+    matches = apply_rules(seen, rules, mesh)
     groups, total_bytes = over_layers(matches, rules), tree.size_bytes
     findings = [*TensorFaults(groups, rules, mesh, total_bytes), *idle_rules(matches, rules)]
     findings += _LOOSE[rules.match](matches, rules) if rules.match in _LOOSE else ()
+    if seen is not tree:
+        findings = [replace(found, tensors=tuple(stored[name] for name in found.tensors)) for found in findings]
     weight_bytes = training_bytes = 0
     kinds = Counter((m.tensor.shape, m.tensor.dtype, m.spec or ()) for m in matches if not m.tensor.tied_to)
     for (shape, dtype, spec), copies in kinds.items():
@@ -32,7 +37,7 @@ def check_rules(tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer 
         training_bytes += copies * (shard.size_bytes * (1 + shard.trained) + state_bytes(shard, optimizer))
     return Check(
         findings=tuple(sorted(findings, key=lambda finding: (finding.severity, finding.code))),
-        specs={m.tensor.name: padded(m.spec, len(m.tensor.shape)) for m in matches if m.spec is not None},
+        specs={stored[m.tensor.name]: padded(m.spec, len(m.tensor.shape)) for m in matches if m.spec is not None},
         mesh=mesh,
         bytes_per_device=weight_bytes,
         total_bytes=total_bytes,

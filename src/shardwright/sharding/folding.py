@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from shardwright.core.rules import Rules
 from shardwright.core.specs import Spec
 from shardwright.core.tree import Path, path_of
+from shardwright.sharding.matching import unboxed_names
 from shardwright.sharding.wording import any_layer
 
 Member = tuple[Path, Spec]
@@ -14,7 +15,9 @@ Member = tuple[Path, Spec]
 
 def fold_specs(specs: Mapping[str, Spec]) -> Rules:
     """Each ending of a path gets its commonest spec, and longer endings come first to make the exceptions."""
-    return Rules.from_search(_endings([(path_of(name), spec) for name, spec in specs.items()], (), None))
+    boxes = unboxed_names(specs)
+    members = [(path_of(boxes.get(name, name)), spec) for name, spec in specs.items()]
+    return Rules.from_search(_endings(members, (), None))
 
 
 def _endings(members: list[Member], ending: Path, inherited: Spec | None) -> Iterator[tuple[str, Spec]]:

@@ -1,7 +1,8 @@
 """Which rules match which tensor, in each dialect."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -46,6 +47,30 @@ def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> list
             spec = ()
         result.append(Match(tensor, spec, matches[:1], matches))
     return result
+
+
+def unboxed_names(names: Collection[str]) -> dict[str, str]:
+    """`kernel` for each `kernel/value` that is alone under its `kernel`."""
+    boxes = {name: name.removesuffix("/value") for name in names if name.endswith("/value")}
+    below = Counter(name[: end.start()] for name in (names if boxes else ()) for end in re.finditer("(?<=.)/|$", name))
+    return {name: bare for name, bare in boxes.items() if below[bare] == 1}
+
+
+def without_boxes(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> ParamTree:
+    """The tensors under the names that the rules were written for, in the same order.
+
+    Flax saves a boxed `kernel` as `kernel/value`, and the rules must give it what they give the live parameter. The
+    stored names stay if some rule matches only those.
+    """
+    boxes = unboxed_names([tensor.name for tensor in tree])
+    if not boxes:
+        return tree
+    bare = ParamTree(tuple(tensor._replace(name=boxes.get(tensor.name, tensor.name)) for tensor in tree), tree.notes)
+
+    def used(names: ParamTree) -> set[int]:
+        return {index for match in apply_rules(names, rules, mesh) for index in match.matches}
+
+    return bare if used(tree) <= used(bare) else tree
 
 
 def window_matcher(rules: Rules, fits: Callable[[str, str], object] = re.fullmatch) -> Matcher:
@@ -114,7 +139,10 @@ _MATCHERS: dict[str, Callable[[Rules], Matcher]] = {
 def _model_axis(rules: Rules, mesh: Mesh | None) -> str:
     candidates = [axis for axis in mesh or () if axis not in (*DATA_AXES, "fsdp")]
     if rules.axis is None and len(candidates) > 1:
-        raise InputError(f"A tp_plan splits over one axis, which could be {' or '.join(candidates)}. Set its axis.")
+        raise InputError(
+            f"A tp_plan splits over one axis, which could be {' or '.join(candidates)}. Set its axis: "
+            f'{{"match": "tp_plan", "axis": "{candidates[-1]}", "rules": {{...}}}}.'
+        )
     return rules.axis or next(iter(candidates), "model")
 
 

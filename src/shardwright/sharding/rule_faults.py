@@ -13,6 +13,7 @@ from shardwright.sharding.matching import Match, separator_for, window_matcher
 from shardwright.sharding.wording import cite, names, spelled, unnumbered
 
 _MOST_CANDIDATES = 2000  # for a "did you mean"; comparing each takes long
+_FLAGS = re.compile(r"^(\(\?[a-z]+\))+")  # such as (?i), which is valid only at the very start
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
 
 
@@ -106,7 +107,8 @@ def loose_searches(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
                 partial[index].append(match)
     for index in sorted(whole & partial.keys()):
         separator = re.escape(patterns[index][1])
-        tight = f"(^|{separator})({rules.rules[index].pattern.strip('/')})({separator}|$)"
+        body = _FLAGS.sub("", written := rules.rules[index].pattern)
+        tight = f"{written.removesuffix(body)}(^|{separator})({body.strip('/')})({separator}|$)"
         message = (
             f"{cite(rules, [index])} also matches part of a name in {abridge(names(partial[index]))}. "
             f"If that is not meant, write {spelled(tight)}."
