@@ -201,3 +201,35 @@ def test_the_t5_example_trains_with_the_loss_of_one_device():
         np.testing.assert_allclose(split_losses, losses, rtol=1e-5)
         assert held_bytes < whole_bytes / 3
     assert list(runs) == ["tensor parallel", "FSDP"]
+
+
+def test_a_flattened_dict_gets_the_specs_of_the_nested_one(mesh):
+    specs = swj.partition_specs(flax.traverse_util.flatten_dict(dense()), RULES, mesh)
+    assert specs == {("dense", "bias"): P(None), ("dense", "kernel"): P("data", "model")}
+
+
+def test_rules_that_split_nothing_are_warned_about(mesh):
+    with pytest.warns(UserWarning, match="dead-rule"):
+        swj.shardings({"params": dense()}, shardwright.Rules.from_fullmatch([("dense/kernel", P("data"))]), mesh)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda w, b: [(w, b), (), (w, b)],
+        lambda w, b: {"layers": [(w, b), (w, b)]},
+        lambda w, b: {"adam": optax.ScaleByAdamState(b, w, w)},
+        lambda w, b: TrainState(b, None, {"kernel": w}, None, ()),
+    ],
+)
+def test_any_tree_of_specs_serves_as_rules(mesh, wrap):
+    specs = wrap(P("data", "model"), P(None))
+    assert swj.partition_specs(wrap(np.ones((8, 16)), np.ones(16)), specs, mesh) == specs
+
+
+def test_load_refuses_integers_that_the_wanted_dtype_cannot_hold(mesh, tmp_path):
+    np.savez(tmp_path / "counts.npz", **{"small/n": np.array([7]), "large/n": np.array([2**40])})
+    wanted = {"n": jax.ShapeDtypeStruct((1,), "int32", sharding=NamedSharding(mesh, P()))}
+    assert swj.load(tmp_path / "counts.npz", wanted, prefix="small")["n"] == 7
+    with pytest.raises(InputError, match="int32 cannot hold"):
+        swj.load(tmp_path / "counts.npz", wanted, prefix="large")

@@ -40,8 +40,9 @@ def is_boxed(node: Any) -> bool:
 
 
 def key_names(path: Any) -> tuple[str, ...]:
-    """Of a JAX key path."""
-    return tuple(str(next(getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name))) for key in path)
+    """Of a JAX key path. A tuple as a key, which Flax's `flatten_dict` makes, is a path itself."""
+    keys = (next(getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)) for key in path)
+    return tuple(str(part) for key in keys for part in (key if isinstance(key, tuple) else [key]))
 
 
 def describe(name: str, leaf: Any) -> Tensor | None:

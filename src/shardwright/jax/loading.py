@@ -119,7 +119,10 @@ def _read(checkpoint: Checkpoint, tensor: Tensor, wanted: Any) -> jax.Array:
             return np.array(checkpoint.numbers[tensor.name], dtype)
         key = tuple((dim.start, dim.stop) for dim in window)
         if key not in parts:  # a copy, or an array on the CPU could go on pointing into the file
-            parts[key] = checkpoint.read(tensor, window).view(jnp.dtype(tensor.dtype)).astype(dtype, order="C")
+            values = checkpoint.read(tensor, window).view(jnp.dtype(tensor.dtype))
+            parts[key] = values.astype(dtype, order="C")
+            if values.dtype.kind in "iu" and values.dtype != dtype and not np.array_equal(values, parts[key]):
+                raise InputError(f"{tensor.name} is stored as {tensor.dtype}, with values that {dtype} cannot hold.")
         return parts[key]
 
     array = jax.make_array_from_callback(tensor.shape, wanted.sharding, part)

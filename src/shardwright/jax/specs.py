@@ -1,7 +1,7 @@
 """From rules to a tree of `PartitionSpec`s or `NamedSharding`s."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from shardwright.core.tree import ParamTree, Tensor, checked_tree
 from shardwright.formats.objects import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
-from shardwright.sharding.matching import apply_rules
+from shardwright.sharding.matching import apply_rules, without_boxes
 
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = is_boxed) -> list[tuple[str, Any]]:
@@ -36,11 +36,13 @@ def partition_specs(params: Any, rules: Any, mesh: Any = None) -> Any:
     only_shapes = all(type(leaf) is int for leaf in jax.tree.leaves(params))  # as in {"kernel": (8, 16)}
     leaves = named_leaves(params, is_shape if only_shapes else is_boxed)
     tensors = (describe(name, leaf) or Tensor(name, ()) for name, leaf in leaves)
-    tree, parsed = checked_tree("params", tensors), read_rules(rules)
+    tree, parsed = checked_tree("params", tensors), read_rules(_named_specs(rules))
     check = check_rules(tree, parsed, _any_mesh(tree, parsed) if mesh is None else parse_mesh(mesh))
     check.require_ok()
+    # One list often serves several models, and activations too. So a dead rule is news only if nothing is split.
+    split = any(map(any, check.specs.values()))
     for finding in check.findings:
-        if finding.code != "dead-rule":  # one list often serves several models, and activations too
+        if finding.code != "dead-rule" or not split:
             warnings.warn(f"{finding.code}: {finding.message}", stacklevel=2)
     structure = jax.tree.structure(params, is_leaf=is_shape if only_shapes else None)
     return jax.tree.unflatten(structure, [PartitionSpec(*check.specs[tensor.name]) for tensor in tree])
@@ -53,5 +55,16 @@ def shardings(params: Any, rules: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), partition_specs(params, rules, mesh))
 
 
+def _named_specs(rules: Any) -> Any:
+    """A list, a `TrainState` or any other pytree that holds only specs becomes a dict of them."""
+    if isinstance(rules, Mapping):
+        return rules
+    leaves = jax.tree.leaves(rules)
+    if not leaves or not all(isinstance(leaf, PartitionSpec | NamedSharding) for leaf in leaves):
+        return rules
+    return dict(named_leaves(rules, lambda node: node is None or is_boxed(node)))
+
+
 def _any_mesh(tree: ParamTree, rules: Rules) -> dict[str, int]:
-    return {axis: 1 for match in apply_rules(tree, rules) for axis in axes_of(match.spec or ())}
+    matches = apply_rules(without_boxes(tree, rules), rules)
+    return {axis: 1 for match in matches for axis in axes_of(match.spec or ())}
