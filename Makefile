@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-browser test-gpu bench lint
+.PHONY: setup demo test test-browser test-gpu bench stress lint
 
 setup: .venv/.installed
 
@@ -23,16 +23,22 @@ test-browser: setup
 
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	SHARDWRIGHT_TEST_KIND=h100 $(BIN)/pytest tests/test_models.py tests/test_runtime.py tests/test_capture.py tests/test_speedups.py
+	SHARDWRIGHT_TEST_KIND=h100 $(BIN)/pytest tests/test_models.py tests/test_runtime.py tests/test_capture.py tests/test_speedups.py tests/test_replicas.py
 
-TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 
 bench: setup
 	$(BIN)/python benchmarks/t5_3b.py $(wildcard ../shared/data/partitions)
 	$(BIN)/python benchmarks/planning.py
-	$(TORCHRUN) benchmarks/runtime.py
-	$(TORCHRUN) benchmarks/predictions.py
+	$(TORCHRUN) 2 benchmarks/runtime.py
+	$(TORCHRUN) 2 benchmarks/predictions.py
+	$(TORCHRUN) 2 benchmarks/finetuning.py
+	$(TORCHRUN) 4 benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py
+
+stress: setup
+	$(BIN)/python stress/kill_ranks.py
+	PYTHON=$(BIN)/python stress/two_hosts.sh
 
 lint: setup
 	$(BIN)/ruff check .
