@@ -42,6 +42,7 @@ class Busy(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks, self.unused = nn.ModuleList(Block() for _ in range(3)), nn.Linear(2, 2)
+        self.blocks[1].norm.eval()
 
     def forward(self, x, extras):
         first = self.blocks[0](x)

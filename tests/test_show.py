@@ -127,8 +127,14 @@ def test_an_edited_plan_is_estimated_again(cli, planned):
         (lambda document: document["stages"].reverse(), "dependency order"),
         (lambda document: document.update(microbach=4), "microbach"),
         (lambda document: document.update(microbatch=99), "larger than"),
+        (lambda document: document["stages"][0].update(recompute=[99]), "recompute 99 blocks"),
         (lambda document: document.update(format=2), "Upgrade"),
-        (lambda document: document["model"].update(config=None, name="evil.py:run"), "--model"),
+        (
+            lambda document: (
+                document["model"].update(config=None, name="evil.py:run") or document["workload"].update(seq=None)
+            ),
+            "--model",
+        ),
     ],
 )
 def test_a_bad_edit_gets_one_message(cli, planned, change, message):

@@ -88,6 +88,21 @@ def test_weight_gradients_of_every_kind_of_product(deferred, recompute):
         assert_same_step(split, model, batch, tolerance=1e-10)
 
 
+def test_a_deferred_gradient_is_not_taken_over_by_a_parameter():
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.shift = nn.Linear(4, 4), nn.Parameter(torch.randn(3, 4))
+
+        def forward(self, x):
+            return (self.layer(x) + self.shift.unsqueeze(0)).square().sum()
+
+    model, batch = Shifted(), {"x": torch.randn(4, 3, 4)}
+    stage = (plan := swt.plan(model, batch, devices=f"1x{KIND}", microbatch=1, schedule="zero-bubble")).stages[0]
+    plan = replace(plan, stages=(replace(stage, pace=replace(stage.pace, deferred=3)),))
+    assert_same_step(swt.parallelize(copy.deepcopy(model), plan), model, batch)
+
+
 def test_a_gradients_memory_is_used_again_only_once_the_user_has_let_go_of_it():
     model, batch = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 1)), {"input": torch.randn(2, 512)}
     split = swt.parallelize(model, swt.plan(model, batch, devices="1xcpu", loss=mean_output), loss=mean_output)

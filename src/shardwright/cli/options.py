@@ -22,3 +22,9 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def require_other_file(output: Path, source: str) -> None:
     if output.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0] or source).resolve()):
         raise InputError(f"Writing {output} would replace the file that is being read.")
+
+
+def require_distinct(*outputs: Path | None) -> None:
+    files = [output.resolve() for output in outputs if output]
+    if len(set(files)) < len(files):
+        raise InputError("Two outputs have the same file. Give each its own.")

@@ -106,6 +106,10 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
     state: Any = "sharded" if plan.sharded else "replicated"
     pins = Pins(dp=plan.dp, state=state, microbatch=plan.microbatch, schedule=plan.schedule, stages=plan.stages)
     pins.check(plan.cluster, plan.workload)
+    if plan.model.config is None and (plan.workload.seq or plan.workload.target_seq):
+        raise InputError(f"{path}: the lengths come from your own example. Leave seq and target_seq null.")
+    if plan.model.config is None and model is None:
+        raise InputError(f"{path} was edited, and estimating it again needs the model. Pass --model file.py:function.")
     print(f"note: {path} was edited, so it is estimated again.", file=sys.stderr)
     progress("Capturing the model")
     from shardwright.torch.api import plan_model

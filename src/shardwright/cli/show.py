@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardwright.cli import terminal
-from shardwright.cli.options import Html, Json, PlanFile, Recapture, Trace, require_other_file
+from shardwright.cli.options import Html, Json, PlanFile, Recapture, Trace, require_distinct, require_other_file
 from shardwright.cli.planning import load_current
 from shardwright.core.files import write_text
 
@@ -27,6 +27,7 @@ def show(
 
     for file in filter(None, (html, trace)):
         require_other_file(file, plan_file)
+    require_distinct(html, trace, output)
     with terminal.progress() as say:
         plan = load_current(plan_file, model, say)
         say("Playing the schedule")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli.options import Html, Json, Model, Trace, require_other_file
+from shardwright.cli.options import Html, Json, Model, Trace, require_distinct, require_other_file
 from shardwright.cli.planning import Flags, load_current, plan_from_flags, with_flags
 from shardwright.cli.terminal import FAILED, progress, show, show_json
 from shardwright.core.errors import InputError
@@ -27,6 +27,7 @@ def verify(
     """Run the model split and unsplit, and compare loss, gradients, time and memory."""
     for file, source in product(filter(None, (html, trace)), (model, str(plan_file))):
         require_other_file(file, source)
+    require_distinct(html, trace)
     with progress() as say:
         plan = load_current(str(plan_file), model, say) if plan_file else plan_from_flags(model, flags, say)
         from shardwright.torch.verify.launch import verify as run

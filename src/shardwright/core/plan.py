@@ -166,7 +166,7 @@ class Plan:
         document = read_json(path)
         if not isinstance(document, dict) or "format" not in document:
             raise InputError(f"{path}: not a plan, since it has no 'format'. Make one with `shardwright plan -o`.")
-        if (version := document.pop("format")) != FORMAT:
+        if str(version := document.pop("format")) != str(FORMAT):
             raise InputError(
                 f"{path}: the plan has format {version!r:.40}, and this Shardwright reads format {FORMAT}. "
                 "Upgrade Shardwright, or plan again."

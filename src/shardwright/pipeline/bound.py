@@ -1,5 +1,6 @@
 """A step time that no split can beat, at one microbatch size."""
 
+from shardwright.cost.time import step_overhead_s
 from shardwright.pipeline.problem import Problem
 
 
@@ -22,4 +23,4 @@ def lower_bound_s(problem: Problem, recomputes_all: bool) -> float:
     path_s: list[float] = []
     for op, each in zip(graph.ops, zip(*trips_s, strict=True), strict=True):
         path_s.append(min(each) + max((path_s[operand] for operand in op.inputs), default=0.0))
-    return max(spread_s, path_s[graph.loss])
+    return max(spread_s, path_s[graph.loss]) + min(map(step_overhead_s, kinds))

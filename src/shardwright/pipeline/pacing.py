@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Literal, NamedTuple
 
+from shardwright.core.errors import InputError
 from shardwright.core.schedule import Pace, ScheduleName
 from shardwright.pipeline.schedules import textbook_limits
 from shardwright.pipeline.segments import Runs, longer_runs
@@ -36,6 +37,9 @@ class Pacer:
         ]
         if isinstance(recompute, tuple):
             self.least = list(recompute)
+        for stage, (runs, blocks) in enumerate(zip(self.least, self.blocks, strict=True)):
+            if sum(runs) > blocks:
+                raise InputError(f"Stage {stage} is to recompute {sum(runs)} blocks, but it has {blocks}.")
         self.in_flight, self.deferrable = self._limits(tempo)
 
     def fit(self, unforeseen_bytes: Sequence[int]) -> tuple[Pacing, list[int]]:

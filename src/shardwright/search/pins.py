@@ -62,7 +62,8 @@ class Pins:
             raise InputError(
                 "Sharded state needs dp above 1, and an optimizer that works value by value: not Adafactor."
             )
-        if self.schedule == "interleaved" and self.stages_per_device == 1:
+        one_each = self.stages_per_device == 1 or self.split == "blocks" or len(self.stages or ()) == pipeline.size
+        if self.schedule == "interleaved" and one_each:
             raise InputError("An interleaved schedule needs several stages a device. With one, use 1f1b.")
         if self.split == "blocks" and (self.stages_per_device or 1) > 1:
             raise InputError("A split by blocks gives each device one run of blocks, so leave stages_per_device out.")

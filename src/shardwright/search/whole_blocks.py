@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from shardwright.core.errors import InputError
 from shardwright.pipeline.baselines import even_cuts, parameter_cuts
 from shardwright.pipeline.cuts import block_cuts
 from shardwright.pipeline.layouts import Balancer, Layout, Outlook
@@ -14,7 +15,9 @@ from shardwright.search.refine import tidy
 
 def best_of_whole_blocks(judge: Judge, problem: Problem, budget: int) -> Candidate | None:
     devices, until = problem.cluster.size, judge.spent + budget
-    possible = block_cuts(problem.graph, devices)
+    possible = block_cuts(problem.graph, 1)
+    if len(possible) + 1 < devices:
+        raise InputError(f"This model has {len(possible) + 1} whole blocks, too few for {devices} devices.")
     outlook = Outlook(judge.pins.recompute, judge.pins.schedule == "gpipe", lag=0)
     balanced = [layout.cuts for _, layout in Balancer(problem, possible).patterned(range(devices), outlook)]
     starts = [*balanced, even_cuts(problem.graph, devices), parameter_cuts(problem.graph, devices)]

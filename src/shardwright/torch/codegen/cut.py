@@ -19,7 +19,7 @@ from shardwright.torch.internals import arguments, leaf_paths
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded
 from shardwright.torch.program import ROWS, Program, Spec, facts
-from shardwright.torch.state import Batch, Slot, find_slots
+from shardwright.torch.state import Batch, Slot, evaluating, find_slots
 
 Port = tuple[str, int]  # ("input", a position in the batch), or ("op", an index)
 
@@ -95,8 +95,11 @@ def cut_in_both_modes(plan: Plan, loaded: Loaded) -> tuple[Cut, Cut]:
         for dim in (range(1, 1 + (tensor.ndim == 3)) if tensor.is_floating_point() else range(1, tensor.ndim))
         if tensor.shape[dim] > 1
     }
-    cuts = [Cut(capture(model.train(mode), loss, batch, lengths, whole=True), plan) for mode in (True, False)]
-    training, evaluation = cuts
+    model = model if model.training else model.train()  # a training model's frozen modules stay in eval mode
+    training = Cut(capture(model, loss, batch, lengths, whole=True), plan)
+    with evaluating(model):
+        evaluation = Cut(capture(model, loss, batch, lengths, whole=True), plan)
+    cuts = training, evaluation
 
     def interface(cut: Cut) -> Any:
         tensors = [cut.spec(("op", op)) for op in cut.sent]
@@ -106,7 +109,7 @@ def cut_in_both_modes(plan: Plan, loaded: Loaded) -> tuple[Cut, Cut]:
     if interface(training) != interface(evaluation):
         raise CaptureError(
             "Different values cross this plan's cuts in training and in eval mode, so its stages cannot serve both. "
-            "Plan again with --split blocks."
+            "Move the cuts with --stages, so that what only one mode computes stays within a stage."
         )
     keywords = leaf_paths(loaded.example)
     names: dict[Port, str] = {}

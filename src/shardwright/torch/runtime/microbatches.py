@@ -59,7 +59,11 @@ class Microbatch:
         match source.kind:
             case "parameter":
                 parameter = self.tensor_of(source.key)
-                return parameter if source.key in self.pipeline.trained else parameter.detach()
+                if source.key not in self.pipeline.trained:
+                    return parameter.detach()
+                if parameter.grad is None and source.key in self.pipeline.start_from_zeros and torch.is_grad_enabled():
+                    parameter.grad = torch.zeros_like(parameter)
+                return parameter
             case "buffer" | "attribute":
                 return self.tensor_of(source.key)
             case "input":

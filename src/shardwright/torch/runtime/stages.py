@@ -52,6 +52,15 @@ class Pipeline:
         self.edges, self._devices = split.edges, [None if at is None else split.placement[at] for at in assignment]
         uses = Counter(name for op in graph.ops for name in op.parameters)
         self.used_once = [name for name, count in uses.items() if count == 1 and name not in plan.copied]
+        # Autograd may adopt a view of an activation's gradient as a parameter's first, and later add to it in place,
+        # while a weight pass or a transfer still needs it. These start from zeros instead. The others never adopt one.
+        self.start_from_zeros = {
+            name
+            for op in graph.ops
+            for name in op.parameters
+            if op.differentiable and op.kind not in ("embedding", "embedding_bag")
+            if not (op.defers and len(graph.parameters[name].shape) > 1)
+        }
         self.pools = [node for node in program.nodes if facts(node).pools]
         self.crossings: dict[tuple[Phase, int, int], list[Crossing]] = {}
         for (source, target), ops in split.crossings.items():
