@@ -115,7 +115,7 @@ class Problem:
 
     def _segment_cost(self, segment: Segment, device: Device) -> StageCost:
         if (segment, device) not in self._known:
-            forward_s, backward_s, weight_s = (sum(times[i] for i in segment.ops) for times in self.times(device)[:3])  # type: ignore[index]
+            forward_s, backward_s, weight_s = (sum(times[i] for i in segment.ops) for times in self.times(device)[:3])
             flops = sum(work.flops for index in segment.ops for work in self.graph.ops[index].passes)
             activations = segment_activations(self.graph, segment)
             self._known[segment, device] = StageCost(forward_s, backward_s, weight_s, flops, activations)

@@ -97,7 +97,7 @@ def _order(
 
     for stage in stages:
         offer(stage, _FORWARD)
-    passes = []
+    passes: list[tuple[float, int, Compute]] = []
     while ready:
         entry = heapq.heappop(ready)
         start_s, _, _, stage, phase = entry

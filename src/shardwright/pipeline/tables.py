@@ -102,10 +102,11 @@ def memory_tables(units: Units, problem: Problem) -> tuple[Table, Table, Table]:
         for value in op.inputs:
             if block[value] != block[index] and not graph.ops[value].recomputable:
                 kept_in[value] |= runs_in
-    saved, kept = (
-        [(graph.ops[index].result_bytes, -1, users) for index, users in values.items() if index is not None]
-        for values in (saved_in, kept_in)
-    )
+
+    def shares(values: dict[int | None, frozenset[int]]) -> list[Share]:
+        return [(graph.ops[index].result_bytes, -1, users) for index, users in values.items() if index is not None]
+
+    saved, kept = shares(saved_in), shares(kept_in)
     saved += units.op_shares(op.saved_bytes for op in graph.ops)
     return units.table(units.parameter_shares(problem.resident_bytes)), units.table(saved), units.table(kept)
 

@@ -36,7 +36,7 @@ def find_remedy(best: Candidate, pins: Pins, problem_at: Callable[[int], Problem
 def _changes(problem: Problem, pins: Pins, problem_at: Callable[[int], Problem]) -> Iterator[tuple[str, Problem, Pins]]:
     for pin in "schedule", "stages_per_device", "split", "stages", "recompute":
         if getattr(pins, pin) is not None:
-            yield f"without --{pin.replace('_', '-')}", problem, replace(pins, **{pin: None})  # type: ignore[arg-type]
+            yield f"without --{pin.replace('_', '-')}", problem, replace(pins, **{pin: None})
     microbatch = pins.microbatch or 1
     while microbatch := microbatch // 2:
         yield f"with --microbatch {microbatch}", problem_at(microbatch), pins

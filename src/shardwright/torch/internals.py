@@ -1,6 +1,6 @@
 """Every use of a private part of torch. tests/test_internals.py pins what each one relies on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 from typing import Any
@@ -69,7 +69,7 @@ def python_expression(size: sympy.Expr) -> str:
 def leaf_paths(keywords: Mapping[str, Any]) -> list[str]:
     """The name of each tensor among keyword arguments, such as `extras.mask` or `images.0`."""
     leaves, _ = tree_flatten_with_path(dict(keywords))
-    paths = (path for path, leaf in leaves if torch.is_tensor(leaf))
+    paths: Iterable[Any] = (path for path, leaf in leaves if torch.is_tensor(leaf))
     return [".".join(str(astuple(step)[0]) for step in path) for path in paths]
 
 

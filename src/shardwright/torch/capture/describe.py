@@ -64,10 +64,10 @@ def describe(
             )
         )
     casts = {  # the runtime keeps these for the length of a step
-        facts(product.weight).source.key: spec(node).dtype.itemsize
+        source.key: spec(node).dtype.itemsize
         for node in nodes
         if (product := facts(node).product) and product.kind in ("linear", "matmul")
-        if spec(product.weight).dtype != spec(node).dtype
+        if spec(product.weight).dtype != spec(node).dtype and (source := facts(product.weight).source)
     }
     parameters = {
         name: Parameter(

@@ -21,7 +21,8 @@ def find_product(node: fx.Node, trained: Collection[str]) -> Product | None:
         return source.key if source and source.kind == "parameter" else None
 
     known, name, named = facts(node), op_name(node), arguments(node)
-    weights = [value for value in node.args if parameter(value) in trained and len(spec(value).shape) > 1]
+    args: Any = node.args
+    weights = [value for value in args if parameter(value) in trained and len(spec(value).shape) > 1]
     if len(weights) != 1 or known.spec is None or known.in_place or known.updates or known.mode.no_grad:
         return None
     weight, dtype = weights[0], known.spec.dtype

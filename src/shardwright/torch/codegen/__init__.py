@@ -15,7 +15,8 @@ from shardwright.torch.models.sources import Loaded
 
 
 def generate(plan: Plan, loaded: Loaded) -> str:
-    training, evaluation = cut_in_both_modes(plan, loaded)
+    cuts = cut_in_both_modes(plan, loaded)
+    training, evaluation = cuts[0], cuts[-1]
     literals = Literals()
     classes = [_stage_class(plan, index, training, evaluation, literals) for index in range(len(plan.stages))]
     frozen = [name for name, module in loaded.model.named_modules() if not module.training]
@@ -46,7 +47,7 @@ def _stage_class(plan: Plan, index: int, training: Cut, evaluation: Cut, literal
         "    )",
     ]
     bodies: dict[str, Any] = {"forward": Body(training, index, literals, follows_mode=True)}
-    if training.steps(index, with_dropout=False) != evaluation.steps(index, with_dropout=True):
+    if evaluation is not training and training.steps(index, False) != evaluation.steps(index, True):
         bodies = {
             "forward": None,
             "forward_in_training": Body(training, index, literals, follows_mode=False),

@@ -152,9 +152,10 @@ def _callee(target: Any, node: fx.Node) -> str:
         others = [name for name in target.overloadpacket.overloads() if "out" not in name]
         name = str(target.overloadpacket if len(others) == 1 else target)
         return name if name.startswith("aten.") else f"torch.ops.{name}"
+    name = target.__name__
     for module in operator, math, torch:
-        if getattr(module, target.__name__, None) is target:
-            return f"{module.__name__}.{target.__name__}"
+        if getattr(module, name, None) is target:
+            return f"{module.__name__}.{name}"
     raise CaptureError(f"Cannot write {where(node)} as code.")
 
 

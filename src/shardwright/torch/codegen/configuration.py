@@ -55,13 +55,13 @@ def configuration_lines(plan: Plan, cut: Cut) -> list[str]:
         *("        'model_outputs': {", *entries(loss, 12), "        },"),
         "        'stages': {",
     ]
-    for index, stage in enumerate(plan.stages):
-        device = "cpu" if plan.cluster.platform == "cpu" else f"cuda:{stage.device}"
+    for index, rank in enumerate(stage.device for stage in plan.stages):
+        device = "cpu" if plan.cluster.platform == "cpu" else f"cuda:{rank}"
         lines += [
             f"            {index}: {{",
             f"                'stage_cls': Stage{index},",
             f"                'devices': [{device!r}],",
-            f"                'rank': {stage.device},",
+            f"                'rank': {rank},",
             f"                'stage_depth': {depths[index]},",
             *("                'inputs': {", *entries(cut.inputs[index], 20), "                },"),
             *("                'outputs': {", *entries(cut.outputs[index], 20), "                },"),

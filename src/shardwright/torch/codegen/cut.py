@@ -61,32 +61,45 @@ class Cut:
         return positions
 
     def steps(self, stage: int, with_dropout: bool) -> list[Any]:
-        """Compares equal for stages that compute the same."""
-        numbers: dict[fx.Node, Any] = {}
-        for position, op in enumerate(self.received[stage]):
-            numbers[self.program.nodes[op]] = ("received", position)
+        results = [op for op in self.sent if self.assignment[op] == stage]
+        return _steps(self.program, self.ops[stage], self.received[stage], results, with_dropout)
 
-        def number(node: fx.Node) -> Any:
-            return numbers[node] if node in numbers else str(facts(node).source)
 
-        steps: list[Any] = []
-        for node in (self.program.nodes[op] for op in self.ops[stage]):
-            if is_dropout(node) and not with_dropout:
-                numbers[node] = number(node.all_input_nodes[0])
-                continue
-            named = arguments(node) or {"args": node.args, **node.kwargs}
-            named |= {"dropout_p": 0.0} if "dropout_p" in named and not with_dropout else {}
-            numbers[node] = len(steps)
-            steps.append((op_name(node), repr(fx.map_arg(named, number)), facts(node).mode))
-        return [*steps, *(number(self.program.nodes[op]) for op in self.sent if self.assignment[op] == stage)]
+def _steps(
+    program: Program, ops: Iterable[int], received: Iterable[int], results: Iterable[int], with_dropout: bool
+) -> list[Any]:
+    """Compares equal for ops that compute the same."""
+    numbers: dict[fx.Node, Any] = {program.nodes[op]: ("received", position) for position, op in enumerate(received)}
+
+    def number(node: fx.Node) -> Any:
+        return numbers[node] if node in numbers else str(facts(node).source)
+
+    steps: list[Any] = []
+    for node in (program.nodes[op] for op in ops):
+        if is_dropout(node) and not with_dropout:
+            numbers[node] = number(node.all_input_nodes[0])
+            continue
+        named = arguments(node) or {"args": node.args, **node.kwargs}
+        named |= {"dropout_p": 0.0} if "dropout_p" in named and not with_dropout else {}
+        numbers[node] = len(steps)
+        steps.append((op_name(node), repr(fx.map_arg(named, number)), facts(node).mode))
+    return [*steps, *(number(program.nodes[op]) for op in results)]
+
+
+def _differ_beyond_dropout(training: Program, evaluation: Program) -> bool:
+    first, second = (
+        _steps(program, range(len(program.nodes)), (), [program.graph.loss], with_dropout=program is evaluation)
+        for program in (training, evaluation)
+    )
+    return first != second
 
 
 def is_dropout(node: fx.Node) -> bool:
     return op_name(node) in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
-def cut_in_both_modes(plan: Plan, loaded: Loaded) -> tuple[Cut, Cut]:
-    """In training and in eval mode, with the same names for what the stages take and return."""
+def cut_in_both_modes(plan: Plan, loaded: Loaded) -> list[Cut]:
+    """In training and, if more than dropout differs, in eval mode. The stages take and return the same in both."""
     model, loss, batch = loaded.model, loss_of_kind(plan.model.loss, loaded.loss), Batch.of(loaded.example)
     batch = batch.resized(2, batch.may_be_batched) if batch.rows == 1 and plan.workload.batch > 1 else batch
     lengths = {  # of tokens, masks and sequences of vectors. Symbolic image sizes can take minutes to trace.
@@ -98,15 +111,15 @@ def cut_in_both_modes(plan: Plan, loaded: Loaded) -> tuple[Cut, Cut]:
     model = model if model.training else model.train()  # a training model's frozen modules stay in eval mode
     training = Cut(capture(model, loss, batch, lengths, whole=True), plan)
     with evaluating(model):
-        evaluation = Cut(capture(model, loss, batch, lengths, whole=True), plan)
-    cuts = training, evaluation
+        program = capture(model, loss, batch, lengths, whole=True)
+    cuts = [training, Cut(program, plan)] if _differ_beyond_dropout(training.program, program) else [training]
 
     def interface(cut: Cut) -> Any:
         tensors = [cut.spec(("op", op)) for op in cut.sent]
         forms = [(cut.signature.traced.shape(tensor.shape), tensor.dtype) for tensor in tensors]
         return forms, [cut.assignment[op] for op in cut.sent], [list(map(cut.sent.index, ops)) for ops in cut.received]
 
-    if interface(training) != interface(evaluation):
+    if interface(training) != interface(cuts[-1]):
         raise CaptureError(
             "Different values cross this plan's cuts in training and in eval mode, so its stages cannot serve both. "
             "Move the cuts with --stages, so that what only one mode computes stays within a stage."
@@ -129,12 +142,12 @@ def cut_in_both_modes(plan: Plan, loaded: Loaded) -> tuple[Cut, Cut]:
         cut.tensors = tensors
         cut.keywords = {names["input", position]: words for position, words in enumerate(keywords)}
         for stage, received in enumerate(cut.received):
-            positions = sorted(training.batch_inputs(stage) | evaluation.batch_inputs(stage))
+            positions = sorted(training.batch_inputs(stage) | cuts[-1].batch_inputs(stage))
             cut.inputs.append({names["sent", cut.sent.index(op)]: ("op", op) for op in received})
             cut.inputs[-1] |= {names["input", position]: ("input", position) for position in positions}
             made = (op for op in cut.sent if cut.assignment[op] == stage)
             cut.outputs.append({names["sent", cut.sent.index(op)]: ("op", op) for op in made})
-    return training, evaluation
+    return cuts
 
 
 def _tensors(plan: Plan, cuts: Iterable[Cut], slots: Mapping[str, Slot]) -> list[list[str]]:

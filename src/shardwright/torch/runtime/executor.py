@@ -107,7 +107,9 @@ class Executor:
             context = context._replace(postpone=self.deferred[key].append)
         if action.stage in self.closing and self.closing[action.stage].microbatch == action.microbatch:
             once = {id(microbatch.tensor_of(name)) for name in microbatch.pipeline.used_once}
-            context = context._replace(added=lambda weight: id(weight) in once and self.reduction.finish(weight))
+            context = context._replace(
+                added=lambda weight: self.reduction.finish(weight) if id(weight) in once else None
+            )
         inputs = {value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in arrivals}
         self._reseed(action)
         with torch.set_grad_enabled(trains), context.autocast():

@@ -17,7 +17,8 @@ from shardwright.torch.state import Slot
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    part = tensor.detach()
+    return part.to_local() if isinstance(part, DTensor) else part
 
 
 def rows_of(shape: torch.Size, replica: int, replicas: int) -> tuple[slice, ...]:

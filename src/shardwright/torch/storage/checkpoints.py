@@ -135,7 +135,8 @@ def _names(optimizer: Optimizer, weights: Weights) -> list[list[str | None]]:
 
 
 def _pack_optimizer(optimizer: Optimizer, weights: Weights, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    groups, members = [], {}
+    groups: list[Any] = []
+    members = {}
     for group, names in zip(optimizer.param_groups, _names(optimizer, weights), strict=True):
         options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         groups.append(pack(options, f"group/{weights.ranks.rank}/{len(groups)}", tensors))
@@ -154,7 +155,8 @@ def _pack_optimizer(optimizer: Optimizer, weights: Weights, tensors: dict[str, t
 def _unpack_optimizer(saved: Any, optimizer: Optimizer, weights: Weights, stored: _Stored) -> dict[str, Any]:
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"The checkpoint has the state of {saved['kind']}, not of {type(optimizer).__name__}.")
-    result, members = optimizer.state_dict() | {"state": {}}, saved["members"]
+    result: dict[str, Any] = optimizer.state_dict() | {"state": {}}
+    members = saved["members"]
     for index, (group, names) in enumerate(zip(result["param_groups"], _names(optimizer, weights), strict=True)):
         known = {number: name for number, name in zip(group["params"], names, strict=True) if name in members}
         options = [members[name]["options"] for name in known.values()] + saved["groups"][index : index + 1]

@@ -45,9 +45,7 @@ def fill(
     saved = model.state_dict(keep_vars=True)
     aliases = {
         name: [
-            stored
-            for place in slot.places
-            if place.path in saved and (stored := library.stored_name(model, place.path))
+            alias for place in slot.places if place.path in saved and (alias := library.stored_name(model, place.path))
         ]
         for name, slot in slots.items()
     }

@@ -34,7 +34,8 @@ def save_pretrained(path: Path, model: Any, weights: Weights) -> None:
 
 def _own_tensors(model: Any, weights: Weights) -> dict[str, torch.Tensor]:
     """transformers ties weights again as it loads, and takes one name. For any other model, all names are saved."""
-    saved, tensors = model.state_dict(keep_vars=True), {}
+    saved = model.state_dict(keep_vars=True)
+    tensors: dict[str, torch.Tensor] = {}
     followers = getattr(model, "all_tied_weights_keys", {}) if library.is_pretrained(model) else {}
     for name, slot in weights.slots.items():
         if weights.ranks.replica == 0 and weights.is_first_holder(name):
@@ -62,7 +63,8 @@ def _write_shards(
     ranks, files = weights.ranks, list(_files(tensors))
     with ranks.connected():
         counts = ranks.share(len(files))
-    where, size_bytes = {}, 0
+    where: dict[str, str] = {}
+    size_bytes = 0
     with ranks.all_or_none(), writing(work):
         for number, part in enumerate(files, 1 + sum(counts[: ranks.rank])):
             file = work / f"{stem}{tag}-{number:05}-of-{sum(counts):05}.safetensors"

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardwright.core.workload import Optimizer
 from shardwright.torch.internals import KernelObserver, tree_leaves
 from shardwright.torch.profile.updates import OPTIMIZERS
+from shardwright.torch.runtime.shards import local_part
 from shardwright.torch.split import Split
 
 TIMED_STEPS = 3
@@ -52,7 +53,7 @@ def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any]) -> in
 
     def count(values: Iterable[Any]) -> None:
         nonlocal live, peak
-        tensors = (v.detach().to_local() if isinstance(v, DTensor) else v for v in values if torch.is_tensor(v))
+        tensors = (local_part(v) if isinstance(v, DTensor) else v for v in values if torch.is_tensor(v))
         for storage in (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided):
             if id(storage) not in sizes:
                 sizes[id(storage)] = storage.nbytes()
