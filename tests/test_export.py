@@ -77,7 +77,7 @@ def test_state_constants_and_modes_in_generated_code(exported):
             [s.train(training) for s in stages], x=batch["x"], **{"extras.in": batch["extras"]["in"]}
         )
         torch.manual_seed(0)
-        assert_close(loss, expected := twin.train(training)(**batch))
+        assert_close(loss, expected := (twin if training else twin.eval())(**batch))
         (loss + expected).backward()
         assert_same_gradients(model, twin)
     assert_close(
