@@ -76,7 +76,8 @@ def _steps(
 
     steps: list[Any] = []
     for node in (program.nodes[op] for op in ops):
-        if is_dropout(node) and not with_dropout:
+        # Attention lays its result out otherwise without dropout, and torch leaves out a needless `contiguous`.
+        if (is_dropout(node) and not with_dropout) or op_name(node) == "contiguous":
             numbers[node] = number(node.all_input_nodes[0])
             continue
         named = arguments(node) or {"args": node.args, **node.kwargs}
