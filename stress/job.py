@@ -27,7 +27,8 @@ split = swt.parallelize(model, plan, loss=loss, timeout_s=float(sys.argv[3]) if 
 optimizer = torch.optim.AdamW(split.parameters())
 start = split.load_checkpoint(folder / "state", optimizer) if (folder / "state").exists() else 0
 for step in range(start, steps):
-    (folder / f"doing-{split.rank}").write_text(f"{os.getpid()} step")
+    if step > start:  # the first step is mostly its capture
+        (folder / f"doing-{split.rank}").write_text(f"{os.getpid()} step")
     split.forward_backward(**batch())
     optimizer.step()
     optimizer.zero_grad()

@@ -49,7 +49,7 @@ with tempfile.TemporaryDirectory() as scratch:
     try:
         while hits.total() < KILLS:
             assert job.poll() is None, (rough / "log").read_text()
-            time.sleep(draw.uniform(0, 0.25))
+            time.sleep(draw.uniform(0, 0.1))
             ranks = [doing(rough, rank) for rank in range(2)]
             if all(len(rank) == 2 and rank[0] not in gone for rank in ranks):
                 victim, activity = draw.choice(ranks)

@@ -2,7 +2,9 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import timedelta
 from typing import get_args
 
 import pytest
@@ -15,6 +17,7 @@ from torch.nn import functional as F
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.schedule import ScheduleName
+from shardwright.torch.runtime.joining import fresh_name
 
 
 class Web(nn.Module):
@@ -270,3 +273,11 @@ def stay_away():
 
 def test_a_rank_that_never_comes_is_given_up_on(workers):
     workers.run(2, stay_away)
+
+
+def test_restarted_ranks_agree_on_a_name_that_the_dead_ones_never_used():
+    store, patience, names = dist.HashStore(), timedelta(seconds=60), []
+    for order in [2, 1, 0], [0, 1, 2]:
+        with ThreadPoolExecutor(3) as pool:
+            names.append(set(pool.map(lambda rank: fresh_name(store, rank, 3, patience), order)))
+    assert len(names[0]) == len(names[1]) == 1 and names[0] != names[1]

@@ -1,6 +1,5 @@
 """The processes of one split: their groups, how they compare notes, and how a failure reaches all of them."""
 
-import atexit
 import os
 import threading
 import weakref
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.core.errors import RankError, summary
+from shardwright.torch.runtime.joining import join_job
 
 T = TypeVar("T")
 _FAILURE_KEY = "shardwright/failure"
@@ -36,8 +36,7 @@ class Ranks:
     def __init__(self, device: torch.device, replicas: int, timeout_s: float) -> None:
         self.timeout = timedelta(seconds=timeout_s)
         if not dist.is_initialized() and "WORLD_SIZE" in os.environ:
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=self.timeout)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            join_job(device, self.timeout)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.everyone = tuple(range(self.size))
         # The replicas of a pipeline's device are neighbours, since they have the most to send to each other.
