@@ -29,9 +29,9 @@ def encode(rows):
 
 
 def train(parameters, forward_backward):
-    optimizer, losses = torch.optim.AdamW(parameters, 3e-4), []
+    optimizer, losses = torch.optim.AdamW(parameters, 1e-4), []
     for step in range(STEPS):
-        losses.append(forward_backward(**encode(random.Random(step).sample(TRAINING, 4))).item())
+        losses.append(forward_backward(**encode(random.Random(step).sample(TRAINING, 8))).item())
         optimizer.step()
         optimizer.zero_grad()
     return torch.tensor(losses)
@@ -48,7 +48,7 @@ def main():
     dist.init_process_group("gloo")
     with torch.device("meta"):
         model = AutoModelForSeq2SeqLM.from_config(AutoConfig.from_pretrained(NAME, dropout_rate=0.0))
-    split = swt.parallelize(model, swt.plan(model, encode(TRAINING[:4]), devices="2xcpu"), weights=NAME)
+    split = swt.parallelize(model, swt.plan(model, encode(TRAINING[:8]), devices="2xcpu"), weights=NAME)
     losses = train(split.parameters(), split.forward_backward)
     with tempfile.TemporaryDirectory() as own:
         folders = [own]
@@ -64,10 +64,9 @@ def main():
                 (loss := whole(**batch).loss).backward()
                 return loss
 
-            difference = (train(whole.parameters(), forward_backward) - losses).abs().max()
-            print(
-                f"Loss from {losses[0]:.3f} to {losses[-1]:.3f}; largest difference from one process {difference:.1e}"
-            )
+            differences = (train(whole.parameters(), forward_backward) - losses).abs().cummax(0).values
+            listed = ", ".join(f"{difference:.1e}" for difference in differences[9::10])
+            print(f"Loss from {losses[0]:.3f} to {losses[-1]:.3f}. Largest difference, by 10 steps: {listed}")
             print(f"Right answers to {len(HELD_OUT)} held-out questions: {before} before, {after} after")
 
 

@@ -1,4 +1,4 @@
-"""A small training job that saves after every step and resumes by itself: `job.py FOLDER STEPS [TIMEOUT_S]`."""
+"""A small training job that saves often and resumes by itself: `job.py FOLDER STEPS [TIMEOUT_S]`."""
 
 import os
 import sys
@@ -32,7 +32,7 @@ for step in range(start, steps):
     split.forward_backward(**batch())
     optimizer.step()
     optimizer.zero_grad()
-    if not sys.argv[3:]:
+    if step % 8 == 7 and not sys.argv[3:]:
         (folder / f"doing-{split.rank}").write_text(f"{os.getpid()} save")
         split.save_checkpoint(folder / "state", optimizer, step + 1)
 split.save_pretrained(folder / "model")

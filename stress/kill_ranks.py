@@ -26,7 +26,7 @@ def launch(folder):
         *options,
         Path(__file__).with_name("job.py"),
         folder,
-        str(12 * KILLS),
+        str(24 * KILLS),
     ]
     with (folder / "log").open("w") as log:
         return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=log, stderr=log)
@@ -49,7 +49,7 @@ with tempfile.TemporaryDirectory() as scratch:
     try:
         while hits.total() < KILLS:
             assert job.poll() is None, (rough / "log").read_text()
-            time.sleep(draw.uniform(0, 0.1))
+            time.sleep(draw.uniform(0, 0.8))
             ranks = [doing(rough, rank) for rank in range(2)]
             if all(len(rank) == 2 and rank[0] not in gone for rank in ranks):
                 victim, activity = draw.choice(ranks)
