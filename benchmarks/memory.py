@@ -21,7 +21,7 @@ def status_gb(field):
 
 def gpt2(**sizes):
     with torch.device("meta"):
-        return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
+        return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
 def tokens(length, vocabulary):

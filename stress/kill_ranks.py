@@ -26,7 +26,7 @@ def launch(folder):
         *options,
         Path(__file__).with_name("job.py"),
         folder,
-        str(24 * KILLS),
+        str(48 * KILLS),
     ]
     with (folder / "log").open("w") as log:
         return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=log, stderr=log)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardwright.torch as swt
-from shardwright import InputError
+from shardwright import InputError, RankError
 from shardwright.torch.runtime import reduction
 
 
@@ -72,6 +72,22 @@ def train(state, make_optimizer):
 )
 def test_optimizers_follow_one_process(workers, state, optimizer):
     workers.run(3, train, state, getattr(torch.optim, optimizer))
+
+
+def edit_shards():
+    split, twin = split_and_twin(Tied().double(), tokens(), dp=2, state="sharded")
+    with torch.no_grad():
+        for model in split.model, twin:
+            model.blocks[0][0].weight.mul_(2)
+    same_step(split, twin, tokens(), [3, 3], tolerance=1e-9)
+    for parameter in split.parameters():
+        parameter.data = parameter.data - parameter.grad
+    with pytest.raises((InputError, RankError), match="in place"):
+        split.evaluate(**tokens())
+
+
+def test_shards_may_be_changed_in_place_and_only_so(workers):
+    workers.run(2, edit_shards)
 
 
 def losses_over_replicas():

@@ -30,12 +30,12 @@ def on_meta(kind, folder, **changes):
         return kind(transformers.AutoConfig.from_pretrained(folder, **changes))
 
 
-def plan_by_modules(model, cut=None, dp=1):
+def plan_by_modules(model, cut=None, dp=1, devices=2):
     """Cuts where a module begins, without capturing the model, which these tests never run."""
     names = [name for name, _ in model.named_parameters()]
     first = next(at for at, name in enumerate(names) if name.startswith(cut)) if cut else len(names)
     stages = [Stage(at, (part[0],), tuple(part)) for at, part in enumerate([names[:first], names[first:]]) if part]
-    plan = plan_of(graph_of([layer(0), layer(1)]), cluster(2), 2, dp=dp)
+    plan = plan_of(graph_of([layer(0), layer(1)]), cluster(devices), 2, dp=dp, split="even")
     return replace(plan, stages=tuple(stages), model=model_record(model, "model"))
 
 
@@ -95,6 +95,21 @@ def test_a_new_head_is_the_same_on_every_replica_and_anything_else_is_an_error(w
     assert first == second
 
 
+def test_a_stored_head_of_its_own_is_never_dropped_and_stop_tokens_are_kept(tmp_path):
+    model = zoo.t5()[0]
+    model.lm_head.weight, model.generation_config.eos_token_id = nn.Parameter(model.lm_head.weight + 1), [2, 7]
+    model.save_pretrained(tmp_path)
+    empty = on_meta(type(model), tmp_path)
+    with pytest.raises(InputError, match="Untie"):
+        swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=tmp_path)
+    empty = on_meta(type(model), tmp_path)
+    empty.lm_head.weight = nn.Parameter(empty.lm_head.weight.clone())
+    swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=tmp_path).save_pretrained(tmp_path / "out")
+    saved = type(model).from_pretrained(tmp_path / "out")
+    assert_close(saved.state_dict(), model.state_dict())
+    assert saved.generation_config.eos_token_id == [2, 7]
+
+
 def from_scratch():
     with torch.device("meta"):
         model, odd = zoo.llama()[0], Tied()
@@ -122,7 +137,7 @@ def adapters(folder):
     from peft import LoraConfig, PeftModel, get_peft_model
 
     torch.manual_seed(0)
-    config, batch = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]), zoo.language(4, 6)
+    config, batch = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], bias="all"), zoo.language(4, 6)
     model = get_peft_model(on_meta(transformers.LlamaForCausalLM, folder), config)
     split = swt.parallelize(model, swt.plan(model, batch, devices=f"2x{KIND}", microbatch=2), weights=folder)
     base = transformers.LlamaForCausalLM.from_pretrained(folder)
@@ -137,8 +152,13 @@ def adapters(folder):
 
 
 def test_lora_on_the_meta_device_saves_adapters_that_peft_loads(workers, tmp_path):
-    zoo.llama()[0].save_pretrained(tmp_path)
+    model = zoo.llama()[0]
+    model.config.attention_bias = True
+    type(model)(model.config).save_pretrained(tmp_path)
+    (tmp_path / "adapters").mkdir()
+    (tmp_path / "adapters" / "README.md").write_text("My own words")
     workers.run(2, adapters, tmp_path)
+    assert "My own words" in (tmp_path / "adapters" / "README.md").read_text()
 
 
 def trainer(dropout=0.0, seed=0, **pins):

@@ -4,7 +4,7 @@ The user sees DTensors, split by rows as FSDP2 splits them. A pipeline needs a s
 all of a step, so each shard is a view of the whole tensor, and takes no memory of its own.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from shardwright.core.errors import InputError
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.state import Slot
 
@@ -35,21 +36,26 @@ def sharded(part: torch.Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
 class Shards:
     def __init__(self, slots: Mapping[str, Slot], ranks: Ranks, device: torch.device) -> None:
         self.slots, self.ranks = slots, ranks
-        self.mesh = DeviceMesh.from_group(ranks.group(ranks.twins), device.type)
+        group = ranks.group(ranks.twins)  # its name keeps DTensor's caches from answering with an earlier split's mesh
+        self.mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=(f"replicas-{group.group_name}",))
         self.wholes: dict[str, nn.Parameter] = {}
-        self.changing: set[str] = set()  # those that have ever had a gradient
+        self.storages: dict[str, torch.UntypedStorage] = {}
         for name, slot in slots.items():
             before = slot.get()
             self.wholes[name] = whole = nn.Parameter(before.detach().contiguous(), before.requires_grad)
             slot.set(shard := nn.Parameter(self._shard(whole), whole.requires_grad))
+            self.storages[name] = shard.untyped_storage()
             shard.ranks = ranks  # type: ignore[attr-defined]  # its group must outlast the split
 
-    def gather(self, trained: Collection[str]) -> None:
+    def gather(self) -> None:
         """Brings in what the other replicas' optimizers have done, and the flags that the user has set."""
         ranks = self.ranks
         for name, whole in self.wholes.items():
-            whole.requires_grad_(self.slots[name].get().requires_grad)
-            if not whole.ndim or name not in self.changing:
+            shard = self.slots[name].get()
+            whole.requires_grad_(shard.requires_grad)
+            if shard.untyped_storage() is not self.storages[name]:  # a DTensor ignores an assignment to .data
+                raise InputError(f"{name} is sharded, and has been given new memory. Change it in place.")
+            if not whole.ndim:
                 continue
             parts = [whole.detach()[rows_of(whole.shape, replica, ranks.replicas)] for replica in range(ranks.replicas)]
             if len(whole) % ranks.replicas == 0 and whole.device == ranks.wire:
@@ -57,7 +63,6 @@ class Shards:
             else:
                 for owner, part in zip(ranks.twins, parts, strict=True):
                     ranks.copy(part, owner, ranks.twins)
-        self.changing.update(trained)
 
     def take_gradient(self, name: str) -> None:
         """Makes what the user's gradient holds the start of the whole one's sum over the replicas."""

@@ -50,7 +50,7 @@ class Stepper:
         cards = [self.device] if self.device.type == "cuda" else []
         with ranks.connected():
             span = self.recorder.begin() if self.recorder else unrecorded
-            weights.refresh(trained)
+            weights.refresh()
             reduction = Reduction(weights, trained, self._finishing_order)
             with torch.random.fork_rng(cards, enabled=seed is not None):
                 loss = executor.run(actions, span, reduction)

@@ -36,10 +36,10 @@ class Weights:
         """The tensor that the stages compute with."""
         return self.shards.wholes[name] if self.shards and name in self.shards.wholes else self.slots[name].get()
 
-    def refresh(self, trained: Collection[str] = ()) -> None:
-        """Makes the whole tensors current. The optimizer is about to change the `trained` ones."""
+    def refresh(self) -> None:
+        """Makes the whole tensors current."""
         if self.shards:
-            self.shards.gather(trained)
+            self.shards.gather()
 
     def is_first_holder(self, name: str) -> bool:
         """Of one replica's ranks that have the tensor. Every rank has the buffers."""

@@ -84,11 +84,11 @@ def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, op
         same = (len(saved["random"]), saved["replicas"]) == (ranks.size, ranks.replicas)
         generators = unpack(saved["random"][ranks.rank if same else ranks.replica % saved["replicas"]], state.read)
         extra = unpack(saved["extra"], state.read)
+    with ranks.connected():
+        weights.refresh()
     with ranks.all_or_none():
         for name, (part, key) in places.items():
-            tensor, value = weights.whole(name).detach(), part.read(key)
-            if not torch.equal(tensor, value := value.to(tensor)):  # an expanded buffer cannot be written
-                tensor.copy_(value)
+            part.read_into(key, weights.whole(name).detach())
         if optimizer and optimizer_state:
             optimizer.load_state_dict(optimizer_state)
         model.zero_grad()
@@ -123,6 +123,15 @@ class _Stored:
         window = rows_of(beside.shape, self.ranks.replica, self.ranks.replicas) + whole(beside.shape[1:])
         part = read_tensor(self.checkpoint, tensor, window).to(local_part(beside).device)
         return sharded(part, beside.shape, beside.device_mesh)
+
+    def read_into(self, key: str, tensor: torch.Tensor) -> None:
+        """A few rows at a time, so that loading takes little memory."""
+        parts = max(min(tensor.nbytes >> 26, len(tensor)), 1) if tensor.ndim else 1
+        for part in range(parts):
+            window = rows_of(tensor.shape, part, parts) + whole(tensor.shape[1:])
+            value = read_tensor(self.checkpoint, self.tensors[key], window).to(tensor)
+            if not torch.equal(tensor[window], value):  # an expanded buffer cannot be written
+                tensor[window] = value
 
 
 def _names(optimizer: Optimizer, weights: Weights) -> list[list[str | None]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import chain
@@ -41,6 +42,7 @@ def fill(
         _initialise(model, slots, [name for name in own if name in empty], pipeline_device, device)
         return set()
 
+    _require_plain_adapters(model)
     source, base = str(source), library.base_of(model)
     saved = model.state_dict(keep_vars=True)
     aliases = {
@@ -53,7 +55,7 @@ def fill(
     stored = {tensor.name: partial(read_tensor, checkpoint, tensor) for tensor in checkpoint.tree}
     expected = set(chain.from_iterable(aliases.values()))
     provided, _ = library.converted(base, stored, expected, ())
-    chosen = {name: alias for name, names in aliases.items() for alias in reversed(names) if alias in provided}
+    chosen = {name for name, names in aliases.items() if provided.intersection(names)}
     missing = [name for name, names in aliases.items() if names and name not in chosen]
     new = [name for name in missing if _is_head(base, aliases[name], source)]
     if not chosen or new != missing:
@@ -61,10 +63,31 @@ def fill(
     if new:
         warnings.warn(f"{source} has no {abridge(new)}: a new head, initialised as the model would.", stacklevel=4)
     _initialise(model, slots, [name for name in own if name in empty and name not in chosen], pipeline_device, device)
-    for alias, value in library.converted(base, stored, expected, {chosen[name] for name in own if name in chosen})[1]:
-        for name in (name for name in own if chosen.get(name) == alias):
-            _put(name, slots[name], value, source, device)
-    return set(chosen)
+    users: dict[str, list[str]] = defaultdict(list)
+    for name in own:
+        for alias in provided.intersection(aliases[name]):
+            users[alias].append(name)
+    first: dict[str, str] = {}
+    for alias, value in library.converted(base, stored, expected, users)[1]:
+        for name in users[alias]:
+            if first.setdefault(name, alias) == alias:
+                _put(name, slots[name], value.clone() if len(users[alias]) > 1 else value, source, device)
+            elif not torch.equal(tensor := slots[name].get(), value.to(tensor)):
+                raise InputError(
+                    f"The model ties {first[name]} and {alias}, but {source} has different values for them. Untie them "
+                    "before planning, as in model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())."
+                )
+        del value  # before the next is read
+    library.adopt_generation_config(base, source)
+    return chosen
+
+
+def _require_plain_adapters(model: nn.Module) -> None:
+    if not library.plain_adapters(model):
+        raise InputError(
+            "These adapters may start from the weights under them, as DoRA's and PiSSA's do. Add them to a model that "
+            "has its weights, and leave weights= out."
+        )
 
 
 def _is_head(model: nn.Module, aliases: Collection[str], source: str) -> bool:
@@ -85,7 +108,7 @@ def _put(name: str, slot: Slot, value: torch.Tensor, source: str, device: torch.
     if value.is_floating_point() != tensor.is_floating_point() or value.dtype.itemsize == 1 < tensor.dtype.itemsize:
         raise InputError(f"{name} is {tensor.dtype} in the model, but {value.dtype} in {source}. Is it quantized?")
     if tensor.is_meta:
-        _set(slot, value.to(device, tensor.dtype, copy=True).contiguous())
+        _set(slot, value.to(device, tensor.dtype).contiguous())
     else:
         tensor.detach().copy_(value)
 
@@ -100,8 +123,7 @@ def _initialise(
     """Runs the model's own initialisers while only these tensors are real. On the others they do nothing."""
     if not names:
         return
-    if not library.plain_adapters(model) and any(library.stored_name(model, name) is None for name in names):
-        raise InputError("These adapters start from the model's weights, so they cannot be made on the meta device.")
+    _require_plain_adapters(model)
     others = {name: slot.get() for name, slot in slots.items() if name not in names}
     for name, slot in slots.items():
         blank = torch.empty(slot.get().shape, dtype=slot.get().dtype, device="meta" if name in others else device)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwright.core.errors import InputError
+from shardwright.formats.training import MANIFEST, SAVE_FOLDER
 from shardwright.torch.runtime.ranks import Ranks
 
 
@@ -31,7 +32,9 @@ def staging(path: Path, ranks: Ranks) -> Iterator[tuple[Path, str]]:
     work = root / f"save-{token}"
     with ranks.all_or_none(), writing(path):
         if ranks.rank == 0:
-            shutil.rmtree(root, ignore_errors=True) if not existed else None
+            killed = [old for old in root.glob("save-*") if SAVE_FOLDER.fullmatch(old.name) and not _is_committed(old)]
+            for leftover in killed if existed else [root]:
+                shutil.rmtree(leftover, ignore_errors=True)
             work.mkdir(parents=True)
     try:
         with ranks.all_or_none():
@@ -49,8 +52,8 @@ def staging(path: Path, ranks: Ranks) -> Iterator[tuple[Path, str]]:
 
 
 def _is_committed(work: Path) -> bool:
-    manifest = work.parent / "checkpoint.json"
-    return manifest.is_file() and work.name.encode() in manifest.read_bytes()[:200]
+    manifest = work.parent / MANIFEST
+    return manifest.is_file() and work.name.encode() in manifest.read_bytes()
 
 
 def flush(path: Path) -> None:

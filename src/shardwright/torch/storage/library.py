@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -87,6 +88,24 @@ def in_stored_form(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, to
     transforms = get_model_conversion_mapping(model, add_legacy=False)
     joins = any(isinstance(each, WeightConverter) and len(each.target_patterns) > 1 for each in transforms)
     return tensors if joins else revert_weight_conversion(model, tensors)
+
+
+def adopt_generation_config(model: Any, source: str) -> None:
+    """As `from_pretrained` does, unless the user has changed the model's own. It holds the stop tokens."""
+    if is_pretrained(model) and model.can_generate():
+        kind = type(model.generation_config)
+        if model.generation_config == kind.from_model_config(model.config):
+            with suppress(OSError):  # it has none
+                model.generation_config = kind.from_pretrained(source)
+
+
+def adapter_names(model: Any) -> set[str]:
+    """Of the tensors that peft would save: adapters, and whatever biases and embeddings go with them."""
+    from peft import get_peft_model_state_dict
+
+    tensors = model.state_dict(keep_vars=True)
+    saved = {id(t) for name in model.peft_config for t in get_peft_model_state_dict(model, tensors, name).values()}
+    return {name for name, tensor in tensors.items() if id(tensor) in saved or stored_name(model, name) is None}
 
 
 def initialisers(model: nn.Module, owner: Any = None) -> Iterator[tuple[nn.Module, Callable[[], object]]]:

@@ -1,7 +1,10 @@
 """Writes what `from_pretrained` loads. Each rank writes its own files, so no rank ever has the whole model."""
 
 import re
+import shutil
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from shardwright.torch.runtime.weights import Weights
 from shardwright.torch.storage import library
 from shardwright.torch.storage.folders import flush, staging, writing
 
-FILE_BYTES = 2**29  # a rank copies a file's tensors while it writes them
+FILE_BYTES = 2**28  # a rank copies a file's tensors while it writes them
 
 
 def save_pretrained(path: Path, model: Any, weights: Weights) -> None:
@@ -49,12 +52,15 @@ def _own_tensors(model: Any, weights: Weights) -> dict[str, torch.Tensor]:
 def _write_adapters(work: Path, model: Any, tensors: dict[str, torch.Tensor], weights: Weights) -> None:
     """They are small enough to gather."""
     ranks = weights.ranks
-    own = {n: t.cpu() for n, t in tensors.items() if library.stored_name(model, n) is None or ".modules_to_save." in n}
+    with ranks.all_or_none():
+        own = {name: tensors[name].cpu() for name in library.adapter_names(model).intersection(tensors)}
     with ranks.connected():
         adapters = {name: tensor for part in ranks.share(own) for name, tensor in part.items()}
     with ranks.all_or_none(), writing(work):
         if ranks.rank == 0:
-            model.save_pretrained(work, state_dict=model.state_dict() | adapters, save_embedding_layers=False)
+            with suppress(FileNotFoundError):  # peft adds to the user's card
+                shutil.copy(work.parent / "README.md", work)
+            model.save_pretrained(work, state_dict=model.state_dict() | adapters)
 
 
 def _write_shards(
@@ -70,7 +76,7 @@ def _write_shards(
             file = work / f"{stem}{tag}-{number:05}-of-{sum(counts):05}.safetensors"
             stored = library.in_stored_form(model, part)
             try:
-                save_file({n: t.to("cpu", copy=True).contiguous() for n, t in stored.items()}, file, {"format": "pt"})
+                save_file(_apart(stored), file, {"format": "pt"})
             except SafetensorError as error:
                 raise InputError(f"Cannot write {file}: {error}.") from None
             flush(file)
@@ -84,6 +90,15 @@ def _write_shards(
             index = {"metadata": {"total_size": sum(size for _, size in parts)}, "weight_map": weight_map}
             write_text(work / f"{stem}.safetensors.index.json", format_json(index) + "\n")
             _write_configs(work, model)
+
+
+def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses tensors that share memory."""
+    sharers = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {
+        name: tensor.to("cpu", copy=sharers[tensor.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, tensor in tensors.items()
+    }
 
 
 def _files(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
