@@ -1,6 +1,7 @@
 """Recomputation, deferred weight gradients, copied parameters and compiling leave the gradients as they were."""
 
 import copy
+import gc
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright import InputError
+from shardwright.torch.verify.measure import peak_tensor_bytes
 
 
 def forced(model, batch, deferred=0, recompute=(), **pins):
@@ -101,6 +103,18 @@ def test_a_deferred_gradient_is_not_taken_over_by_a_parameter():
     stage = (plan := swt.plan(model, batch, devices=f"1x{KIND}", microbatch=1, schedule="zero-bubble")).stages[0]
     plan = replace(plan, stages=(replace(stage, pace=replace(stage.pace, deferred=3)),))
     assert_same_step(swt.parallelize(copy.deepcopy(model), plan), model, batch)
+
+
+def test_a_weight_pass_frees_what_it_held_without_the_collectors_help():
+    model, batch = Products().double(), {"tokens": torch.randint(9, (6, 5))}
+    split = forced(model, batch, deferred=3)
+    split.forward_backward(**batch)
+    gc.disable()
+    try:
+        peaks = [peak_tensor_bytes(lambda n=n: [split.forward_backward(**batch) for _ in range(n)], []) for n in (1, 4)]
+    finally:
+        gc.enable()
+    assert peaks[1] < 1.1 * peaks[0]
 
 
 def test_a_gradients_memory_is_used_again_only_once_the_user_has_let_go_of_it():

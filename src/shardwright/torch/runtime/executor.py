@@ -140,7 +140,8 @@ class Executor:
         return gradients
 
     def _weight(self, action: Compute, arrivals: Arrivals) -> Tensors:
-        work = self.deferred.pop(action[1:], [])[::-1]
+        work = self.deferred.pop(action[1:], [])
+        work.reverse()  # the list itself must be emptied: its items refer back to it, and hold activations
         with torch.no_grad():
             while work:
                 work.pop()()
