@@ -9,10 +9,12 @@ from typing import Any
 
 import typer
 from rich.console import Console, RenderableType
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from shardwright.core.errors import RankError, ShardwrightError
 from shardwright.core.files import format_json
+from shardwright.report.progress import announcing
 from shardwright.report.text import plain, printable
 
 FAILED, BAD_INPUT = 1, 2
@@ -38,10 +40,16 @@ def progress() -> Iterator[Callable[[str], None]]:
     for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
     console = Console(file=sys.stderr)
-    if not console.is_terminal:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with redirect_stdout(sys.stderr), console.status("Starting") as status:
-        yield lambda message: status.update(plain(message))
+    with redirect_stdout(sys.stderr):
+        if console.is_terminal:
+            columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+            with Progress(*columns, console=console, transient=True) as display:
+                task = display.add_task("Starting")
+                yield lambda step: display.update(task, description=printable(step))
+        else:
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+            with announcing("Starting") as say:
+                yield say
 
 
 def show(result: RenderableType) -> None:

@@ -27,7 +27,7 @@ from shardwright.search.pins import Pins, SplitName, State
 from shardwright.search.planner import make_plan
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.capture.stacks import find_stacks
-from shardwright.torch.models.examples import as_keywords
+from shardwright.torch.models.keywords import as_keywords
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.parts import Parts
 from shardwright.torch.profile import device_to_profile
@@ -38,7 +38,7 @@ from shardwright.torch.state import Batch, mixed_precision, model_record
 
 def plan(
     model: nn.Module,
-    example: Mapping[str, Any],
+    example: Mapping[str, Any] | Sequence[Any] | torch.Tensor,
     *,
     devices: str | int | PathLike,
     loss: LossFunction | None = None,
@@ -66,7 +66,7 @@ def plan(
     The keywords are the flags of `shardwright plan`; docs/reference.md describes them.
     """
     record = model_record(model, type(model).__name__)
-    keywords = as_keywords(model, example)
+    keywords = as_keywords(model, loss, example)
     workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision, compile)
     pieces = None
     if stages is not None:

@@ -1,7 +1,6 @@
 """Makes an example batch from what kind of model it is. The rows are padded unevenly, as real ones are."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,19 +10,6 @@ from shardwright.core.errors import InputError
 
 DEFAULT_LENGTH = 128
 IGNORED = -100
-
-
-def as_keywords(model: nn.Module, example: Any) -> dict[str, Any]:
-    """A tensor or a tuple stands for the first arguments of `forward`."""
-    if isinstance(example, Mapping):
-        return dict(example)
-    values = example if isinstance(example, tuple | list) else (example,)
-    names = [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
-    if len(values) > len(names) or not any(map(torch.is_tensor, values)):
-        raise InputError(
-            f"The example must be a dict of the model's keyword arguments, not a {type(example).__name__}."
-        )
-    return dict(zip(names, values, strict=False))
 
 
 class Example:

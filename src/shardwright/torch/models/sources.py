@@ -16,7 +16,8 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import ModelRecord, Plan
 from shardwright.formats.python import blaming, import_object, names_python
 from shardwright.torch.models import configs
-from shardwright.torch.models.examples import Example, as_keywords
+from shardwright.torch.models.examples import Example
+from shardwright.torch.models.keywords import as_keywords
 from shardwright.torch.program import LossFunction
 from shardwright.torch.state import model_record, require_planned
 
@@ -95,8 +96,8 @@ def _from_function(source: str, weights: bool) -> Loaded:
             made = function()
     if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], nn.Module)):
         raise InputError(f"{source} must return (model, example), or (model, example, loss).")
-    model, example, *loss = made
-    return Loaded(model, as_keywords(model, example), model_record(model, source), *loss)
+    model, example, loss = (*made, None)[:3]
+    return Loaded(model, as_keywords(model, loss, example), model_record(model, source), loss)
 
 
 def _call_without_weights(function: Callable[[], Any]) -> Any:
