@@ -118,7 +118,7 @@ def predicting(make_optimizer):
     torch.manual_seed(0)
     batches = [torch.randn(2, 4).double() for _ in range(6)]
     split, twin = split_and_twin(Chain(), {"x": batches[0]}, schedule="async-predict", microbatch=1, split="even")
-    losses = list(split.stream(({"x": x} for x in batches), make_optimizer(split.parameters())))
+    losses = list(split.stream(batches, make_optimizer(split.parameters())))
 
     optimizer, ahead = make_optimizer(twin.parameters()), copy.deepcopy(twin)
     for x, loss in zip(batches, losses, strict=True):

@@ -211,6 +211,21 @@ def test_evaluate_is_in_eval_mode_and_leaves_no_trace(workers):
     workers.run(2, evaluate_with_dropout)
 
 
+def test_inputs_by_position_take_the_names_of_the_loss_or_of_forward():
+    def loss(model, x, y, scale=1.0):
+        return scale * F.mse_loss(model(x), y)
+
+    x, y = torch.randn(4, 3), torch.randn(4, 2)
+    split, twin = split_and_twin(nn.Linear(3, 2), (x, y), loss)
+    assert_close(split.forward_backward(x, y), loss(twin, x, y))
+    assert_close(split.evaluate(x, y=y, scale=2.0), loss(twin, x, y, 2.0))
+    assert_close(split.predict(x), twin(x))
+    with pytest.raises(InputError, match=r"4 positional inputs.*\(x, y, scale\)"):
+        split.forward_backward(x, y, x, y)
+    with pytest.raises(InputError, match="has x twice"):
+        split.evaluate(x, x=x)
+
+
 def disagreements():
     rank, model = dist.get_rank(), Tied()
     plan = swt.plan(model, tokens(), devices="2xcpu", microbatch=2, split="contiguous")

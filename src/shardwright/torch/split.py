@@ -19,6 +19,7 @@ from shardwright.pipeline.anchors import require_known
 from shardwright.report.trace import trace_json
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.layers import for_team
+from shardwright.torch.models.keywords import as_keywords
 from shardwright.torch.outputs import capture_outputs
 from shardwright.torch.program import LossFunction
 from shardwright.torch.runtime.microbatches import Microbatcher
@@ -53,7 +54,7 @@ class Split:
         device: torch.device,
         timeout_s: float,
     ) -> None:
-        self.model, self.plan, self.device = model, plan, device
+        self.model, self.plan, self.device, self._loss = model, plan, device, loss
         self._ranks = ranks = self._ranks_class(device, plan.dp, plan.tp, timeout_s)
         self.rank, self.backend, self.dp_rank, self.dp_size = ranks.rank, ranks.backend, ranks.replica, plan.dp
         with ranks.connected():
@@ -77,18 +78,19 @@ class Split:
         )
         self._stand_in = nn.Parameter(torch.empty(0, device=device))
 
-    def forward_backward(self, **batch: Any) -> torch.Tensor:
+    def forward_backward(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
         """Adds the batch's gradients to this rank's parameters, and returns its loss on every rank.
 
         With replicas, each passes its share, and the loss and the gradients are those of all the shares together.
+        Positional `inputs` are those that the loss takes after the model or, without a loss, those of `forward`.
         """
         self._ranks.require_same_call("forward_backward")
         self._stepper.require_drained("forward_backward")
-        return self._stepper.run(self._losses, batch, backward=True)[0]
+        return self._stepper.run(self._losses, self._named(self._loss, inputs, batch), backward=True)[0]
 
     def stream(
         self,
-        batches: Iterable[Mapping[str, Any]],
+        batches: Iterable[Mapping[str, Any] | Sequence[Any] | torch.Tensor],
         optimizer: Optimizer,
         scheduler: Any = None,
         *,
@@ -104,19 +106,20 @@ class Split:
         self._stepper.require_drained("stream")
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise InputError("ReduceLROnPlateau needs a metric. Step it yourself, inside the loop.")
-        return Stream(self._stepper, self._losses, optimizer).run(batches, scheduler, max_grad_norm)
+        named = (as_keywords(self.model, self._loss, batch) for batch in batches)
+        return Stream(self._stepper, self._losses, optimizer).run(named, scheduler, max_grad_norm)
 
-    def evaluate(self, **batch: Any) -> torch.Tensor:
+    def evaluate(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
         """The batch's loss in eval mode, on every rank. Gradients and modes are left as they were."""
         self._ranks.require_same_call("evaluate")
         with evaluating(self.model):
-            return self._stepper.run(self._losses, batch, backward=False)[0]
+            return self._stepper.run(self._losses, self._named(self._loss, inputs, batch), backward=False)[0]
 
-    def predict(self, **batch: Any) -> Mapping[str, torch.Tensor] | torch.Tensor:
-        """`model(**batch)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""
+    def predict(self, /, *inputs: Any, **batch: Any) -> Mapping[str, torch.Tensor] | torch.Tensor:
+        """`model(...)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""
         self._ranks.require_same_call("predict")
         with evaluating(self.model):
-            outputs = self._stepper.run(self._outputs, batch, backward=False)[1]
+            outputs = self._stepper.run(self._outputs, self._named(None, inputs, batch), backward=False)[1]
         return outputs.get("", outputs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -185,6 +188,14 @@ class Split:
 
     def eval(self) -> "Split":
         return self.train(False)
+
+    def _named(self, loss: LossFunction | None, inputs: Sequence[Any], batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not inputs:
+            return batch
+        named = as_keywords(self.model, loss, inputs)
+        if twice := [name for name in named if name in batch]:
+            raise InputError(f"The batch has {twice[0]} twice: by position and by name.")
+        return named | dict(batch)
 
 
 def _what_runs(plan: Plan) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from shardwright.core.errors import InputError
 from shardwright.core.schedule import Compute
 from shardwright.pipeline.rounds import Rounds
 from shardwright.pipeline.schedules import with_transfers
@@ -64,10 +63,6 @@ class Stream:
         """A replica whose batches have run out goes on with empty shares, as long as another has some."""
         with self.ranks.all_or_none():
             keywords = next(remaining, None)
-            if not isinstance(keywords, Mapping | None):
-                raise InputError(
-                    f"Each batch must be a dict of the model's keyword arguments, not a {type(keywords).__name__}."
-                )
             # It is read ahead, and a loader may use its buffers again.
             leaves, tree = tree_flatten(dict(keywords or {}))
             own = tree_unflatten([leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves], tree)
