@@ -1,5 +1,7 @@
 """The command line. A verb imports what it needs when it runs, so that `--help` stays quick."""
 
+from typing import Annotated
+
 import typer
 
 from shardwright.cli.calibrate import calibrate
@@ -15,6 +17,11 @@ from shardwright.cli.verify import verify
 
 app = typer.Typer(
     help="Split a model over devices, predict what that costs, and prove that it trains like the unsplit model.",
+    epilog="""Start with:
+
+\b
+  shardwright plan gpt2 --devices 2xcpu -o plan.json
+  shardwright verify gpt2 --plan plan.json""",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -22,7 +29,22 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for verb in (inspect, check, shard, plan, show, verify, calibrate, export, convert):
-    app.command()(explained(verb))
+    app.command(short_help=(verb.__doc__ or "").partition("\n")[0])(explained(verb))  # or it is cut off
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"shardwright {version('shardwright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

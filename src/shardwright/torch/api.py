@@ -22,12 +22,13 @@ from shardwright.formats.rules import read_rules
 from shardwright.formats.stages import parse_stages, read_stages
 from shardwright.pipeline.pacing import Recompute
 from shardwright.pipeline.repeats import NotRepeatingError
+from shardwright.report.progress import announcing
 from shardwright.search.grids import find_grids
 from shardwright.search.pins import Pins, SplitName, State
 from shardwright.search.planner import make_plan
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.capture.stacks import find_stacks
-from shardwright.torch.models.keywords import as_keywords
+from shardwright.torch.models.keywords import as_keywords, require_takes
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.parts import Parts
 from shardwright.torch.profile import device_to_profile
@@ -73,7 +74,8 @@ def plan(
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
     parsed = None if rules is None else read_rules(rules)
     pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces, state, parsed)
-    return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
+    with announcing("Capturing the model and searching"):
+        return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
 
 
 def parallelize(
@@ -102,7 +104,8 @@ def parallelize(
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
         torch.cuda.set_device(where)
-    return Split(model, plan, loss or own_loss, weights, where, timeout_s)
+    with announcing(f"Joining the other ranks{f' and reading {weights}' if weights else ''}"):
+        return Split(model, plan, loss or own_loss, weights, where, timeout_s)
 
 
 def local_device(plan: Plan) -> torch.device:
@@ -136,6 +139,8 @@ def plan_model(
     profile: bool = False,
 ) -> Plan:
     find_grids(cluster, workload, pins)  # refuses what it can before any time goes into capturing
+    if loss is not None:
+        require_takes(loss, example)
     device = device_to_profile(cluster) if profile else CPU
     batch = Batch.of(example)
     if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic

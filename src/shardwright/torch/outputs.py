@@ -20,16 +20,7 @@ def capture_outputs(
     names: list[str] = []
 
     def sum_of_outputs(model: nn.Module, /, **keywords: Any) -> torch.Tensor:
-        output = model(**keywords)
-        if not isinstance(output, Mapping):
-            output = (
-                {"": output}
-                if torch.is_tensor(output)
-                else vars(output)
-                if hasattr(output, "__dict__")
-                else dict(enumerate(output))
-            )
-        members = {str(name): value for name, value in output.items()}
+        members = {str(name): value for name, value in _by_name(model(**keywords)).items()}
         tensors = filter(torch.is_tensor, tree_leaves(members))
         kept = {name: tensor for name, tensor in zip(leaf_paths(members), tensors, strict=True) if tensor.ndim}
         if not kept:
@@ -46,3 +37,11 @@ def capture_outputs(
             if spec and (spec.shape[0] == ROWS or (program.mixing and spec.shape[0] == batch.rows)):
                 outputs[name] = op.inputs[0]
     return replace(program, outputs=outputs)
+
+
+def _by_name(output: Any) -> Mapping[Any, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if torch.is_tensor(output):
+        return {"": output}
+    return vars(output) if hasattr(output, "__dict__") else dict(enumerate(output))

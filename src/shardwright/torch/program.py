@@ -83,6 +83,11 @@ class Facts:
     exchanges: Team | None = None  # it is one of this team's collectives
     apart: Team | None = None  # it is random, and each rank of this team has its own part of the tensor
 
+    @property
+    def parameter(self) -> str | None:
+        """Its name, if the node is one."""
+        return self.source.key if self.source and self.source.kind == "parameter" else None
+
 
 def facts(node: fx.Node) -> Facts:
     return node.meta["facts"]

@@ -134,7 +134,7 @@ def _differentiable(graph: fx.Graph, loss: fx.Node, trained: Collection[str]) ->
         if node.op == "output":
             continue
         known = facts(node)
-        if known.source and known.source.kind == "parameter" and known.source.key in trained:
+        if known.parameter in trained:
             passes_to[node] = []
         inexact = known.spec is None or known.spec.dtype.is_floating_point or known.spec.dtype.is_complex
         operands = node.all_input_nodes[: int(known.in_place)] if known.mode.no_grad else node.all_input_nodes

@@ -1,12 +1,6 @@
 """Runs `torch.export` on the loss, with fake tensors in place of the model's own."""
 
-import io
-import logging
-import traceback
-import warnings
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,14 +9,13 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from shardwright.core.errors import CaptureError, ShardwrightError, summary
-from shardwright.torch.capture.lines import model_line
+from shardwright.core.errors import CaptureError
+from shardwright.torch.capture.faking import faking
 from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
-from shardwright.torch.internals import FakeTensorMode, tree_leaves, unvalidated_distributions
+from shardwright.torch.internals import FakeTensorMode, tree_leaves
 from shardwright.torch.program import Lengths, LossFunction
 from shardwright.torch.state import Batch, Slot, contained_tensors, find_slots
 
-_CONTAINERS = (dict, OrderedDict, list, set)
 Visit = tuple[str, list[tuple[int, ...]] | None]
 
 
@@ -86,14 +79,8 @@ def export(
         }
         for position, (tensor, batched) in enumerate(zip(inputs, batch.may_be_batched, strict=True))
     ]
-    try:
-        with _restoring(model), _without_cache(model), _quiet(), unvalidated_distributions(), torch.enable_grad():
-            _fake_tensors(slots, fake_mode, device)
-            exported = torch.export.export(Loss(), (inputs,), dynamic_shapes=(dynamic,), strict=False)
-    except ShardwrightError:
-        raise
-    except Exception as error:
-        raise _explain(error) from error
+    with faking(model, slots, fake_mode, device), torch.enable_grad():
+        exported = torch.export.export(Loss(), (inputs,), dynamic_shapes=(dynamic,), strict=False)
     return Trace(exported, tuple(reassigned), tuple(notes), frozenset(notes) & frozenset(contained), frozenset(trained))
 
 
@@ -105,18 +92,12 @@ def visits(model: nn.Module, loss: LossFunction, batch: Batch, device: torch.dev
         found.append((path, [tuple(leaf.shape) for leaf in tree_leaves(result) if torch.is_tensor(leaf)]))
 
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with _restoring(model), _without_cache(model), _quiet(), unvalidated_distributions(), torch.no_grad():
-        _fake_tensors(find_slots(model), fake_mode, device)
-        for path, module in model.named_modules():  # `_restoring` takes the hooks off again
+    with faking(model, find_slots(model), fake_mode, device), torch.no_grad():
+        for path, module in model.named_modules():  # `faking` takes the hooks off again
             module.register_forward_pre_hook(lambda *_, path=path: found.append((path, None)))
             module.register_forward_hook(partial(end, path))
-        try:
-            with fake_mode, torch.random.fork_rng([]):
-                loss(
-                    model, **batch.keywords([torch.empty(t.shape, dtype=t.dtype, device=device) for t in batch.tensors])
-                )
-        except Exception as error:
-            raise _explain(error) from error
+        with fake_mode, torch.random.fork_rng([]):
+            loss(model, **batch.keywords([torch.empty(t.shape, dtype=t.dtype, device=device) for t in batch.tensors]))
     return found
 
 
@@ -125,71 +106,3 @@ def _scalar(loss: Any) -> torch.Tensor:
         what = f"{loss.dtype} tensor of {loss.ndim} dimensions" if torch.is_tensor(loss) else type(loss).__name__
         raise CaptureError(f"The loss must be a tensor that holds one floating-point number, not a {what}.")
     return loss.reshape(()) if loss.ndim else loss
-
-
-@contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Undoes our stand-ins, and whatever the traced forward pass leaves in the modules' attributes and containers."""
-    namespaces = [vars(module) for module in model.modules()]
-    inner = [value for namespace in namespaces for value in namespace.values() if type(value) in _CONTAINERS]
-    saved: list[tuple[Any, Any]] = [(container, container.copy()) for container in (*namespaces, *inner)]
-    try:
-        yield
-    finally:
-        for container, content in saved:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
-
-
-def _fake_tensors(slots: Mapping[str, Slot], fake_mode: FakeTensorMode, device: torch.device) -> None:
-    """The model's tensors may be anywhere, even on the meta device, but ops and branches must see `device`."""
-    for slot in slots.values():
-        real = slot.get()
-        # A plain attribute that holds one number may stay on the CPU beside a model on a GPU.
-        where = "cpu" if slot.kind == "attribute" and not real.ndim else device
-        with fake_mode:
-            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=where)
-            fake = (nn.Parameter(fake, False) if slot.kind == "parameter" else fake).requires_grad_(real.requires_grad)
-        if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
-            for _, module, attribute in slot.places:
-                delattr(module, attribute)
-                module.register_buffer(attribute, fake, persistent=False)
-        slot.set(fake)
-
-
-@contextmanager
-def _without_cache(model: nn.Module) -> Iterator[None]:
-    """A key-value cache serves generation. For a loss it is only extra work."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            config: Any = vars(module).get("config")
-            if getattr(config, "use_cache", None) is True:
-                config.use_cache = False
-                undo.callback(setattr, config, "use_cache", True)
-        yield
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """On failure, export prints the partial graph and pages of advice for its own developers."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
-
-
-def _explain(error: Exception) -> CaptureError:
-    line = model_line(traceback.format_tb(error.__traceback__))
-    if any(sign in f"{type(error).__name__} {error}" for sign in ("DataDependent", "data-dependent", ".numpy()")):
-        return CaptureError(
-            f"Cannot capture the model: at {line}, Python reads a tensor's values, so the ops would differ from batch "
-            "to batch. Use torch.where or a mask in place of the branch, or turn the feature off (set layer drop to 0; "
-            "give experts a grouped implementation; pass is_causal beside a mask for nn.Transformer)."
-        )
-    return CaptureError(
-        f"Cannot capture the model: {line} raised {summary(error)} Check that the model itself runs on this batch. "
-        "If it does, write that line in plain torch ops."
-    )

@@ -18,12 +18,12 @@ from shardwright.sharding.following import Choice, Follower
 from shardwright.sharding.propagation import propagate
 from shardwright.torch.capture import vocabulary
 from shardwright.torch.capture.describe import describe_ops
+from shardwright.torch.capture.families import CONVOLUTIONS, EXPANDS, RESHAPES
 from shardwright.torch.capture.nodes import add, is_random, op_name, prune, size_argument, spec, where
 from shardwright.torch.capture.relating import Related, relate
-from shardwright.torch.capture.rows import RESHAPES
-from shardwright.torch.capture.ways import CONVOLUTIONS, EXPANDS, piece_starts
+from shardwright.torch.capture.ways import piece_starts
 from shardwright.torch.internals import arguments
-from shardwright.torch.program import ROWS, Facts, Program, Source, Spec, facts
+from shardwright.torch.program import ROWS, Program, Source, Spec, facts
 from shardwright.torch.team import Team
 
 aten = torch.ops.aten
@@ -137,10 +137,8 @@ class _Writer:
 
     def _shared(self, value: fx.Node, user: fx.Node, cast: bool) -> fx.Node:
         """Under autocast a product's input is cast first, so that its gradient travels in the lower precision."""
-        whole, source = self.operand(value, None, user), facts(value).source
-        if value not in self.differentiable and not (
-            source and source.kind == "parameter" and source.key in self.trained
-        ):
+        whole = self.operand(value, None, user)
+        if value not in self.differentiable and facts(value).parameter not in self.trained:
             return whole
         dtype = (
             spec(user).dtype if cast and spec(user).dtype.itemsize < spec(value).dtype.itemsize else spec(value).dtype
@@ -175,11 +173,7 @@ class _Writer:
             _set_argument(copy, key, named[key] // parts)
 
     def _summand(self, node: fx.Node, copy: fx.Node, slicing: Any, bias: fx.Node | None) -> fx.Node:
-        name, named, new = (
-            op_name(node),
-            arguments(copy),
-            partial(add, self.graph, like=facts(node), mode=facts(node).mode),
-        )
+        name, named, new = op_name(node), arguments(copy), self._adder(node)
         if name == "addmm":
             copy.target, copy.args, copy.kwargs = aten.mm.default, (named["mat1"], named["mat2"]), {}
         elif bias is not None:
@@ -201,7 +195,7 @@ class _Writer:
         return copy
 
     def _with_bias(self, node: fx.Node, total: fx.Node, bias: fx.Node) -> fx.Node:
-        new = partial(add, self.graph, like=facts(node), mode=facts(node).mode)
+        new = self._adder(node)
         bias = self._cast(bias, spec(node).dtype, node)
         if op_name(node) in CONVOLUTIONS:
             shape = (*spec(bias).shape, *[sympy.Integer(1)] * (len(spec(arguments(node)["weight"]).shape) - 2))
@@ -209,7 +203,7 @@ class _Writer:
         return new(aten.add.Tensor, (total, bias))
 
     def _cross_entropy(self, node: fx.Node, copy: fx.Node, slicing: Any) -> fx.Node:
-        named, new = arguments(copy), partial(add, self.graph, like=facts(node), mode=facts(node).mode)
+        named, new = arguments(copy), self._adder(node)
         target, ignored = named["target"], named["ignore_index"]
         own, everyone = (
             _dense((*map(sympy.Integer, (n, 2)), *spec(target).shape), spec(node)) for n in (1, self.team.parts)
@@ -218,6 +212,9 @@ class _Writer:
         statistics = new(vocabulary.class_statistics, args, spec=own)
         gathered = self._exchange("gather", (statistics, 0, (self.team.parts,), self.team.parts), node, everyone)
         return new(vocabulary.joined_cross_entropy, (gathered, target, ignored, named["reduction"]))
+
+    def _adder(self, node: fx.Node) -> Callable[..., fx.Node]:
+        return partial(add, self.graph, like=facts(node), mode=facts(node).mode)
 
     def _stretch(self, slicing: Slicing) -> tuple[int, int, int]:
         size = sum(slicing.segments)
@@ -230,10 +227,9 @@ class _Writer:
         return add(self.graph, aten.to.dtype, (value, dtype), facts(user), spec=spec(value)._replace(dtype=dtype))
 
     def _exchange(self, name: str, args: tuple, user: fx.Node, result: Spec) -> fx.Node:
-        like: Facts = facts(user)
         view = name in ("add_up", "share")
         dense = result if name == "share" else _dense(result.shape, result)
-        return add(self.graph, getattr(self.team, name), args, like, spec=dense, view=view, exchanges=self.team)
+        return add(self.graph, getattr(self.team, name), args, facts(user), spec=dense, view=view, exchanges=self.team)
 
     def _part(self, whole: Spec, slicing: Slicing | None) -> Spec:
         if slicing is None:

@@ -10,17 +10,10 @@ import sympy
 import torch
 from torch import fx
 
+from shardwright.torch.capture.families import FUSIBLE
 from shardwright.torch.capture.lines import model_line
 from shardwright.torch.internals import arguments
 from shardwright.torch.program import Facts, Source, Spec, facts
-
-_FUSIBLE = frozenset(
-    ("to", "_to_copy", "contiguous", "reshape", "cat", "dropout", "masked_fill", "where", "sum", "mean", "amax", "var")
-) | {"softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy_loss", "mse_loss"}
-
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 def op_name(node: fx.Node) -> str:
@@ -75,7 +68,7 @@ def _pointwise_family(name: str) -> bool:
 
 def is_fusible(node: fx.Node) -> bool:
     """Whether a compiler can join it with its neighbours."""
-    return is_pointwise(node) or op_name(node) in _FUSIBLE
+    return is_pointwise(node) or op_name(node) in FUSIBLE
 
 
 def operations(graph: fx.Graph) -> list[fx.Node]:
@@ -89,7 +82,7 @@ def from_batch_alone(graph: fx.Graph) -> set[fx.Node]:
         if node.op == "output":
             continue
         known = facts(node)
-        own = known.source.kind != "parameter" if known.source else is_repeatable(node)
+        own = known.parameter is None if known.source else is_repeatable(node)
         if own and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found

@@ -17,8 +17,7 @@ def find_product(node: fx.Node, trained: Collection[str]) -> Product | None:
     """For an op that a gradient passes through."""
 
     def parameter(value: Any) -> str | None:
-        source = facts(value).source if isinstance(value, fx.Node) else None
-        return source.key if source and source.kind == "parameter" else None
+        return facts(value).parameter if isinstance(value, fx.Node) else None
 
     known, name, named = facts(node), op_name(node), arguments(node)
     args: Any = node.args

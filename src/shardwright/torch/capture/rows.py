@@ -11,7 +11,8 @@ import sympy
 import torch
 from torch import fx
 
-from shardwright.torch.capture.nodes import is_custom, is_pointwise, names, op_name, producer, spec
+from shardwright.torch.capture.families import COPIES, ELEMENTWISE_LOSSES, MOVES, RESHAPES, names
+from shardwright.torch.capture.nodes import is_custom, is_pointwise, op_name, producer, spec
 from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.program import ROWS, Signature, Spec, facts
 
@@ -31,13 +32,6 @@ class Pooled(NamedTuple):
     cause: fx.Node
 
 
-RESHAPES = names("reshape view _unsafe_view flatten unflatten ravel squeeze unsqueeze view_as reshape_as")
-COPIES = names("to _to_copy clone contiguous detach alias")
-MOVES = names("transpose t permute movedim swapaxes swapdims mT numpy_T expand broadcast_to")
-ELEMENTWISE_LOSSES = names(
-    "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits "
-    "soft_margin_loss hinge_embedding_loss poisson_nll_loss"
-)
 _FILLS = names("empty zeros ones full rand randn randint normal expand broadcast_to repeat tile")
 _TILES = names("cat concat concatenate stack chunk repeat tile broadcast_tensors")
 _SHAPE_ARGUMENTS = names("size sizes shape repeats output_size")

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.torch.capture.families import MEAN, SUM
+
 
 def elsewhere(tokens: Tensor, start: int, stop: int, size: int) -> Tensor:
     """A token that no rank has stays with the first or the last, where it fails as it would unsplit."""
@@ -26,7 +28,9 @@ def class_statistics(
 
 def joined_cross_entropy(statistics: Tensor, target: Tensor, ignored: int, reduction: int) -> Tensor:
     losses = (statistics[:, 0].logsumexp(0) - statistics[:, 1].sum(0)).masked_fill(target == ignored, 0)
-    return losses if reduction == 0 else losses.sum() / (target != ignored).sum() if reduction == 1 else losses.sum()
+    if reduction == MEAN:
+        return losses.sum() / (target != ignored).sum()
+    return losses.sum() if reduction == SUM else losses
 
 
 class _Statistics(torch.autograd.Function):

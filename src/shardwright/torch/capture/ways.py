@@ -10,17 +10,23 @@ import torch
 from torch import fx
 
 from shardwright.core.relations import Way, labelled_ways, reshape_ways
-from shardwright.torch.capture.nodes import is_custom, is_pointwise, names, op_name, spec
-from shardwright.torch.capture.rows import COPIES, ELEMENTWISE_LOSSES, MOVES, RESHAPES
+from shardwright.torch.capture.families import (
+    CONVOLUTIONS,
+    COPIES,
+    ELEMENTWISE_LOSSES,
+    EXPANDS,
+    MOVES,
+    RESHAPES,
+    SPLITS,
+    names,
+)
+from shardwright.torch.capture.nodes import is_custom, is_pointwise, op_name, spec
 from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.program import Sizes
 
 Labels = Sequence[Hashable]
 Ways = tuple[Way, ...]
 
-EXPANDS = names("expand broadcast_to")
-SPLITS = names("split chunk split_with_sizes tensor_split unsafe_split unsafe_chunk")
-CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 _ELEMENTWISE = (COPIES | EXPANDS | ELEMENTWISE_LOSSES) | names(
     "dropout masked_fill where copy fill zero rsub bernoulli __and__ __or__ __xor__ __invert__ floor_divide "
     "log_sigmoid polar complex zeros_like ones_like full_like hardswish hardsigmoid broadcast_tensors"

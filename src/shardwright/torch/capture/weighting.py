@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 
+from shardwright.torch.capture.families import COPIES, ELEMENTWISE_LOSSES, MEAN, MOVES, RESHAPES, SUM
 from shardwright.torch.capture.nodes import (
     add,
     add_source,
@@ -24,12 +25,11 @@ from shardwright.torch.capture.nodes import (
     spec,
     where,
 )
-from shardwright.torch.capture.rows import COPIES, ELEMENTWISE_LOSSES, MOVES, RESHAPES, Pooled, RowFlow, Rows
+from shardwright.torch.capture.rows import Pooled, RowFlow, Rows
 from shardwright.torch.internals import arguments
 from shardwright.torch.program import ALL_ROWS, ROWS, Mixing, Signature, Source, Spec, facts
 
 aten = torch.ops.aten
-_MEAN, _SUM = 1, 2  # the values of a loss op's `reduction`
 _PRODUCTS, _QUOTIENTS = ("mul", "multiply"), ("div", "divide", "true_divide")
 _CLASS_LOSSES = ("cross_entropy_loss", "nll_loss", "nll_loss_nd")
 _POOLS = dict.fromkeys(("sum", "nansum", "count_nonzero", "count_labels"), "sum") | {"mean": "mean"}
@@ -128,7 +128,7 @@ class _Walk:
         has_rows = self._has_rows(node)
         if not spec(node).dtype.is_floating_point and name != "sum":
             return None
-        if name in ("sum", "nansum", "mean") or named.get("reduction") in (_MEAN, _SUM):
+        if name in ("sum", "nansum", "mean") or named.get("reduction") in (MEAN, SUM):
             return None if has_rows else self._reduction(node)
         if name in RESHAPES | COPIES | MOVES | {"neg", "select"} and has_rows == self._has_rows(args[0]):
             return self._again(node, [self.share(args[0]), *args[1:]])
@@ -168,10 +168,10 @@ class _Walk:
             }
             pooled = [state.cause for state in states.values() if isinstance(state, Pooled)]
             self.causes += pooled or ([] if self.flow.pairs_up(node) else [node])
-            if named["reduction"] == _SUM:
+            if named["reduction"] == SUM:
                 return node
             mean = node
-            summed = self._again(node, list(dict(named, reduction=_SUM).values()))
+            summed = self._again(node, list(dict(named, reduction=SUM).values()))
             summed.kwargs = {}
             if name in _CLASS_LOSSES and not spec(named["target"]).dtype.is_floating_point:
                 return self._over_labels(node, summed)

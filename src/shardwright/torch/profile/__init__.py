@@ -10,8 +10,6 @@ from statistics import mean
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import nn
 
 from shardwright.core.cluster import Cluster
@@ -75,17 +73,17 @@ def profiled(
         for name, key in update_keys.items()
     }
 
-    timings = Timings((clock.describe(), kind.threads, workload.compile, workload.precision))
+    cache = Timings((clock.describe(), kind.threads, workload.compile, workload.precision))
+    timings = {key: times_s for key in jobs if (times_s := cache.load(key))}
     missing = [key for key in jobs if key not in timings]
-    console = Console(stderr=True)
-    label = f"Timing a microbatch of {batch.rows}"
     with _undisturbed(kind.threads, device), clock.beside_others((cluster.size - 1) * bool(missing), kind.threads):
         # A machine's speed drifts, so each job gets several visits, spread over the time that all of them take.
         visits: dict[Any, list[list[float]]] = defaultdict(list)
-        for key in track(missing * VISITS, label, console=console, transient=True, disable=not console.is_terminal):
+        for key in missing * VISITS:
             visits[key].append(jobs[key]())
     for key, found in visits.items():
         timings[key] = [mean(times_s) for times_s in zip(*found, strict=True)]
+        cache.store(key, timings[key])
 
     crowding = clock.crowding(kind.threads * cluster.size)
     ops = list(graph.ops)

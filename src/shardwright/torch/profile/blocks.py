@@ -12,7 +12,7 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.graph import Graph
 from shardwright.pipeline.partition import operands, with_recomputed
 from shardwright.torch.profile.clock import Clock
-from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, Source, facts
+from shardwright.torch.program import Program, Source, facts
 from shardwright.torch.runtime.functions import Functions
 from shardwright.torch.runtime.products import Context
 from shardwright.torch.state import Batch, find_slots
@@ -24,7 +24,7 @@ class Bench:
     ) -> None:
         self.graph, self.program, self.batch, self.clock = graph, program, batch, clock
         self.slots, self.functions = find_slots(model), Functions(program, compiled)
-        self.sizes = Sizes(program.signature.traced.symbols | {ROWS: batch.rows, ALL_ROWS: batch.rows})
+        self.sizes = program.signature.traced.at(batch.rows, batch.rows)
         self.last_use = {operand: index for index, op in enumerate(graph.ops) for operand in op.inputs}
 
     def describe(self, block: Sequence[int]) -> str:
@@ -40,8 +40,8 @@ class Bench:
         for index in block:
             node, op = self.program.nodes[index], self.graph.ops[index]
             arguments = fx.map_arg((node.args, node.kwargs), name)
-            lines.append((op.kind, arguments, name(node), facts(node).mode, op.backward.flops, op.weight.flops))
-            lines.append(op.differentiable)  # type: ignore[arg-type]
+            gradients = op.differentiable, op.backward.flops, op.weight.flops
+            lines.append((op.kind, arguments, name(node), facts(node).mode, gradients))
         return hashlib.sha256(repr(lines).encode()).hexdigest()
 
     def time(self, block: Sequence[int]) -> list[float]:
@@ -117,10 +117,6 @@ class Bench:
 def _made_up(shape: Sequence[int], dtype: torch.dtype, device: Any, scale: float) -> torch.Tensor:
     """Zero is a valid index into anything."""
     tensor = torch.zeros(shape, dtype=dtype, device=device)
-    return (
-        tensor.uniform_(-scale, scale)
-        if dtype.is_floating_point
-        else tensor.logical_not_()
-        if dtype == torch.bool
-        else tensor
-    )
+    if dtype.is_floating_point:
+        return tensor.uniform_(-scale, scale)
+    return tensor.logical_not_() if dtype == torch.bool else tensor

@@ -16,21 +16,16 @@ class Timings:
     def __init__(self, setting: object) -> None:
         self.setting = setting
         self.folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwright" / "timings"
-        self.known: dict[object, list[float]] = {}
 
-    def __contains__(self, key: object) -> bool:
+    def load(self, key: object) -> list[float] | None:
         with suppress(InputError):
             path = self._path(key)
             times_s = validate(list[float], read_json(path), str(path))
             if len(times_s) == 3 and all(0 <= time_s < float("inf") for time_s in times_s):
-                self.known[key] = times_s
-        return key in self.known
+                return times_s
+        return None
 
-    def __getitem__(self, key: object) -> list[float]:
-        return self.known[key]
-
-    def __setitem__(self, key: object, times_s: list[float]) -> None:
-        self.known[key] = times_s
+    def store(self, key: object, times_s: list[float]) -> None:
         with suppress(OSError, InputError):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_text(self._path(key), json.dumps(times_s))
