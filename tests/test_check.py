@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import shardwright
 from shardwright import Rules
+from shardwright.core.tree import ParamTree, Tensor
 
 LAYERS = {f"h{layer}/mlp/w": (8, 24) for layer in range(12)}
 
@@ -38,8 +39,28 @@ def test_unmatched(match, rule):
 
 
 def test_dead_rule():
-    finding = only("dead-rule", LAYERS, [[["mpl", "w"], None], [["w"], None]])
-    assert finding.severity == "warning" and "rule 1" in finding.message and "Did you mean mlp?" in finding.message
+    fallback = [["w"], None]
+    finding = only("dead-rule", LAYERS, [[["mpl", "w"], None], fallback])
+    assert finding.severity == "warning" and "rule 1" in finding.message
+    assert advice(finding, "write") == [["mlp", "w"], []]
+    assert "Did you mean mlp?" in only("dead-rule", LAYERS, [[["w", "mpl"], None], fallback]).message
+
+
+@pytest.mark.parametrize(("match", "pattern"), [("window", ["mlp", "wi", "w"]), ("search", "mlp/wi/w$")])
+def test_a_rule_for_a_layer_that_has_become_two_is_corrected(match, pattern):
+    shapes = {f"{stack}/mlp/wi_{half}/w": (8, 8) for stack in ("encoder", "decoder") for half in (0, 1)}
+    missed, dead = check(shapes, [[pattern, [None, "model"]]], match=match).findings
+    assert (missed.code, missed.tensors) == ("unmatched", tuple(shapes)) and "Correct rule 1" in missed.message
+    assert check(shapes, [advice(dead, "write")], match=match).findings == ()
+
+
+def test_flaxs_rules_on_pytorchs_names_are_one_error_and_are_offered_transposed():
+    shapes = {"table.weight": (16, 8), "attn.q.weight": (4, 8), "mlp.wi_0.weight": (8, 8), "conv.weight": (8, 4, 3, 3)}
+    rules = [[["table", "embedding"], ["model"]], [["(q|k)", "kernel"], [None, "model"]], [["wi", "kernel"], ["model"]]]
+    missed, *dead = check(shapes, [*rules, [["conv", "kernel"], [None, None, "model", None]]]).findings
+    assert missed.tensors == tuple(shapes) and "PyTorch's names and the rules have Flax's" in missed.message
+    fixed = check(shapes, [advice(finding, "write") for finding in dead])
+    assert fixed.findings == () and [spec.index("model") for spec in fixed.specs.values()] == [0, 0, 1, 1]
 
 
 def test_shadowed_rule():
@@ -89,10 +110,24 @@ def test_rank(shape, spec, meant):
 
 def test_a_short_spec_that_jax_users_write_on_purpose_is_no_fault():
     assert check(LAYERS, [[["w"], ["model"]]]).findings == ()
+    assert check({"query": (64, 4, 16)}, [[["query"], [None, "model"]]]).findings == ()
 
 
-def test_a_matrix_spec_on_stacked_layers_is_a_warning():
-    assert only("rank", {"w": (4, 8, 8)}, [[["w"], ["model", None]]]).severity == "warning"
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((4, 8, 8), ["model", None]), ((4, 8, 8), [None, "model"]), ((4, 4, 3, 8), [None, "model"])]
+)
+def test_a_matrix_spec_on_stacked_layers_or_a_convolution_is_a_warning(shape, spec):
+    finding = only("rank", {"w": shape}, [[["w"], spec]])
+    assert finding.severity == "warning"
+    assert check({"w": shape}, [[["w"], advice(finding, "use")]]).findings == ()
+
+
+def test_tied_names_with_different_specs():
+    tree = ParamTree((Tensor("table", (8, 4)), Tensor("head", (8, 4), tied_to="table")))
+    rules = [[["table"], ["model"]], [[".*"], [None, "model"]]]
+    finding = only("tied-apart", tree, rules)
+    assert finding.tensors == ("table", "head")
+    assert check(tree, [advice(finding, "first:"), *rules]).findings == ()
 
 
 def test_loose_window():

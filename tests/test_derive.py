@@ -1,24 +1,30 @@
 """Rules derived from torch graphs and from shapes, and what `check` learns from a model."""
 
 import json
+import subprocess
+import sys
 from dataclasses import asdict
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
 import zoo
+from safetensors.torch import save_file
 from torch import nn
 
 import shardwright
 from shardwright import Rules
 from shardwright.core.specs import Roles, parse_mesh
+from shardwright.core.tree import ParamTree, Tensor
 from shardwright.cost.catalogue import parse_cluster
 from shardwright.formats.objects import read_object
-from shardwright.sharding.check import check_rules
+from shardwright.report.check import render_check
 from shardwright.sharding.derive import Deriver
 from shardwright.sharding.folding import fold_specs
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.relating import relate
+from shardwright.torch.models import configs
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.state import Batch
 
@@ -34,10 +40,8 @@ def related(model, batch, loss=None):
 
 @cache
 def configured(name):
-    from shardwright.torch.models.configs import build
-
     with torch.device("meta"):
-        return related(build(name, {"gpt2": GPT2, "llama": LLAMA}[name], False), zoo.language(2, 16))
+        return related(configs.build(name, {"gpt2": GPT2, "llama": LLAMA}[name], False), zoo.language(2, 16))
 
 
 def deriver(described, mesh, devices="8xa100"):
@@ -45,7 +49,7 @@ def deriver(described, mesh, devices="8xa100"):
 
 
 def checked(described, rules, mesh):
-    return deriver(described, mesh).check(check_rules(described[1], Rules.of(rules), parse_mesh(mesh)), Rules.of(rules))
+    return deriver(described, mesh).check(Rules.of(rules))
 
 
 def test_llama_gets_megatrons_pairs_in_a_few_rules():
@@ -107,6 +111,22 @@ def test_poor_rules_are_priced_beside_the_derived_ones():
     assert check.traffic.bytes_per_device > 2 * check.derived_traffic.bytes_per_device
 
 
+def test_given_the_model_an_offered_spec_is_the_derived_one_and_errors_are_not_priced():
+    check = checked(configured("llama"), [("mlp|embed|norm|head", None)], "model=4")
+    offers = {f.tensors[0].split(".")[-2]: f.message for f in check.findings if f.code == "unmatched"}
+    assert '["model", null]' in offers["q_proj"] and '[null, "model"]' in offers["o_proj"]
+    assert "traffic" not in render_check(check).plain
+
+
+def test_stored_tensors_that_are_left_out_are_named():
+    described, rules = configured("gpt2"), Rules.from_search([("weight|bias", None)])
+    stored = ParamTree(described[1].tensors, ("These may include buffers.",))
+    assert deriver(described, "data=2").for_checkpoint(stored, rules).check(rules).notes == ()
+    stored = ParamTree((*stored, Tensor("mask", (16, 16))))
+    check = deriver(described, "data=2").for_checkpoint(stored, rules).check(rules)
+    assert check.ok and check.notes == ("Not checked, as they are no parameters of the model: mask.",)
+
+
 class Nameless(nn.Module):
     """Attention with q, k and v as the major factor of one weight, and an op that has no rule."""
 
@@ -162,10 +182,27 @@ def test_shapes_alone_give_fsdp(mesh):
     assert check.ok and check.bytes_per_device <= 1.03 * check.total_bytes / 8
 
 
-def test_shard_writes_what_check_reads(cli, tmp_path):
+def test_without_torch_a_model_asks_for_the_extra_and_shapes_need_none(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    save_file({"lm_head.weight": torch.ones(4, 4)}, tmp_path / "model.safetensors")
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+import shardwright
+print(*shardwright.check(sys.argv[1], [(".*", None)], "model=2").notes)
+shardwright.shard(sys.argv[1], "model=2")
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert "Only the shapes" in done.stdout and "shardwright[torch]" in done.stdout
+    assert done.stderr.rstrip().endswith("pip install 'shardwright[torch]'")
+
+
+def test_shard_writes_what_check_reads(cli, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 1}))
     code, out, _ = cli("shard", tmp_path, "--mesh", "model=2", "-o", tmp_path / "rules.py")
     assert code == 0 and "Predicted traffic" in out
+    monkeypatch.setattr(configs, "build", build := Mock(wraps=configs.build))
     code, out, _ = cli("check", tmp_path, "--mesh", "model=2", "--rules", f"{tmp_path}/rules.py:RULES", "--json")
     result = json.loads(out)
     assert code == 0 and result["traffic"] == result["derived_traffic"] and result["traffic"]["bytes_per_device"]
+    assert build.call_count == 1

@@ -1,6 +1,7 @@
 """`shardwright.jax` on 8 CPU devices."""
 
 import runpy
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -108,8 +109,12 @@ def test_a_tree_of_bare_shapes():
 def test_errors_raise_all_at_once_and_the_rest_warns(mesh):
     with pytest.raises(InputError, match=r"(?s)indivisible: kernel.*unmatched: other"):
         swj.shardings({"kernel": np.ones((3, 4)), "other": np.ones(3)}, RULES[:1], mesh)
-    with pytest.warns(UserWarning, match="large-replicated"):
-        swj.shardings({"table": jax.ShapeDtypeStruct((1024, 1024), "float32")}, RULES, mesh)
+    table = {"table": jax.ShapeDtypeStruct((1024, 1024), "float32")}
+    with pytest.warns(UserWarning, match="large-replicated") as caught:
+        swj.shardings(table, RULES[1:], mesh)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):  # 2% of the model, as derived rules may leave
+        swj.shardings(table | {"kernel": jax.ShapeDtypeStruct((1024, 50 * 1024), "float32")}, RULES, mesh)
     with pytest.raises(InputError, match=r"jax\.sharding\.Mesh"):
         swj.shardings(dense(), RULES, "data=2,model=4")
 

@@ -125,6 +125,24 @@ def test_traffic_has_its_closed_forms():
     assert replicas.bytes_per_device == 2 * 64 * 256 * 4 + 4  # both gradients, and the loss
 
 
+def test_a_loss_that_is_linear_in_the_output_gathers_nothing():
+    def loss(params, x):
+        return jnp.mean(jax.nn.relu(x @ params["a"]) @ params["b"])
+
+    mesh = make_mesh(data=2, model=2)
+    traffic = swj.check(loss, *MLP_CASE[1:], PAIRED, mesh=mesh).traffic
+    step = compile_step(loss, *MLP_CASE[1:], PAIRED, mesh)
+    assert (traffic.collectives, traffic.bytes_per_device) == (step.collectives, step.sent_bytes)
+
+
+def test_the_mesh_that_jax_makes_by_default_serves():
+    (loss, params, x), mesh = MLP_CASE, jax.make_mesh((2, 4), ("data", "model"))
+    rules = swj.derive(loss, params, x, mesh=mesh)
+    assert compile_step(loss, params, x, rules, mesh).collectives == {"all-reduce": 4}
+    with jax.set_mesh(mesh):
+        assert swj.shardings(params, rules, mesh)["a"].mesh == mesh
+
+
 def test_a_large_batch_keeps_fsdp_off_the_tables_width():
     loss, params, _ = nets.decoder()
     batch = dict.fromkeys(("ids", "labels"), shaped(512, nets.LENGTH, dtype="int32"))
@@ -235,8 +253,11 @@ def test_an_op_without_a_rule_is_reported_and_a_dead_one_is_not():
 
 
 def test_what_the_prediction_cannot_honour_is_warned_about():
+    explicit = jax.make_mesh((8,), ("model",))
+    with pytest.warns(UserWarning, match="Explicit axes"), jax.set_mesh(explicit):
+        swj.derive(*MLP_CASE, mesh=explicit)
     with pytest.warns(UserWarning, match="Explicit axes"):
-        swj.derive(*MLP_CASE, mesh=jax.make_mesh((8,), ("model",)))
+        swj.derive(*MLP_CASE[:2], jax.device_put(np.ones((8, 64)), jax.NamedSharding(explicit, P())), mesh=explicit)
     with pytest.warns(UserWarning, match="A batch of 8 cannot be split over data=3"):
         swj.derive(*MLP_CASE, mesh="data=3,model=2")
     with pytest.warns(UserWarning, match="sharding constraints"):

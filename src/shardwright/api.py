@@ -3,8 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
-from importlib.util import find_spec
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from shardwright.core.findings import Check
 from shardwright.core.rules import Rules
 from shardwright.core.specs import Mesh, Roles, parse_mesh
 from shardwright.core.tree import ParamTree
-from shardwright.core.workload import EXAMPLES_PER_DEVICE, Optimizer, require_counts
+from shardwright.core.workload import EXAMPLES_PER_DEVICE, Optimizer, require_choice, require_counts
 
 if TYPE_CHECKING:
     from shardwright.sharding.derive import Deriver
@@ -62,6 +61,7 @@ def check(
     batch: int | None = None,
     seq: int | None = None,
     target_seq: int | None = None,
+    progress: Callable[[str], None] = lambda _: None,
 ) -> Check:
     """Every fault of the rules on `source`, and the bytes that they leave on each device.
 
@@ -72,26 +72,21 @@ def check(
     from shardwright.formats.rules import read_rules
     from shardwright.sharding.check import check_rules
 
+    require_choice("optimizer", optimizer, Optimizer)
     sizes, parsed, example = parse_mesh(mesh), read_rules(rules), Example(batch, seq, target_seq)
-    stored, has_model = _shapes(source)
-    tree = stored or inspect(source)
-    result = check_rules(tree, parsed, sizes, optimizer)
-    if not has_model:
-        return result
+    stored, has_model = _shapes(source, progress)
+    if stored and not has_model:
+        return check_rules(stored, parsed, sizes, optimizer)
     try:
-        deriver = _deriver(source, sizes, example, None)
-        as_built = check_rules(deriver.tree, parsed, sizes, optimizer)
-        if _unmatched(as_built) < _unmatched(result):  # the rules are for the model's names, not the checkpoint's
-            return deriver.check(as_built, parsed)
-        return deriver.renamed(tree).check(result, parsed)
+        deriver = _deriver(source, sizes, example, None, progress)
+        deriver = deriver.for_checkpoint(stored, parsed) if stored else deriver
     except ShardwrightError as error:
         if example != Example():
             raise
+        result = check_rules(stored or inspect(source), parsed, sizes, optimizer)
         return replace(result, notes=(*result.notes, f"Only the shapes were checked. {error}"))
-
-
-def _unmatched(check: Check) -> int:
-    return sum(len(finding.tensors) for finding in check.findings if finding.code == "unmatched")
+    progress("Pricing the rules")
+    return deriver.check(parsed, optimizer)
 
 
 def shard(
@@ -116,15 +111,15 @@ def derive(
     from shardwright.sharding.derive import derive_from_shapes
 
     sizes = parse_mesh(mesh)
-    progress(f"Reading {source}")
-    tree, has_model = _shapes(source)
+    tree, has_model = _shapes(source, progress)
     if tree and not has_model:
         return derive_from_shapes(tree, sizes, Roles.of(sizes))
-    progress(f"Capturing {source} without weights")
-    return _deriver(source, sizes, example, devices).derive()
+    deriver = _deriver(source, sizes, example, devices, progress)
+    progress("Choosing the splits")
+    return deriver.derive()
 
 
-def _shapes(source: Any) -> tuple[ParamTree | None, bool]:
+def _shapes(source: Any, progress: Callable[[str], None]) -> tuple[ParamTree | None, bool]:
     """The tensors, if they are at hand without building a model, and whether there is a model to build.
 
     Besides a config and a function, a PyTorch checkpoint has one if its config is with it, in a folder or on the Hub.
@@ -133,23 +128,25 @@ def _shapes(source: Any) -> tuple[ParamTree | None, bool]:
 
     if not isinstance(source, str | os.PathLike):
         return inspect(source), False
+    progress(f"Reading {source}")
     if (checkpoint := open_source(os.fspath(source))) is None:
         return None, True
     path = Path(source)
     has_config = (path / "config.json").is_file() or not (path.exists() or Path(f"{source}.index").exists())
-    from_torch = not any("/" in tensor.name for tensor in checkpoint.tree) and find_spec("torch") is not None
+    from_torch = not any("/" in tensor.name for tensor in checkpoint.tree)
     return checkpoint.tree, has_config and from_torch
 
 
-def _deriver(source: Any, mesh: Mesh, example: Example, devices: str | None) -> "Deriver":
-    from shardwright.cost.catalogue import parse_cluster
-    from shardwright.sharding.derive import Deriver
+def _deriver(
+    source: Any, mesh: Mesh, example: Example, devices: str | None, progress: Callable[[str], None]
+) -> "Deriver":
+    from shardwright.sharding.derive import Deriver, cluster_for
 
-    count = prod(mesh.values())
-    cluster = parse_cluster(devices or f"{count}xa100-80gb")
-    from shardwright.torch.relations import load_relations
+    cluster, usual_rows = cluster_for(mesh, devices), EXAMPLES_PER_DEVICE * prod(mesh.values())
+    progress(f"Capturing {source} without weights")
+    from shardwright.torch.relations import load_relations  # takes seconds, so bad input is refused first
 
-    graph, tree = load_relations(os.fspath(source), example.batch, EXAMPLES_PER_DEVICE * count, *astuple(example)[1:])
+    graph, tree = load_relations(os.fspath(source), example.batch, usual_rows, example.seq, example.target_seq)
     return Deriver(graph, tree, mesh, Roles.of(mesh), cluster)
 
 

@@ -8,7 +8,6 @@ from shardwright.cli.options import Batch, Form, Json, MeshSizes, Output, Seq, S
 from shardwright.cli.terminal import FAILED, progress, show, show_json, show_notes
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
-from shardwright.formats.python import names_python
 
 
 def check(
@@ -27,26 +26,27 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find the faults in sharding rules, the bytes on each device and, given a model, the traffic."""
-    from shardwright.export.rules import format_rules
+    from shardwright.export.rules import form_of, format_rules
     from shardwright.formats.rules import read_rules
     from shardwright.report.check import render_check
 
     if to and not output:
         raise InputError("--to says what to write to a file, so it needs -o FILE.")
+    form = form_of(to, output)
+    if output:
+        require_other_file(output, source)
+        require_other_file(output, rules)
     chosen: Any = optimizer
     with progress() as say:
-        say(f"Reading {source}")
         parsed = read_rules(rules, match)
-        result = api.check(source, parsed, mesh, optimizer=chosen, batch=batch, seq=seq, target_seq=target_seq)
+        result = api.check(
+            source, parsed, mesh, optimizer=chosen, batch=batch, seq=seq, target_seq=target_seq, progress=say
+        )
     notes = list(result.notes)
-    if output:
-        for file in source, rules:
-            require_other_file(output, file.rpartition(":")[0] if names_python(file) else file)
-        text = format_rules(parsed, result.specs, to or ("python" if output.suffix == ".py" else "rules"))
-        if result.ok:
-            write_text(output, text)
-        else:
-            notes.append(f"{output} was not written, because of the errors.")
+    if output and result.ok:
+        write_text(output, format_rules(parsed, result.specs, form))
+    elif output:
+        notes.append(f"{output} was not written, because of the errors.")
     if as_json:
         show_json(result.to_dict())
     else:

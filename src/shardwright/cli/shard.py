@@ -22,14 +22,15 @@ def shard(
     as_json: Json = False,
 ) -> None:
     """Derive sharding rules: tensor parallel from a model, FSDP from shapes alone."""
-    from shardwright.export.rules import format_rules
+    from shardwright.export.rules import form_of, format_rules
     from shardwright.report.check import render_check
 
+    form = form_of(to, output)
     if output:
         require_other_file(output, source)
     with progress() as say:
         rules, result = api.derive(source, mesh, api.Example(batch, seq, target_seq), devices, say)
-    text = format_rules(rules, result.specs, to or ("python" if output and output.suffix == ".py" else "rules"))
+    text = format_rules(rules, result.specs, form)
     if output:
         write_text(output, text)
     if as_json:

@@ -1,7 +1,7 @@
 """What `check` found."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shardwright.core.errors import InputError
@@ -30,7 +30,7 @@ class Traffic:
 @dataclass(frozen=True)
 class Check:
     findings: tuple[Finding, ...]  # errors first
-    specs: Mapping[str, Spec]  # an entry for each dimension; unmatched tensors are absent
+    specs: Mapping[str, Spec] = field(repr=False)  # an entry for each dimension; unmatched tensors are absent
     mesh: Mesh
     bytes_per_device: int  # of the parameters; a tensor without a usable spec counts as replicated
     total_bytes: int

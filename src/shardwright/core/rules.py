@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from shardwright.core.errors import InputError, suggestion
@@ -44,6 +44,9 @@ class Rules:
     def __len__(self) -> int:
         return len(self.rules)
 
+    def __str__(self) -> str:
+        return self.to_json().rstrip()
+
     @staticmethod
     def from_windows(rules: Iterable[Any]) -> "Rules":
         """T5X: `(("attention", "(q|k|v)", "kernel"), P(None, "model"))`."""
@@ -78,7 +81,8 @@ class Rules:
     def of(rules: Any, match: str | None = None, axis: str | None = None) -> "Rules":
         """Rules from any of those forms, or from a rule file's content. Without `match`, the form decides."""
         if isinstance(rules, Rules):
-            return rules if match in (None, rules.match) else Rules.of(rules.rules, match)
+            same = match in (None, rules.match)
+            return rules if same else replace(Rules.of(rules.rules, match), by_segment=rules.by_segment)
         by_segment = isinstance(rules, Mapping) and rules.get("by_segment") is True
         if isinstance(rules, Mapping) and "logical_axis_rules" in rules:  # a MaxText config
             rules, match = rules["logical_axis_rules"], match or "logical"

@@ -1,12 +1,11 @@
 """Derives rules from a loss function, and checks other rules against it."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
+import jax
 from jax.sharding import AxisType
 
 from shardwright.core.files import PathLike
@@ -14,15 +13,12 @@ from shardwright.core.findings import Check
 from shardwright.core.rules import Rules
 from shardwright.core.specs import Roles, parse_mesh, ways
 from shardwright.core.workload import Optimizer
-from shardwright.cost.catalogue import cluster_of, parse_cluster
 from shardwright.jax.specs import rules_of
 from shardwright.jax.tracing import LossFunction, trace
-from shardwright.sharding.check import check_rules
-from shardwright.sharding.derive import Deriver
+from shardwright.sharding.derive import Deriver, cluster_for
+from shardwright.sharding.wording import sized
 
 AxisNames = str | Sequence[str] | None
-
-DEFAULT_KIND = "a100-80gb"
 
 
 def derive(
@@ -43,7 +39,7 @@ def derive(
     """
     deriver = _deriver(loss_fn, params, batch, mesh, data_axes, fsdp_axes, devices)
     rules, result = deriver.derive()
-    for note in (*result.notes, *_notes(deriver, mesh)):
+    for note in (*result.notes, *_notes(deriver, batch)):
         warnings.warn(note, stacklevel=2)
     return rules
 
@@ -66,8 +62,8 @@ def check(
     """
     parsed = rules_of(rules)
     deriver = _deriver(loss_fn, params, batch, mesh, data_axes, fsdp_axes, devices)
-    result = deriver.check(check_rules(deriver.tree, parsed, deriver.mesh, optimizer), parsed)
-    return replace(result, notes=(*result.notes, *_notes(deriver, mesh)))
+    result = deriver.check(parsed, optimizer)
+    return replace(result, notes=(*result.notes, *_notes(deriver, batch)))
 
 
 def _deriver(
@@ -80,23 +76,20 @@ def _deriver(
     devices: str | PathLike | None,
 ) -> Deriver:
     sizes = parse_mesh(mesh)
-    roles = Roles.of(sizes, data_axes, fsdp_axes)
-    if devices is None:
-        cluster = cluster_of(prod(sizes.values()), DEFAULT_KIND)
-    else:
-        cluster = parse_cluster(os.fspath(devices) if isinstance(devices, os.PathLike) else str(devices))
+    roles, cluster = Roles.of(sizes, data_axes, fsdp_axes), cluster_for(sizes, devices)
     return Deriver(*trace(loss_fn, params, batch, sizes), sizes, roles, cluster)
 
 
-def _notes(deriver: Deriver, mesh: Any) -> Iterator[str]:
+def _notes(deriver: Deriver, batch: Any) -> Iterator[str]:
     graph, axes = deriver.graph, deriver.roles.data + deriver.roles.fsdp
-    if AxisType.Explicit in getattr(mesh, "axis_types", ()):
+    meshes = [getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in jax.tree.leaves(batch)]
+    if any(AxisType.Explicit in mesh.axis_types for mesh in (jax.sharding.get_abstract_mesh(), *meshes) if mesh):
         yield (
-            "The mesh has Explicit axes, as jax.make_mesh gives by default. Rules for parameters alone need Auto "
-            "axes, on which XLA splits the activations: use jax.sharding.Mesh, or pass axis_types."
+            "jax.set_mesh or the batch has a mesh with Explicit axes, on which the model must say how each activation "
+            "is split. For XLA to do that, give jax.make_mesh axis_types=(AxisType.Auto, ...)."
         )
     if graph.inputs and (rows := graph.values[graph.inputs[0]].shape[0]) % ways(axes, deriver.mesh):
-        over = " x ".join(f"{axis}={deriver.mesh[axis]}" for axis in axes)
+        over = sized(axes, deriver.mesh)
         yield f"A batch of {rows} cannot be split over {over}. Pass the whole batch of one step, as its size matters."
     if any(op.kind == "sharding_constraint" for op in graph.ops):
         yield "loss_fn has sharding constraints of its own. The derived rules and the predicted traffic ignore them."

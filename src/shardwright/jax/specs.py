@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shardwright.core.errors import InputError
+from shardwright.core.findings import Check
 from shardwright.core.rules import Rules
 from shardwright.core.specs import axes_of, parse_mesh
 from shardwright.core.tree import ParamTree, Tensor, checked_tree
@@ -15,6 +16,7 @@ from shardwright.formats.objects import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.matching import apply_rules, without_boxes
+from shardwright.sharding.selection import REPLICATED_SHARE
 
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = is_boxed) -> list[tuple[str, Any]]:
@@ -33,26 +35,44 @@ def partition_specs(params: Any, rules: Any, mesh: Any = None) -> Any:
     The rules are checked first: errors raise, all at once, and the rest is warned about. Without a mesh, what depends
     on its axes cannot be checked.
     """
+    return _specs(params, rules, mesh)
+
+
+def shardings(params: Any, rules: Any, mesh: Mesh) -> Any:
+    """The same as `NamedSharding`s, for `jax.device_put`, `jax.jit` or `load`.
+
+    Rules say nothing of activations, and XLA splits those only over Auto axes. So the Explicit axes that
+    `jax.make_mesh` makes become Auto ones, unless `jax.set_mesh` has put the program in explicit mode.
+    """
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise InputError(f"Shardings need a jax.sharding.Mesh, not {mesh!r:.60}. partition_specs takes sizes alone.")
+    if AxisType.Explicit in mesh.axis_types and AxisType.Explicit not in jax.sharding.get_abstract_mesh().axis_types:
+        mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), _specs(params, rules, mesh))
+
+
+def _specs(params: Any, rules: Any, mesh: Any) -> Any:
     only_shapes = all(type(leaf) is int for leaf in jax.tree.leaves(params))  # as in {"kernel": (8, 16)}
     leaves = named_leaves(params, is_shape if only_shapes else is_boxed)
     tensors = (describe(name, leaf) or Tensor(name, ()) for name, leaf in leaves)
     tree, parsed = checked_tree("params", tensors), rules_of(rules)
     check = check_rules(tree, parsed, _any_mesh(tree, parsed) if mesh is None else parse_mesh(mesh))
     check.require_ok()
-    # One list often serves several models, and activations too. So a dead rule is news only if nothing is split.
-    split = any(map(any, check.specs.values()))
-    for finding in check.findings:
-        if finding.code != "dead-rule" or not split:
-            warnings.warn(f"{finding.code}: {finding.message}", stacklevel=2)
+    _warn(check, tree)
     structure = jax.tree.structure(params, is_leaf=is_shape if only_shapes else None)
     return jax.tree.unflatten(structure, [PartitionSpec(*check.specs[tensor.name]) for tensor in tree])
 
 
-def shardings(params: Any, rules: Any, mesh: Mesh) -> Any:
-    """The same as `NamedSharding`s, for `jax.device_put`, `jax.jit` or `load`."""
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise InputError(f"Shardings need a jax.sharding.Mesh, not {mesh!r:.60}. partition_specs takes sizes alone.")
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), partition_specs(params, rules, mesh))
+def _warn(check: Check, tree: ParamTree) -> None:
+    whole = {name for finding in check.findings if finding.code == "large-replicated" for name in finding.tensors}
+    harmless = {
+        "dead-rule": any(map(any, check.specs.values())),  # one list often serves several models, and activations too
+        # Derived rules leave that much whole on purpose.
+        "large-replicated": sum(t.size_bytes for t in tree if t.name in whole) < REPLICATED_SHARE * tree.size_bytes,
+    }
+    for finding in check.findings:
+        if not harmless.get(finding.code):
+            warnings.warn(f"{finding.code}: {finding.message}", stacklevel=4)
 
 
 def rules_of(rules: Any) -> Rules:

@@ -42,9 +42,9 @@ def render_check(check: Check, derived: int | None = None) -> Text:
         plain(f"Parameters per device on {mesh}: {weights} of {size_text(check.total_bytes)}."),
         plain(f"With gradients and {check.optimizer} state: {training}, before activations."),
     ]
-    if check.traffic:
+    if check.traffic and check.ok:  # rules with errors cannot run, and would only look cheap
         lines.append(plain(f"Predicted traffic: {_traffic(check.traffic)}."))
-    if check.derived_traffic and derived is None:
+    if check.derived_traffic and check.ok and derived is None:
         lines.append(plain(f"With the rules that `shardwright shard` derives: {_traffic(check.derived_traffic)}."))
     return Text("\n").join(lines)
 

@@ -1,6 +1,7 @@
 """Every fault at once, and the memory that the rules leave on each device."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
@@ -12,20 +13,26 @@ from shardwright.core.tree import ParamTree, Tensor
 from shardwright.core.workload import Optimizer, require_choice
 from shardwright.cost.optimizer import state_bytes
 from shardwright.sharding.matching import apply_rules, without_boxes
-from shardwright.sharding.rule_faults import idle_rules, loose_searches, loose_windows
-from shardwright.sharding.tensor_faults import TensorFaults
+from shardwright.sharding.rule_faults import dead_rules, loose_searches, loose_windows, shadowed_rules
+from shardwright.sharding.tensor_faults import TensorFaults, tied_apart
 from shardwright.sharding.wording import over_layers
 
 _LOOSE = {"window": loose_windows, "search": loose_searches}
 
 
-def check_rules(tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer = "adamw") -> Check:
+def check_rules(
+    tree: ParamTree, rules: Rules, mesh: Mesh, optimizer: Optimizer = "adamw", derived: Mapping[str, Spec] | None = None
+) -> Check:
+    """Where a finding offers a spec, it is the `derived` one if there is one."""
     require_choice("optimizer", optimizer, Optimizer)
     seen = without_boxes(tree, rules, mesh)
     stored = {bare.name: tensor.name for bare, tensor in zip(seen, tree, strict=True)}
     matches = apply_rules(seen, rules, mesh)
-    groups, total_bytes = over_layers(matches, rules), tree.size_bytes
-    findings = [*TensorFaults(groups, rules, mesh, total_bytes), *idle_rules(matches, rules)]
+    total_bytes, findings = tree.size_bytes, list(dead_rules(matches, rules))
+    explained = {name for finding in findings for name in finding.tensors}
+    groups = over_layers((match for match in matches if match.tensor.name not in explained), rules)
+    findings += TensorFaults(groups, rules, mesh, total_bytes, derived or {})
+    findings += [*tied_apart(matches, rules), *shadowed_rules(matches, rules)]
     findings += _LOOSE[rules.match](matches, rules) if rules.match in _LOOSE else ()
     if seen is not tree:
         findings = [replace(found, tensors=tuple(stored[name] for name in found.tensors)) for found in findings]

@@ -1,32 +1,42 @@
 """Derives rules from a model's graph, or from its shapes alone; and checks other rules against the graph."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain
-from math import gcd
+from math import gcd, prod
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
-from shardwright.core.findings import Check, Finding
+from shardwright.core.files import PathLike
+from shardwright.core.findings import Check
 from shardwright.core.names import abridge, size_text
 from shardwright.core.relations import Relations
 from shardwright.core.rules import Rules
-from shardwright.core.specs import Mesh, Roles, Spec, names_in, parse_axes, ways
+from shardwright.core.specs import Mesh, Roles, Spec, parse_axes, ways
 from shardwright.core.tree import ParamTree
+from shardwright.core.workload import Optimizer
+from shardwright.cost.catalogue import parse_cluster
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.folding import fold_specs
 from shardwright.sharding.following import Follower
 from shardwright.sharding.fsdp import quiet_dims, with_fsdp
 from shardwright.sharding.matching import apply_rules
+from shardwright.sharding.model_faults import heads_message, model_faults, unsplit_heads
 from shardwright.sharding.pricing import batch_shares, price
 from shardwright.sharding.regions import Regions
 from shardwright.sharding.selection import REPLICATED_SHARE, Selection, Setting, select
-from shardwright.sharding.wording import either
+from shardwright.sharding.tensor_faults import may_be_misaligned
+from shardwright.sharding.wording import sized
 
 FEW_RULES = 12
 TRAINING_COPIES = 4  # a parameter, its gradient, and AdamW's two moments
+
+
+def cluster_for(mesh: Mesh, devices: PathLike | None) -> Cluster:
+    """Without `devices`, an A100 for each place in the mesh."""
+    return parse_cluster(f"{prod(mesh.values())}xa100-80gb" if devices is None else str(devices))
 
 
 def derive_from_shapes(tree: ParamTree, mesh: Mesh, roles: Roles) -> tuple[Rules, Check]:
@@ -77,13 +87,15 @@ class Deriver:
         shapes = {name: self.graph.values[value].shape for name, value in self.graph.parameters.items()}
         fused = any(not slicing.is_plain(shapes[name]) for name, slicing in self.selection.slicings.items())
         rules = replace(_folded(self.specs, self.tree), by_segment=fused and not self.graph.compiled)
-        check = self.check(check_rules(self.tree, rules, self.mesh), rules)
+        check = self.check(rules)
         findings = tuple(finding for finding in check.findings if finding.code != "large-replicated")
         return rules, replace(check, findings=findings, notes=(*check.notes, *self._notes(check)))
 
-    def check(self, check: Check, rules: Rules) -> Check:
-        """Adds what only the graph can tell to what the shapes have."""
-        findings = sorted((*check.findings, *self._faults(check.specs, rules)), key=lambda f: (f.severity, f.code))
+    def check(self, rules: Rules, optimizer: Optimizer = "adamw") -> Check:
+        """What the shapes tell, and what only the graph can."""
+        check = check_rules(self.tree, rules, self.mesh, optimizer, self.specs)
+        faults = model_faults(self.regions, self.graph, self.tree, check, rules, self.roles)
+        findings = sorted((*check.findings, *faults), key=lambda finding: (finding.severity, finding.code))
         own, derived = (
             price(self.regions, self.graph, each, self.mesh, self.roles, self.batch_share)
             for each in (check.specs, self.specs)
@@ -91,52 +103,34 @@ class Deriver:
         notes = (*check.notes, *unknown_ops(self.graph))
         return replace(check, findings=tuple(findings), notes=notes, traffic=own, derived_traffic=derived)
 
-    def renamed(self, tree: ParamTree) -> "Deriver":
-        """For the names that a checkpoint has, which may lack the first component of the model's."""
+    def for_checkpoint(self, tree: ParamTree, rules: Rules) -> "Deriver":
+        """For a checkpoint's tensors, unless the rules fit the model's own better.
+
+        A checkpoint may hold buffers, and its names may lack the first component of the model's.
+        """
         graph, shapes, parameters = self.graph, {tensor.name: tensor.shape for tensor in tree}, {}
         for name, value in graph.parameters.items():
             spellings = (
                 each for each in (name, name.partition(".")[2]) if shapes.get(each) == graph.values[value].shape
             )
             parameters[next(spellings, name)] = value
+        others = [name for name in shapes if name not in parameters]
+        built, stored = (sum(m.spec is None for m in apply_rules(each, rules, self.mesh)) for each in (self.tree, tree))
+        if built < stored:
+            notes = [f"Not checked, as they are no parameters of the model: {abridge(others)}."] * bool(others)
+            return Deriver(graph, replace(self.tree, notes=tuple(notes)), self.mesh, self.roles, self.cluster)
         if absent := [
             name for name, value in parameters.items() if name not in shapes and graph.values[value].shape[1:]
         ]:
             raise InputError(
                 f"The checkpoint has {abridge(absent)} in another form. To check all, give its config.json."
             )
+        if not others:  # they are just the parameters, so whatever the reader left out does not matter
+            tree = replace(tree, notes=())
         return Deriver(replace(graph, parameters=parameters), tree, self.mesh, self.roles, self.cluster)
 
-    def _faults(self, specs: Mapping[str, Spec], rules: Rules) -> Iterator[Finding]:
-        matches = apply_rules(self.tree, rules, self.mesh) if rules.match == "tp_plan" else ()
-        packed = {match.tensor.name for match in matches for at in match.winners if "packed" in rules.rules[at].spec}
-        found: dict[tuple[str, int, str], list[str]] = defaultdict(list)
-        for name, value in self.graph.parameters.items():
-            for dim, entry in enumerate(specs.get(name, ())[: len(self.graph.values[value].shape)]):
-                if axes := tuple(axis for axis in names_in(entry) if axis in self.model_axes):
-                    regions, over = self.regions(ways(axes, self.mesh)), self._over(axes)
-                    if heads := regions.cut_heads(value, dim):
-                        found["split-head", heads, over].append(name)
-                    if (pieces := regions.pieces(value, dim)) > 1 and not (rules.by_segment or name in packed):
-                        found["split-fused", pieces, over].append(name)
-        common = gcd(*(count for code, count, _ in found if code == "split-head"))
-        for (code, count, over), names in found.items():
-            if code == "split-head":
-                message = f"{heads_message(names, count, over, common)}, or replicate it."
-                yield Finding(code, "error", tuple(names), message)
-            else:
-                message = (
-                    f"{abridge(names)}: the model cuts this dimension into {count} pieces, such as q, k and v. A plain "
-                    f"split over {over} gives a device unlike pieces, so XLA moves activations, and code on local "
-                    "shards goes wrong. Store the pieces apart, or split each one, as `shardwright plan --tp` does."
-                )
-                yield Finding(code, "warning", tuple(names), message)
-
-    def _over(self, axes: tuple[str, ...]) -> str:
-        return " x ".join(f"{axis}={self.mesh[axis]}" for axis in axes)
-
     def _notes(self, check: Check) -> Iterator[str]:
-        over = self._over(self.model_axes)
+        over = sized(self.model_axes, self.mesh)
         unsplit = unsplit_heads(self.regions(self.parts)) if self.parts > 1 else {}
         for heads, names in unsplit.items():
             yield f"{heads_message(names, heads, over, gcd(*unsplit))} for less traffic. These rules keep heads whole."
@@ -168,28 +162,10 @@ def _folded(specs: Mapping[str, Spec], tree: ParamTree) -> Rules:
     for tensor in tree:
         spec = specs[tensor.name]
         last = max((dim for dim, axes in enumerate(spec) if axes), default=-1)
-        trimmed[tensor.name] = spec if tensor.shape[:1] == (1,) else spec[: last + 1]
+        unclear = tensor.shape[:1] == (1,) or may_be_misaligned(spec[: last + 1], tensor.shape)
+        trimmed[tensor.name] = spec if unclear else spec[: last + 1]
     in_full = fold_specs(specs)
     return in_full if len(in_full) <= FEW_RULES else min(in_full, fold_specs(trimmed), key=len)
-
-
-def unsplit_heads(regions: Regions) -> dict[int, list[str]]:
-    """For each number of heads that does not divide, the parameters that have it."""
-    found: dict[int, list[str]] = defaultdict(list)
-    for name, value in regions.graph.parameters.items():
-        shape = regions.graph.values[value].shape
-        for dim in range(len(shape) * (len(shape) > 1)):
-            if (heads := regions.cut_heads(value, dim)) > 1:
-                found[heads].append(name)
-    return found
-
-
-def heads_message(names: list[str], heads: int, over: str, common: int) -> str:
-    degrees = [degree for degree in range(1, common + 1) if common % degree == 0]
-    setting = "a product of " if " x " in over else over.partition("=")[0] + "="
-    return (
-        f"{abridge(names)}: {heads} head{'s' * (heads > 1)} cannot be split over {over}. Use {setting}{either(degrees)}"
-    )
 
 
 def unknown_ops(graph: Relations) -> list[str]:

@@ -3,12 +3,12 @@
 from shardwright.core.errors import InputError
 from shardwright.core.relations import Relations, Slicing
 from shardwright.core.rules import Rules
-from shardwright.core.specs import DATA_AXES, axes_of, names_in
+from shardwright.core.specs import Roles, axes_of, names_in
 from shardwright.core.tree import ParamTree, Tensor
 from shardwright.sharding.check import check_rules
-from shardwright.sharding.derive import heads_message, unsplit_heads
 from shardwright.sharding.following import Follower
 from shardwright.sharding.matching import apply_rules
+from shardwright.sharding.model_faults import heads_message, unsplit_heads
 from shardwright.sharding.regions import Regions
 from shardwright.sharding.selection import Setting, select
 
@@ -30,12 +30,12 @@ def _by_rules(regions: Regions, rules: Rules) -> dict[str, Slicing]:
     """Replicas and their state are the plan's own business, so the rules' data and FSDP axes count for nothing."""
     graph, parts = regions.graph, regions.follower.parts
     tree = ParamTree(tuple(Tensor(name, graph.values[value].shape) for name, value in graph.parameters.items()))
-    used = {axis for match in apply_rules(tree, rules) for axis in axes_of(match.spec or ())}
-    model_axes = used.difference(DATA_AXES, ["fsdp"])
+    mesh = {axis: 1 for match in apply_rules(tree, rules) for axis in axes_of(match.spec or ())}
+    model_axes = set(Roles.of(mesh).model)
     if len(model_axes) != 1:
         found = " and ".join(sorted(model_axes)) or "none, or match no parameter"
         raise InputError(f"For tp, the rules must split over one model axis. They use {found}.")
-    check = check_rules(tree, rules, dict.fromkeys(used, 1))
+    check = check_rules(tree, rules, mesh)
     check.require_ok()
     slicings: dict[str, Slicing] = {}
     cut: dict[str, int] = {}  # through so many heads

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.core.rules import TP_STYLES, Rules
-from shardwright.core.specs import DATA_AXES, Axes, Fsdp, Mesh, Spec, names_in, parse_fsdp, ways
+from shardwright.core.specs import Axes, Fsdp, Mesh, Roles, Spec, names_in, parse_fsdp, ways
 from shardwright.core.tree import ParamTree, Path, Tensor, loose_key
 
 Matcher = Callable[[Tensor], tuple[int, ...]]
@@ -137,7 +137,7 @@ _MATCHERS: dict[str, Callable[[Rules], Matcher]] = {
 
 
 def _model_axis(rules: Rules, mesh: Mesh | None) -> str:
-    candidates = [axis for axis in mesh or () if axis not in (*DATA_AXES, "fsdp")]
+    candidates = Roles.of(mesh or {}).model
     if rules.axis is None and len(candidates) > 1:
         raise InputError(
             f"A tp_plan splits over one axis, which could be {' or '.join(candidates)}. Set its axis: "

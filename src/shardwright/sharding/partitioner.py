@@ -30,7 +30,7 @@ def xla_collectives(graph: Relations, layouts: Sequence[Layout]) -> Iterator[tup
     free, plan = constants(graph), cache(_plan)
     done: set[tuple[int, Layout, int]] = set()
     for op in graph.ops:
-        steps = plan(Form.of(graph, op), tuple(layouts[value] for value in op.ends))
+        steps = plan(Form.of(graph, op), tuple(layouts[value] for value in op.ends), not free.isdisjoint(op.operands))
         for end, (value, (layout, moves)) in enumerate(zip(op.ends, steps, strict=True)):
             once = end < len(op.operands) and op.kind == "scan_read"  # the stack, and not each of its layers
             if not moves or value in free or (end < len(op.operands) and (value, layout, op.repeats) in done):
@@ -41,9 +41,9 @@ def xla_collectives(graph: Relations, layouts: Sequence[Layout]) -> Iterator[tup
                 yield Collective(kind, graph.values[value].size_bytes // parts, repeats), ranks
 
 
-def _plan(form: Form, layouts: Sequence[Layout]) -> list[tuple[Layout, list[Move]]]:
+def _plan(form: Form, layouts: Sequence[Layout], has_constant: bool) -> list[tuple[Layout, list[Move]]]:
     """For each end, the layout in which the op has it, and the collectives that this takes."""
-    chosen = _ways(form, layouts)
+    chosen = _ways(form, layouts, has_constant)
     summed = parts_of(factor for way, factors in chosen.items() if way.sums for factor in factors)
     shifted = parts_of(factor for way, factors in chosen.items() if way.starts for factor in factors)
     steps = []
@@ -65,7 +65,7 @@ def _plan(form: Form, layouts: Sequence[Layout]) -> list[tuple[Layout, list[Move
     return steps
 
 
-def _ways(form: Form, layouts: Sequence[Layout]) -> dict[Way, Factors]:
+def _ways(form: Form, layouts: Sequence[Layout], has_constant: bool) -> dict[Way, Factors]:
     """The factors that split the op in each of its ways."""
     held: dict[Factor, list[Way | None]] = {}
     for end in reversed(range(len(layouts))):
@@ -74,7 +74,7 @@ def _ways(form: Form, layouts: Sequence[Layout]) -> dict[Way, Factors]:
                 held.setdefault(factor, [None] * len(layouts))[end] = way
     chosen: dict[Way, Factors] = dict.fromkeys(form.ways, ())
     for factor, ways in held.items():
-        if picked := _way(form, ways):
+        if picked := _way(form, ways, has_constant):
             chosen[picked] += (factor,)
     for way, factors in chosen.items():  # in the order of the end that has most of them, which then need not move
         orders = ([f for f in form.along(way, end, layout) if f in factors] for end, layout in enumerate(layouts))
@@ -82,13 +82,15 @@ def _ways(form: Form, layouts: Sequence[Layout]) -> dict[Way, Factors]:
     return chosen
 
 
-def _way(form: Form, held: Sequence[Way | None]) -> Way | None:
+def _way(form: Form, held: Sequence[Way | None], has_constant: bool) -> Way | None:
     """From the way in which one factor splits each end. The result's counts, unless the operands agree on another."""
     operands, result = held[: form.operands], held[-1]
     if form.product:
         left, right = operands[:2]
         if left and left == right:
             return left
+        if has_constant:  # it is made in whatever layout suits the other operand
+            return result or next((way for way in (left, right) if way and way.sums), None)
         larger = (way for way, shape in zip(operands, form.shapes, strict=False) if prod(shape) > prod(form.shapes[-1]))
         return result or next((way for way in larger if way and way.sums), None)
     if form.kind.startswith("scatter"):

@@ -4,29 +4,58 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from shardwright.core.errors import suggestion
 from shardwright.core.findings import Finding
 from shardwright.core.names import abridge
 from shardwright.core.rules import Rules
 from shardwright.core.specs import names_in
+from shardwright.sharding.corrections import Corrector
 from shardwright.sharding.matching import Match, separator_for, window_matcher
-from shardwright.sharding.wording import cite, names, spelled, unnumbered
+from shardwright.sharding.wording import cite, names, spelled
 
-_MOST_CANDIDATES = 2000  # for a "did you mean"; comparing each takes long
 _FLAGS = re.compile(r"^(\(\?[a-z]+\))+")  # such as (?i), which is valid only at the very start
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
 
 
-def idle_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+def dead_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+    """Also one `unmatched` finding for the tensors that they were meant for, which need no rules of their own."""
+    live = {index for match in matches for index in match.matches}
+    dead = [index for index in range(len(rules)) if index not in live]
+    if not dead:
+        return
+    if rules.match in ("specs", "logical"):  # these come by the dozen, so they share a finding
+        unused = abridge(list(dict.fromkeys(rules.rules[index].pattern for index in dead)))
+        kind, purpose = ("tensor", "") if rules.match == "specs" else ("dimension", ", unless they are for activations")
+        message = f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
+        yield Finding("dead-rule", "warning", (), message)
+        return
+    corrector = Corrector((match.tensor for match in matches), rules)
+    corrections = {index: found for index in dead if (found := corrector.correction(index))}
+    for index in dead:
+        if found := corrections.get(index):
+            fix = f"If it is for {abridge(found.tensors, 1)}, write {spelled(found.rule)}."
+        else:
+            hint = next((f"Did you mean {near}? " for _, near in corrector.nearest(index)), "")
+            fix = f"{hint}Correct or remove it."
+        yield Finding("dead-rule", "warning", (), f"{cite(rules, [index])} matches no tensor. {fix}")
+    unmatched = [match.tensor.name for match in matches if match.spec is None]
+    owner = {name: index for index, found in reversed(corrections.items()) for name in found.tensors}
+    if missed := tuple(name for name in unmatched if name in owner):
+        indices = sorted({owner[name] for name in missed})
+        cause = "These are PyTorch's names and the rules have Flax's, in which a kernel is the transpose of a weight. "
+        message = (
+            f"{abridge(missed, 2)}: no rule matches. {cause * any(corrections[at].for_torch for at in indices)}"
+            f"Correct rule{'s' * (len(indices) > 1)} {', '.join(str(at + 1) for at in indices)}, as dead-rule says."
+        )
+        yield Finding("unmatched", "error", missed, message)
+
+
+def shadowed_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
     winning = {index for match in matches for index in match.winners}
     losing: dict[int, list[Match]] = defaultdict(list)
     for match in matches:
         for index in match.matches:
             if index not in winning:
                 losing[index].append(match)
-    dead = [index for index in range(len(rules)) if index not in winning and index not in losing]
-    for message in _describe_dead(dead, matches, rules) if dead else ():
-        yield Finding("dead-rule", "warning", (), message)
     for index, group in sorted(losing.items()):
         if ahead := _ahead_of(index, group, rules):
             message = (
@@ -34,21 +63,6 @@ def idle_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
                 f"it matches ({abridge(names(group))}). Remove it, or move it before rule {ahead[0] + 1}."
             )
             yield Finding("shadowed-rule", "warning", names(group), message)
-
-
-def _describe_dead(dead: Sequence[int], matches: Sequence[Match], rules: Rules) -> Iterator[str]:
-    if rules.match in ("specs", "logical"):  # these come by the dozen, so they share a finding
-        unused = abridge(list(dict.fromkeys(rules.rules[index].pattern for index in dead)))
-        kind, purpose = ("tensor", "") if rules.match == "specs" else ("dimension", ", unless they are for activations")
-        yield f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
-        return
-    components = {component for match in matches for component in match.tensor.path}
-    kinds = {unnumbered(component): component for component in sorted(components, reverse=True)}
-    examples = list(kinds.values())[:_MOST_CANDIDATES]
-    for index in dead:
-        words = re.findall(r"(?<!\\)[A-Za-z_]\w+", " ".join(names_in(rules.rules[index].pattern)))
-        hint = next((suggestion(word, examples) for word in words if word not in components), "")
-        yield f"{cite(rules, [index])} matches no tensor.{hint} Correct or remove it."
 
 
 def _ahead_of(index: int, group: Sequence[Match], rules: Rules) -> list[int]:

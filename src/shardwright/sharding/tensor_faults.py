@@ -1,7 +1,7 @@
 """Faults in what the rules give each tensor."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from math import gcd
 
@@ -11,7 +11,7 @@ from shardwright.core.names import abridge, size_text
 from shardwright.core.rules import Rules
 from shardwright.core.specs import DATA_AXES, Mesh, Spec, axes_of, names_in, padded, parse_axes, ways
 from shardwright.sharding.matching import Match
-from shardwright.sharding.wording import cite, either, names, remedy, spelled, subject, unnumbered
+from shardwright.sharding.wording import cite, either, names, remedy, sized, spelled, subject, unnumbered
 
 # Replicated layers are worth a warning if each is this large and together they are this share of the model.
 LARGE_BYTES, LARGE_SHARE = 2**20, 0.01
@@ -22,8 +22,11 @@ Faults = Iterator[tuple[str, Severity, str]]
 
 
 class TensorFaults:
-    def __init__(self, groups: Sequence[Group], rules: Rules, mesh: Mesh, total_bytes: int) -> None:
+    def __init__(
+        self, groups: Sequence[Group], rules: Rules, mesh: Mesh, total_bytes: int, derived: Mapping[str, Spec]
+    ) -> None:
         self.groups, self.rules, self.mesh, self.total_bytes = groups, rules, mesh, total_bytes
+        self.derived = derived
         self.axes_of = cache(axes_of)
         used = Counter(axis for group in groups for axis in self.axes_of(group[0].spec or ()))
         splitting = [axis for axis, size in mesh.items() if size > 1 and (used[axis] or axis not in DATA_AXES)]
@@ -69,10 +72,10 @@ class TensorFaults:
             yield Finding("unknown-axis", "error", names(members), message)
 
     def _unmatched(self, group: Group) -> Faults:
-        shape = group[0].tensor.shape
-        spec = self.split(shape) if len(shape) > 1 else None
-        fix = self._remedy(group, spec, "Add the rule")
-        if self.rules.match != "window" and self.patterns.intersection(group[0].tensor.axes or ()):
+        tensor = group[0].tensor
+        spec = self.derived.get(tensor.name, self.split(tensor.shape) if len(tensor.shape) > 1 else None)
+        fix = self._remedy(group, spec or None, "Add the rule")
+        if self.rules.match != "window" and self.patterns.intersection(tensor.axes or ()):
             fix = "The rules name its logical axes, so pass --match logical (Rules.from_logical in Python)"
         yield "unmatched", "error", f"no rule matches. {fix}."
 
@@ -94,15 +97,15 @@ class TensorFaults:
             dim = next(dim for dim, axes in enumerate(spec) if axes)
             problem += f", so {spelled(spec[dim])} lands on dimension {dim}, of size {shape[dim]}"
             yield "rank", "error", f"{problem}. {self._remedy(group, meant)}. If it is meant, write {as_written}."
-        elif any(spec) and spec[-1] is None:  # whoever spells out a trailing None means to cover every dimension
+        elif may_be_misaligned(spec, shape):
             stacked = spelled(_right_aligned(spec, len(shape)))
-            yield "rank", "warning", f"{problem}. If layers are stacked in front, use {stacked}; if not, {as_written}."
+            yield "rank", "warning", f"{problem}. For its last dimensions, use {stacked}; for its first, {as_written}."
 
     def _indivisible(self, group: Group) -> Faults:
         for dim, (size, axes) in enumerate(zip(group[0].tensor.shape, self._meant(group[0]), strict=False)):
             if size % (parts := ways(axes, self.mesh)):
                 dividers = [axis for axis in names_in(axes) if self.mesh.get(axis, 1) > 1]
-                over = " x ".join(f"{axis}={self.mesh[axis]}" for axis in dividers)
+                over = sized(dividers, self.mesh)
                 problem = f"{self._cite(group)} splits dimension {dim}, but {size} is not a multiple of {over}."
                 options = [f"{axis}={either(sizes)}" for axis in dividers if (sizes := self.working_sizes(axis))]
                 resize = f"Use {'; or '.join(options)}, which suits every tensor; or pad" if options else "Pad"
@@ -114,7 +117,8 @@ class TensorFaults:
         if large and self.splitting and all(self.mesh.get(axis) == 1 for axis in axes_of(group[0].spec or ())):
             share = f"{size_text(size_bytes)}, {size_bytes / self.total_bytes:.0%} of the model"
             pad = f"Pad a dimension to a multiple of {self.mesh[self.splitting[0]]} and split it"
-            fix = self._remedy(group, split) if (split := self.split(tensor.shape)) else pad
+            split = self.derived.get(tensor.name) or self.split(tensor.shape)
+            fix = self._remedy(group, split) if split else pad
             yield "large-replicated", "warning", f"{self._cite(group)} leaves {share}, on every device. {fix}."
 
     def _cite(self, group: Group) -> str:
@@ -161,6 +165,33 @@ class TensorFaults:
                 best = max(dims, key=lambda dim: (shape[dim], dim))
                 return tuple(axis if dim == best else None for dim in range(len(shape)))
         return None
+
+
+def tied_apart(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+    """Names that share their values, but not their spec."""
+    tied = [match for match in matches if match.tensor.tied_to and match.spec is not None]
+    by_name = {match.tensor.name: match for match in matches} if tied else {}
+    for match in tied:
+        first = by_name.get(match.tensor.tied_to or "", match)
+        own, its = (padded(each.spec or (), len(match.tensor.shape)) for each in (match, first))
+        if first.spec is not None and own != its:
+            message = (
+                f"{subject([match])} is tied to {first.tensor.name}, but {cite(rules, match.winners)} gives it "
+                f"{spelled(own)} and the other has {spelled(its)}. One array has one split. "
+                f"{remedy(rules, [match], its, 'Put this rule first:', every_layer=False)}."
+            )
+            yield Finding("tied-apart", "warning", names([first, match]), message)
+
+
+def may_be_misaligned(spec: Spec, shape: Shape) -> bool:
+    """Whether a short spec may be meant for the last dimensions, behind stacked layers or a convolution's window.
+
+    Whoever spells out a trailing `None` means to cover every dimension. A matrix's spec is suspect unless the tensor
+    begins with its largest dimension, as `[width, heads, head width]` and PyTorch's convolutions do.
+    """
+    if not any(spec) or len(spec) >= len(shape):
+        return False
+    return spec[-1] is None or (len(spec) == 2 and max(shape[:-2]) < max(shape[-2:]))
 
 
 def _right_aligned(spec: Spec, rank: int) -> Spec:

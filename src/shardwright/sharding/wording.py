@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from shardwright.core.names import abridge
 from shardwright.core.rules import Rules
-from shardwright.core.specs import Spec
+from shardwright.core.specs import Mesh, Spec
 from shardwright.sharding.matching import Match, plan_key, style_for
 
 _NUMBER = re.compile("[0-9]+")
@@ -73,6 +73,10 @@ def names(group: Sequence[Match]) -> tuple[str, ...]:
 
 def subject(group: Sequence[Match]) -> str:
     return f"{abridge(names(group)) if len(group) > 1 else group[0].tensor.name} {list(group[0].tensor.shape)}"
+
+
+def sized(axes: Iterable[str], mesh: Mesh) -> str:
+    return " x ".join(f"{axis}={mesh[axis]}" for axis in axes)
 
 
 def either(options: Sequence[object]) -> str:

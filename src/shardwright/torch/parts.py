@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -30,6 +30,16 @@ from shardwright.torch.state import Batch, find_slots
 from shardwright.torch.team import Team
 
 TYPICAL_ROWS = 8  # of a replica's batch; splits are chosen before it is known how many replicas there are
+
+
+def capture_with_loss(
+    model: nn.Module, loss: LossFunction, example: Batch, **options: Any
+) -> tuple[Program, LossFunction]:
+    """A model that has no loss is captured with a stand-in."""
+    try:
+        return capture(model, loss, example, **options), loss
+    except NoLossError:
+        return capture(model, stand_in_loss, example, **options), stand_in_loss
 
 
 class Parts:
@@ -79,11 +89,10 @@ class Parts:
         return whole, whole
 
     def _capture(self, example: Batch) -> Program:
-        try:
-            return capture(self.short_model, self.loss, example, device=self.device)
-        except NoLossError:
-            self.loss, self.loss_kind = stand_in_loss, "stand-in"
-            return capture(self.short_model, self.loss, example, device=self.device)
+        program, self.loss = capture_with_loss(self.short_model, self.loss, example, device=self.device)
+        if self.loss is stand_in_loss:
+            self.loss_kind = "stand-in"
+        return program
 
     def _short(self, rows: int, tp: int) -> Graph:
         return fuse(self._costed(rows, tp)) if self.workload.compile else self._costed(rows, tp)

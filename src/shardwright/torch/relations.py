@@ -4,10 +4,11 @@ from shardwright.core.relations import Relations
 from shardwright.core.tree import ParamTree
 from shardwright.formats.objects import read_object
 from shardwright.formats.python import names_python
-from shardwright.torch.capture import capture, collecting_seldom
+from shardwright.torch.capture import collecting_seldom
 from shardwright.torch.capture.relating import relate
-from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
+from shardwright.torch.models.losses import own_loss
 from shardwright.torch.models.sources import load
+from shardwright.torch.parts import capture_with_loss
 from shardwright.torch.state import Batch
 
 
@@ -21,8 +22,5 @@ def load_relations(
     rows = rows or (batch.rows if names_python(source) else usual_rows)
     if batch.rows == 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
-    try:
-        program = capture(loaded.model, loaded.loss or own_loss, batch, whole=True)
-    except NoLossError:
-        program = capture(loaded.model, stand_in_loss, batch, whole=True)
+    program, _ = capture_with_loss(loaded.model, loaded.loss or own_loss, batch, whole=True)
     return relate(program, rows).relations, read_object(loaded.model)
