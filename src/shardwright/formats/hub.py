@@ -7,14 +7,16 @@ from pathlib import Path
 
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError, summary
+from shardwright.core.files import read_json
 from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.formats.checkpoint import beside
 
 _FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")
-_WEIGHTS = (
-    ("model", "safetensors"),
-    ("diffusion_pytorch_model", "safetensors"),
-    ("pytorch_model", "bin"),
-    ("flax_model", "msgpack"),
+# In the order in which transformers and diffusers look for them.
+_WEIGHTS = tuple(
+    name + index
+    for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
+    for index in ("", ".index.json")
 )
 
 
@@ -54,13 +56,14 @@ def download(repository: str, name: str) -> Path:
 
 
 def stored_tensors(repository: str) -> ParamTree | None:
-    """From the headers of its safetensors files; `None` if it has none."""
+    """From the headers of its safetensors files; `None` if it has only a config to go by."""
     from huggingface_hub import errors, get_safetensors_metadata
 
     with explaining(repository):
         try:
             files = get_safetensors_metadata(repository).files_metadata
-        except errors.NotASafetensorsRepoError:
+        except errors.NotASafetensorsRepoError:  # which is also the answer for a name that the Hub does not have
+            download(repository, "config.json")
             return None
     entries = [entry for file in files.values() for entry in file.tensors.items()]
     tensors = (Tensor(name, tuple(info.shape), dtype_named(info.dtype) or info.dtype) for name, info in entries)
@@ -69,17 +72,41 @@ def stored_tensors(repository: str) -> ParamTree | None:
     )
 
 
-def download_weights(repository: str) -> Path:
-    """Fetches the first of the usual formats that it has, and returns that file or its index."""
-    from huggingface_hub import list_repo_files, snapshot_download
+def cached_weights(repository: str) -> Path | None:
+    """The file or the index that a complete earlier download has left, ours or another library's."""
+    from huggingface_hub import try_to_load_from_cache
 
     with explaining(repository):
-        files = list_repo_files(repository)
-        for stem, suffix in _WEIGHTS:
-            pattern = rf"{stem}(-[0-9]+-of-[0-9]+)?\.{suffix}(\.index\.json)?"
-            if names := [name for name in files if re.fullmatch(pattern, name)]:
-                snapshot_download(repository, allow_patterns=names)
-                return download(repository, min(names, key=lambda name: (not name.endswith(".json"), len(name))))
-    raise InputError(
-        f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."
-    )
+        found = (try_to_load_from_cache(repository, name) for name in _WEIGHTS)
+        files = (Path(file) for file in found if isinstance(file, str))
+        return next((file for file in files if all(beside(file, name).is_file() for name in _shards(file))), None)
+
+
+def download_weights(repository: str) -> Path:
+    """Fetches the first of the usual formats that it has, and returns that file or its index.
+
+    Without the Hub, as on most compute nodes, it returns what is in the cache.
+    """
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    with explaining(repository):
+        try:
+            files = list_repo_files(repository)
+        except Exception:
+            if cached := cached_weights(repository):
+                return cached
+            raise
+        name = next((name for name in _WEIGHTS if name in files), None)
+        if name is None:
+            raise InputError(
+                f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."
+            )
+        first = download(repository, name)
+        for shard in _shards(first):
+            beside(first, shard)  # refuses a name that leads out of the cache
+            hf_hub_download(repository, shard, revision=first.parent.name)  # a snapshot is named after its commit
+    return first
+
+
+def _shards(weights: Path) -> list[str]:
+    return sorted(set(read_json(weights)["weight_map"].values())) if weights.suffix == ".json" else []

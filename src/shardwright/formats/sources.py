@@ -19,7 +19,8 @@ from shardwright.formats.tensorflow import latest_index, read_bundle
 # In a folder, the first of these that any file matches decides.
 _FILE_PATTERNS = (
     r"\.metadata",
-    r"(model|diffusion_pytorch_model)\.safetensors(\.index\.json)?",
+    r"(model|diffusion_pytorch_model)\.safetensors",  # transformers prefers it too, and leaves an older index behind
+    r"(model|diffusion_pytorch_model)\.safetensors\.index\.json",
     r".*\.safetensors\.index.*\.json",
     r".*\.safetensors",
     r".*\.index\.json",
@@ -43,7 +44,12 @@ def open_source(source: str) -> Checkpoint | None:
     with reading(source, "path"):
         if path := _on_disk(source):
             return _open_folder(path) if path.is_dir() else _open_file(path)
-    tree = hub.stored_tensors(source)
+    try:
+        tree = hub.stored_tensors(source)
+    except InputError:
+        if not (cached := hub.cached_weights(source)):
+            raise
+        return _open_file(cached)
     return Checkpoint(tree, no_values=f"{source} has not been downloaded.") if tree else None
 
 
