@@ -16,10 +16,12 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import ARRAYS, WRITERS, converted, described, expected, field, table
+from local_hub import LocalHub
+from safetensors import safe_open
 
 import shardwright
 from shardwright import InputError
-from shardwright.formats.sources import open_values
+from shardwright.formats.sources import open_source, open_values
 
 SHAPES = {name: (array.shape, array.dtype.name) for name, array in ARRAYS.items()}
 
@@ -27,6 +29,12 @@ SHAPES = {name: (array.shape, array.dtype.name) for name, array in ARRAYS.items(
 @pytest.fixture(scope="module", params=WRITERS, ids=lambda writer: writer.__name__)
 def source(request, tmp_path_factory):
     return request.param(tmp_path_factory.mktemp("checkpoint"), ARRAYS)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with LocalHub(tmp_path, monkeypatch) as server:
+        yield server
 
 
 def refusal(cli, *arguments):
@@ -137,6 +145,12 @@ def test_an_index_must_agree_with_its_shards(cli, tmp_path):
     assert "appears twice" in refusal(cli, "inspect", index)
 
 
+def test_one_file_wins_over_the_index_that_transformers_leaves_behind(tmp_path):
+    shardwright.convert(checkpoints.npz(tmp_path, ARRAYS), tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"embed": "gone.safetensors"}}')
+    assert described(shardwright.inspect(tmp_path)) == SHAPES
+
+
 def test_a_folder_of_several_checkpoints_is_not_guessed_at(cli, tmp_path):
     for name in "first.npz", "second.npz":
         np.savez(tmp_path / name, a=np.ones(2))
@@ -146,10 +160,19 @@ def test_a_folder_of_several_checkpoints_is_not_guessed_at(cli, tmp_path):
 def test_convert_overwrites_only_when_told(cli, tmp_path):
     source, destination = checkpoints.npz(tmp_path, ARRAYS), tmp_path / "out.safetensors"
     destination.write_text("precious")
-    assert "--force" in refusal(cli, "convert", source, destination)
+    assert "--overwrite" in refusal(cli, "convert", source, destination)
     assert destination.read_text() == "precious"
-    assert cli("convert", source, destination, "--force")[0] == 0
+    destination.chmod(0o600)
+    assert cli("convert", source, destination, "--overwrite")[0] == 0
     assert converted(destination) == expected(ARRAYS)
+    assert destination.stat().st_mode & 0o777 == 0o600
+
+
+def test_convert_writes_no_empty_metadata(tmp_path):
+    """transformers 4 takes a file without metadata, but not one whose metadata lacks `format`."""
+    shardwright.convert(checkpoints.npz(tmp_path, ARRAYS), tmp_path / "out")
+    with safe_open(tmp_path / "out", "numpy") as file:
+        assert file.metadata() is None
 
 
 def test_convert_refuses_what_safetensors_cannot_hold(cli, tmp_path):
@@ -356,25 +379,47 @@ def test_a_flipped_bit_in_a_tensorflow_index_is_noticed(cli, tmp_path):
     assert "checksum" in refusal(cli, "inspect", index)
 
 
-def test_a_hub_id_is_read_from_its_headers(tmp_path, monkeypatch):
-    from huggingface_hub import get_local_safetensors_metadata
-
-    checkpoints.safetensors_shards(tmp_path, ARRAYS)
-    monkeypatch.setattr("huggingface_hub.get_safetensors_metadata", lambda _: get_local_safetensors_metadata(tmp_path))
+def test_a_hub_id_is_read_from_its_headers(hub):
+    hub.publish(checkpoints.safetensors_shards)
     assert described(shardwright.inspect("someone/model")) == SHAPES
+    assert not list(hub.cache.rglob("*.safetensors"))
+    hub.gated = True  # the index is in the cache by now, but no shard is
+    with pytest.raises(InputError, match="is gated"):
+        shardwright.inspect("someone/model")
 
 
-def test_convert_takes_whatever_weights_a_hub_repository_has(tmp_path, monkeypatch):
-    checkpoints.torch_legacy(tmp_path, ARRAYS).rename(tmp_path / "pytorch_model.bin")
-    files, fetched = ["config.json", "training_args.bin", "pytorch_model.bin", "flax_model.msgpack"], []
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repository: files)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns: fetched.extend(allow_patterns))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: tmp_path / name)
-    shardwright.convert("someone/model", tmp_path / "out")
-    assert (fetched, converted(tmp_path / "out")) == (["pytorch_model.bin"], expected(ARRAYS))
-    del files[2:]
+def test_what_was_downloaded_serves_offline(hub, tmp_path, monkeypatch):
+    hub.publish(checkpoints.safetensors_shards)
+    shardwright.convert("someone/model", tmp_path / "online")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    shardwright.convert("someone/model", tmp_path / "offline")
+    assert converted(tmp_path / "online") == converted(tmp_path / "offline") == expected(ARRAYS)
+    assert described(shardwright.inspect("someone/model")) == SHAPES
+    with pytest.raises(InputError, match="offline mode"):
+        shardwright.inspect("someone/other")
+    assert not hub.requests
+
+
+def test_convert_takes_whatever_weights_a_hub_repository_has(hub, tmp_path):
+    (hub.folder / "training_args.bin").write_text("not weights")
     with pytest.raises(InputError, match="no weights"):
-        shardwright.convert("someone/model", tmp_path / "other")
+        shardwright.convert("someone/model", tmp_path / "out")
+    hub.publish(checkpoints.torch_legacy).rename(hub.folder / "pytorch_model.bin")
+    (hub.folder / "flax_model.msgpack").write_text("not fetched")
+    shardwright.convert("someone/model", tmp_path / "out")
+    assert converted(tmp_path / "out") == expected(ARRAYS)
+    assert [file.name for file in hub.cache.glob("*/snapshots/*/*")] == ["pytorch_model.bin"]
+
+
+@pytest.mark.parametrize("read", [open_source, open_values])
+def test_a_gated_or_unknown_hub_id_is_named_before_any_model_is_built(hub, read):
+    hub.publish(checkpoints.safetensors_shards)
+    with pytest.raises(InputError, match="neither a path here nor a model"):
+        read("someone/absent")
+    hub.gated = True
+    with pytest.raises(InputError, match="is gated"):
+        read("someone/model")
 
 
 def test_a_saved_module_has_a_shared_part_under_each_name(tmp_path):

@@ -10,24 +10,31 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 import zoo
-from oracle import KIND, assert_close, world
+from oracle import assert_close, planned_once
 from safetensors.torch import load_file
 from test_runtime import Tied, tokens
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from toys import cluster, graph_of, layer, plan_of
 
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.plan import Stage
+from shardwright.formats.python import import_object
 from shardwright.torch.state import model_record
-from shardwright.torch.storage import checkpoints, filling
+from shardwright.torch.storage import filling
 
 
 def on_meta(kind, folder, **changes):
     with torch.device("meta"):
         return kind(transformers.AutoConfig.from_pretrained(folder, **changes))
+
+
+def modes(folder, pattern="*"):
+    return {file.stat().st_mode for file in folder.glob(pattern)}
 
 
 def plan_by_modules(model, cut=None, dp=1, devices=2):
@@ -71,6 +78,7 @@ def test_each_rank_reads_and_writes_only_its_own_tensors(workers, tmp_path, fami
     stored = {name for file in (tmp_path / "out").glob("*.safetensors") for name in load_file(file)}
     assert stored == set(load_file(tmp_path / "in" / "model.safetensors"))
     assert len(list((tmp_path / "out").glob("*.safetensors"))) == 2 and (tmp_path / "out" / "tokenizer.json").exists()
+    assert modes(tmp_path / "out") == modes(tmp_path / "out", "tokenizer.json")
 
 
 def new_head(folder):
@@ -100,7 +108,7 @@ def test_a_stored_head_of_its_own_is_never_dropped_and_stop_tokens_are_kept(tmp_
     model.lm_head.weight, model.generation_config.eos_token_id = nn.Parameter(model.lm_head.weight + 1), [2, 7]
     model.save_pretrained(tmp_path)
     empty = on_meta(type(model), tmp_path)
-    with pytest.raises(InputError, match="Untie"):
+    with pytest.raises(InputError, match=r"Untie.*model.lm_head.weight = "):
         swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=tmp_path)
     empty = on_meta(type(model), tmp_path)
     empty.lm_head.weight = nn.Parameter(empty.lm_head.weight.clone())
@@ -108,6 +116,36 @@ def test_a_stored_head_of_its_own_is_never_dropped_and_stop_tokens_are_kept(tmp_
     saved = type(model).from_pretrained(tmp_path / "out")
     assert_close(saved.state_dict(), model.state_dict())
     assert saved.generation_config.eos_token_id == [2, 7]
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] is False
+    assert saved.config.scale_decoder_outputs == model.config.scale_decoder_outputs
+
+
+def test_an_older_models_generation_settings_come_from_the_config_beside_its_weights(tmp_path):
+    model = zoo.llama()[0]
+    model.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"num_beams": 3}))
+    empty = on_meta(type(model), tmp_path)
+    swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=tmp_path / "model.safetensors")
+    assert empty.generation_config.num_beams == 3
+
+
+def test_a_head_that_the_same_task_lacks_is_not_a_new_one(tmp_path):
+    model = zoo.llama()[0]
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "lm_head" not in k})
+    for source in tmp_path, tmp_path / "model.safetensors":
+        empty = on_meta(type(model), tmp_path)
+        with pytest.raises(InputError, match="lacks lm_head"):
+            swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=source)
+
+
+def test_a_model_with_code_of_its_own_is_saved_with_it(tmp_path):
+    (tmp_path / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n")
+    model = import_object(f"{tmp_path / 'own.py'}:Own")[0](zoo.llama()[0].config)
+    model.register_for_auto_class("AutoModel")
+    swt.parallelize(model, plan_by_modules(model, devices=1)).save_pretrained(tmp_path / "out")
+    assert "AutoModel" in json.loads((tmp_path / "out" / "config.json").read_text())["auto_map"]
+    assert (tmp_path / "out" / "own.py").exists()
 
 
 def from_scratch():
@@ -133,13 +171,17 @@ def test_a_model_starts_from_scratch_as_it_would_have_been_built(workers):
     assert len(set(firsts)) == len(firsts)
 
 
-def adapters(folder):
+def adapters(folder, pins, wrapped):
     from peft import LoraConfig, PeftModel, get_peft_model
 
     torch.manual_seed(0)
-    config, batch = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], bias="all"), zoo.language(4, 6)
-    model = get_peft_model(on_meta(transformers.LlamaForCausalLM, folder), config)
-    split = swt.parallelize(model, swt.plan(model, batch, devices=f"2x{KIND}", pp=2, microbatch=2), weights=folder)
+    config = LoraConfig(target_modules=["q_proj", "o_proj"], modules_to_save=["lm_head"], bias="all")
+    model, batch = on_meta(transformers.LlamaForCausalLM, folder), zoo.language(4, 6)
+    if wrapped:
+        model = get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+    split = swt.parallelize(model, planned_once(model, batch, microbatch=2, **pins), weights=folder)
     base = transformers.LlamaForCausalLM.from_pretrained(folder)
     assert_close(before := split.evaluate(**batch), base(**batch).loss.detach())
     split.forward_backward(**batch)
@@ -151,19 +193,21 @@ def adapters(folder):
     assert after < before
 
 
-def test_lora_on_the_meta_device_saves_adapters_that_peft_loads(workers, tmp_path):
-    model = zoo.llama()[0]
-    model.config.attention_bias = True
-    type(model)(model.config).save_pretrained(tmp_path)
+@pytest.mark.parametrize(("pins", "wrapped"), [({"tp": 2}, True), ({"pp": 2}, False)])
+def test_lora_on_the_meta_device_saves_adapters_that_peft_loads(workers, tmp_path, pins, wrapped):
+    config = zoo.llama()[0].config
+    config.attention_bias, config.num_hidden_layers = True, 2
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     (tmp_path / "adapters").mkdir()
     (tmp_path / "adapters" / "README.md").write_text("My own words")
-    workers.run(2, adapters, tmp_path)
+    workers.run(2, adapters, tmp_path, pins, wrapped)
     assert "My own words" in (tmp_path / "adapters" / "README.md").read_text()
+    assert modes(tmp_path / "adapters") == modes(tmp_path, "config.json")
 
 
 def trainer(dropout=0.0, seed=0, **pins):
     model = Tied(seed, dropout).double()
-    split = swt.parallelize(model, swt.plan(model, tokens(), devices=f"{world()}x{KIND}", **{"tp": 1, "dp": 1} | pins))
+    split = swt.parallelize(model, planned_once(model, tokens(), **pins))
     groups = [
         {"params": [p for p in split.parameters() if (p.ndim > 1) == matrix], "lr": 0.05 + matrix / 50}
         for matrix in (0, 1)
@@ -217,12 +261,19 @@ def test_a_checkpoint_loads_under_any_plan_and_converts(workers, cli, tmp_path):
     merged.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=True)
     split.load_checkpoint(tmp_path / "state", optimizer)
     assert_close(merged.state_dict(), split.model.state_dict())
+    [saved], expected = (tmp_path / "state").glob("save-*/model"), dict(merged.named_parameters())
+    by_torch = {name: torch.zeros_like(parameter) for name, parameter in expected.items()}
+    with pytest.warns(match="single process"):
+        dcp.load(by_torch, checkpoint_id=saved)
+    dcp_to_torch_save(saved, tmp_path / "model.pt")
+    for tensors in by_torch, torch.load(tmp_path / "model.pt"):
+        assert_close({name: tensors[name] for name in expected}, expected)
 
 
 def save_to_a_full_disk(path):
     split, optimizer, scheduler = trainer()
     steps(split, optimizer, scheduler)
-    writer = checkpoints.dcp.FileSystemWriter
+    writer = dcp.FileSystemWriter
 
     class Full(writer):
         def write_data(self, plan, planner):
@@ -231,10 +282,10 @@ def save_to_a_full_disk(path):
             return super().write_data(plan, planner)
 
     for step in range(2):
-        checkpoints.dcp.FileSystemWriter = Full
+        dcp.FileSystemWriter = Full
         with pytest.raises(InputError, match="No space left"):
             split.save_checkpoint(path, optimizer, "failed")
-        checkpoints.dcp.FileSystemWriter = writer
+        dcp.FileSystemWriter = writer
         dist.barrier()
         assert split.load_checkpoint(path, optimizer) == 0 if step else not path.exists()
         split.save_checkpoint(path, optimizer, step)
@@ -242,6 +293,20 @@ def save_to_a_full_disk(path):
 
 def test_a_failed_save_leaves_the_last_one_whole(workers, tmp_path):
     workers.run(2, save_to_a_full_disk, tmp_path / "state")
+
+
+def lose_a_rank_while_saving(path):
+    split, optimizer, _ = trainer()
+    save = dcp.save
+    dcp.save = (lambda *_, **__: 1 / 0) if dist.get_rank() else save
+    with pytest.raises((RankError, ZeroDivisionError), match="division by zero"):
+        split.save_checkpoint(path, optimizer)
+    dcp.save = save
+
+
+def test_no_rank_waits_for_one_that_has_left_a_save(workers, tmp_path):
+    workers.run(2, lose_a_rank_while_saving, tmp_path / "state")
+    assert not (tmp_path / "state").exists()
 
 
 def test_bad_checkpoints_change_nothing_and_run_nothing(tmp_path):

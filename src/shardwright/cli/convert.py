@@ -13,12 +13,13 @@ from shardwright.report.text import counted, plain
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help="A checkpoint or a Hub id.")],
     destination: Annotated[Path, Argument(metavar="DESTINATION", help="The safetensors file to write.")],
-    force: Annotated[bool, Option("--force", "--overwrite", help="Replace the destination if it exists.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the destination if it exists.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint as safetensors, bit for bit."""
     with progress() as say:
-        written = api.convert(source, destination, overwrite=force, progress=say)
+        say(f"Reading {source}")
+        written = api.convert(source, destination, overwrite=overwrite, progress=say)
     if as_json:
         show_json(written.to_dict())
     else:

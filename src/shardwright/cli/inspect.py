@@ -7,7 +7,6 @@ from shardwright.cli.options import Json, Output, Source, require_other_file
 from shardwright.cli.terminal import progress, show_json, show_notes
 from shardwright.core.files import write_text
 from shardwright.export.shapes import format_shapes
-from shardwright.formats.python import names_python
 from shardwright.report.tree import render_tree
 
 
@@ -18,12 +17,13 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show names, shapes and dtypes, reading headers only."""
+    if output:
+        require_other_file(output, source)
     with progress() as say:
         say(f"Reading {source}")
         tree = api.inspect(source)
     text = format_shapes(tree, to or "nested") if to or output else None
     if output and text:
-        require_other_file(output, source.rpartition(":")[0] if names_python(source) else source)
         write_text(output, text)
     if as_json:
         show_json(tree.to_dict())

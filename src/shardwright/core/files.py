@@ -78,29 +78,42 @@ def validate(kind: type[T], document: Any, where: str) -> T:
 
 
 @contextmanager
-def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
-    """Yields a temporary path that takes the place of `path` once the block has succeeded."""
+def writing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def flush(path: Path) -> None:
+    """Of a file's bytes or a folder's names, so that they outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def require_free(path: PathLike) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists. To replace it, pass --overwrite (overwrite=True in Python).")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yields a temporary file that takes the place of `path` once the block has succeeded. A private file stays so."""
     target = Path(path).resolve()
     temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-    if target.exists() and not target.is_file():
-        raise InputError(f"Cannot write {path}: it is not a regular file.")
-
-    def require_free() -> None:
-        if not overwrite and os.path.lexists(path):
-            raise InputError(f"{path} already exists. To replace it, pass --force (overwrite=True in Python).")
-
-    require_free()
-    try:
+    with writing(path):
+        if target.exists() and not target.is_file():
+            raise InputError(f"Cannot write {path}: it is not a regular file.")
         try:
+            temporary.touch(target.stat().st_mode & 0o777 | 0o600 if target.exists() else 0o666)
             yield temporary
-            with temporary.open("r+b") as file:
-                os.fsync(file.fileno())
-            require_free()  # again, since writing may have taken long
+            flush(temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
 def write_text(path: PathLike, text: str) -> None:

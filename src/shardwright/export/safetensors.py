@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardwright.core.dtypes import DTYPES
 from shardwright.core.errors import InputError
-from shardwright.core.files import PathLike, replacing
+from shardwright.core.files import PathLike, replacing, require_free
 from shardwright.core.names import abridge
 from shardwright.core.tree import ParamTree
 from shardwright.formats.checkpoint import Checkpoint
@@ -21,26 +21,30 @@ def write_safetensors(
     checkpoint: Checkpoint, path: PathLike, overwrite: bool, progress: Callable[[str], None]
 ) -> ParamTree:
     """Returns what was written. Tied tensors are written under each of their names."""
+    if not overwrite:
+        require_free(path)
     strings = [tensor.name for tensor in checkpoint.tree if tensor.dtype == "string"]
     # The widest come first, so that every tensor is aligned.
     tensors = sorted(
         (t._replace(tied_to=None) for t in checkpoint.tree if t.dtype != "string"), key=lambda t: -t.item_bytes
     )
-    header: dict[str, object] = {"__metadata__": dict(checkpoint.metadata)}
+    header: dict[str, object] = {"__metadata__": dict(checkpoint.metadata)} if checkpoint.metadata else {}
     end = 0
     for tensor in tensors:
         dtype = DTYPES[str(tensor.dtype)].safetensors
-        if dtype is None or tensor.name in header:
+        if dtype is None or tensor.name == "__metadata__":
             raise InputError(f"safetensors cannot hold {tensor.name}, a {tensor.dtype} tensor.")
         header[tensor.name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size_bytes]}
         end += tensor.size_bytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path, overwrite) as temporary, temporary.open("wb") as file:
+    with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for number, tensor in enumerate(tensors, 1):
             progress(f"Writing tensor {number:,} of {len(tensors):,}")
             _write(checkpoint.read(tensor), file)
+        if not overwrite:
+            require_free(path)  # again, since writing may have taken long
     notes = [f"Left out, as safetensors cannot hold strings: {abridge(strings)}."] * bool(strings)
     return ParamTree(tuple(tensors), (*checkpoint.tree.notes, *notes))
 

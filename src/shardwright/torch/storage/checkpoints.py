@@ -19,13 +19,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwright.core.errors import InputError, summary
-from shardwright.core.files import MAX_TEXT_BYTES, write_text
+from shardwright.core.files import MAX_TEXT_BYTES, flush, write_text, writing
 from shardwright.core.plan import ModelRecord
 from shardwright.formats.checkpoint import Checkpoint, reading
 from shardwright.formats.training import FORMAT, MANIFEST, SAVE_FOLDER, Manifest, read_manifest, read_part
+from shardwright.report.progress import announcing
 from shardwright.torch.runtime.placements import pieces, placed_like
+from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.storage.folders import flush, staging, writing
+from shardwright.torch.storage.folders import staging
 from shardwright.torch.storage.packing import pack, unpack
 from shardwright.torch.storage.pieces import PiecePlanner
 from shardwright.torch.storage.tensors import read_tensor
@@ -54,12 +56,12 @@ def save(
         contents["optimizer"] = parts[0]["optimizer"] | {"members": members}
     # Buffers that the model would not save may still change in training.
     state |= {f"buffer/{name}": tensors.pop(name) for name in list(tensors) if name not in persistent}
-    with staging(path, ranks) as (work, _):
+    with announcing(f"Saving {path}"), staging(path, ranks) as (work, _):
         text = json.dumps(asdict(Manifest(FORMAT, work.name, record.fingerprint, record.tied, contents)))
         if len(text) > MAX_TEXT_BYTES:
             raise InputError(f"extra takes more than {MAX_TEXT_BYTES >> 20} MiB as text. Keep long lists in tensors.")
         for part, content in ("model", tensors), ("state", state):
-            _write(content, work / part, ranks.control)
+            _write(content, work / part, ranks)
         with ranks.all_or_none(), writing(path):
             if ranks.rank == 0:
                 for folder in work / "model", work / "state", work:
@@ -74,7 +76,7 @@ def save(
 def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, optimizer: Optimizer | None) -> Any:
     """Nothing is changed unless every rank has found all that it needs."""
     ranks = weights.ranks
-    with ranks.all_or_none(), reading(path, "training checkpoint"):
+    with announcing(f"Reading {path}"), ranks.all_or_none(), reading(path, "training checkpoint"):
         manifest = read_manifest(path)
         if manifest.fingerprint != record.fingerprint:
             raise InputError(f"{path} is a checkpoint of another model: the parameters' names or shapes differ.")
@@ -94,7 +96,7 @@ def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, op
             saved["random"][ranks.rank if same else ranks.replica % saved["replicas"] * parts], state.read
         )
         extra = unpack(saved["extra"], state.read)
-    with ranks.all_or_none():
+    with announcing(f"Reading {path}"), ranks.all_or_none():
         for name, (part, key) in places.items():
             part.read_into(key, weights.slots[name].get())
         if optimizer and optimizer_state:
@@ -104,15 +106,17 @@ def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, op
     return extra
 
 
-def _write(tensors: Mapping[str, torch.Tensor], folder: Path, group: Any) -> None:
-    """Of a tensor that several ranks have, torch writes one copy. If any rank fails, all raise."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
+def _write(tensors: Mapping[str, torch.Tensor], folder: Path, ranks: Ranks) -> None:
+    """Of a tensor that several ranks have, torch writes one copy. If any rank fails to write, all hear of it."""
+    group, failures = ranks.control, {}
+    with ranks.connected(), warnings.catch_warnings(action="ignore"):  # torch warns if there is one process
+        try:
             writer, planner = dcp.FileSystemWriter(folder), PiecePlanner()
             dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
-    except CheckpointException as error:
-        rank, (cause, _) = next(iter(error.failures.items()))
-        raise InputError(f"Rank {rank} cannot write {folder}: {summary(cause)} The last save is intact.") from None
+        except CheckpointException as error:
+            failures = error.failures
+    for rank, (cause, _) in failures.items():
+        raise InputError(f"Rank {rank} cannot write {folder}: {summary(cause)} The last save is intact.")
 
 
 class _Stored:

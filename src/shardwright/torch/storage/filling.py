@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from shardwright.core.errors import InputError
-from shardwright.core.files import PathLike, read_json
+from shardwright.core.files import PathLike
 from shardwright.core.names import abridge
-from shardwright.formats import hub
 from shardwright.formats.sources import open_values
 from shardwright.torch.runtime.weights import Weights
 from shardwright.torch.state import Slot
@@ -33,7 +31,9 @@ def fill(
             raise InputError(f"{abridge(list(empty))}: on the meta device, so there are no values. Pass weights=.")
         if set(empty).issuperset(parameters):
             warnings.warn(
-                "The model is on the meta device and no weights= were given: starting from scratch.", stacklevel=4
+                "The model is on the meta device and no weights= were given: starting from scratch, with its modules' "
+                "own initialisers. Whatever its constructor does to the weights by hand is not repeated.",
+                stacklevel=4,
             )
         _initialise_parts(model, weights, [name for name in own if name in empty], device)
         return set()
@@ -49,11 +49,11 @@ def fill(
     }
     checkpoint = open_values(source)
     stored = {tensor.name: partial(read_tensor, checkpoint, tensor) for tensor in checkpoint.tree}
-    expected = set(chain.from_iterable(aliases.values()))
-    provided, _ = library.converted(base, stored, expected, ())
+    provided, values = library.converted(base, stored, set(chain.from_iterable(aliases.values())))
     chosen = {name for name, names in aliases.items() if provided.intersection(names)}
     missing = [name for name, names in aliases.items() if names and name not in chosen]
-    new = [name for name in missing if _is_head(base, aliases[name], source)]
+    head = library.outside_the_body(base, (alias for name in missing for alias in aliases[name]), source)
+    new = [name for name in missing if head.issuperset(aliases[name])]
     if not chosen or new != missing:
         raise InputError(f"{source} lacks {abridge([name for name in missing if name not in new] or missing)}.")
     if new:
@@ -64,14 +64,15 @@ def fill(
         for alias in provided.intersection(aliases[name]):
             users[alias].append(name)
     first: dict[str, str] = {}
-    for alias, value in library.converted(base, stored, expected, users)[1]:
+    for alias, value in values(users):
         for name in users[alias]:
             if first.setdefault(name, alias) == alias:
                 _put(name, weights, value.clone() if len(users[alias]) > 1 else value, source, device)
             elif not torch.equal(tensor := slots[name].get(), weights.part_of(name, value).to(tensor)):
+                follower = max(first[name], alias, key=aliases[name].index)
                 raise InputError(
                     f"The model ties {first[name]} and {alias}, but {source} has different values for them. Untie them "
-                    "before planning, as in model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())."
+                    f"before planning: model.{follower} = torch.nn.Parameter(model.{follower}.clone())"
                 )
         del value  # before the next is read
     library.adopt_generation_config(base, source)
@@ -84,17 +85,6 @@ def _require_plain_adapters(model: nn.Module) -> None:
             "These adapters may start from the weights under them, as DoRA's and PiSSA's do. Add them to a model that "
             "has its weights, and leave weights= out."
         )
-
-
-def _is_head(model: nn.Module, aliases: Collection[str], source: str) -> bool:
-    """Outside the model's body, when the stored model had another task."""
-    if not library.is_pretrained(model) or model.base_model is model:
-        return False
-    path = Path(source)
-    file = path / "config.json" if path.exists() else hub.download(source, "config.json")
-    config = read_json(file) if file.is_file() else {}
-    same_task = isinstance(config, dict) and type(model).__name__ in (config.get("architectures") or ())
-    return not same_task and not any(alias.startswith(f"{model.base_model_prefix}.") for alias in aliases)
 
 
 def _put(name: str, weights: Weights, value: torch.Tensor, source: str, device: torch.device) -> None:
@@ -147,7 +137,7 @@ def _initialise(model: nn.Module, weights: Weights, names: Collection[str], stre
             for module, initialise in library.initialisers(model):
                 if module not in adapters or getattr(initialise, "__self__", None) is module:
                     initialise()
-            for _, initialise in library.adapter_initialisers(model):
+            for initialise in library.adapter_initialisers(model):
                 initialise()
     finally:
         for name, tensor in others.items():

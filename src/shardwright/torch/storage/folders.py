@@ -1,6 +1,5 @@
 """A folder that all ranks write into, and that takes effect only once all have succeeded."""
 
-import os
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -8,16 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwright.core.errors import InputError
+from shardwright.core.files import flush, writing
 from shardwright.formats.training import MANIFEST, SAVE_FOLDER
 from shardwright.torch.runtime.ranks import Ranks
-
-
-@contextmanager
-def writing(path: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 @contextmanager
@@ -54,12 +46,3 @@ def staging(path: Path, ranks: Ranks) -> Iterator[tuple[Path, str]]:
 def _is_committed(work: Path) -> bool:
     manifest = work.parent / MANIFEST
     return manifest.is_file() and work.name.encode() in manifest.read_bytes()
-
-
-def flush(path: Path) -> None:
-    """Of a file's bytes or a folder's names, so that they outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -13,26 +13,27 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from shardwright.core.errors import InputError
-from shardwright.core.files import format_json, write_text
+from shardwright.core.files import flush, format_json, write_text, writing
+from shardwright.report.progress import announcing
 from shardwright.torch.runtime.weights import Weights
 from shardwright.torch.storage import library
-from shardwright.torch.storage.folders import flush, staging, writing
+from shardwright.torch.storage.folders import staging
 
 FILE_BYTES = 2**28  # a rank copies a file's tensors while it writes them
 
 
 def save_pretrained(path: Path, model: Any, weights: Weights) -> None:
     ranks, names = weights.ranks, _own_names(model, weights)
-    stem = "diffusion_pytorch_model" if hasattr(model, "save_config") else "model"
-    with staging(path, ranks) as (work, token):
-        if library.is_peft(model):
+    stem = "diffusion_pytorch_model" if library.is_diffusers(model) else "model"
+    with announcing(f"Saving {path}"), staging(path, ranks) as (work, token):
+        if library.adapters_of(model):
             _write_adapters(work, model, names, weights)
         else:
             # An earlier model's files keep their names until the new index has taken the old one's place.
             _write_shards(work, model, names, weights, stem, f"-{token[:8]}" * (work.parent == path))
         with ranks.all_or_none(), writing(path):
             if ranks.rank == 0:
-                _move_up(work, None if library.is_peft(model) else stem)
+                _move_up(work, None if library.adapters_of(model) else stem)
 
 
 def _own_names(model: Any, weights: Weights) -> dict[str, str]:
@@ -42,7 +43,7 @@ def _own_names(model: Any, weights: Weights) -> dict[str, str]:
     """
     saved = model.state_dict(keep_vars=True)
     names: dict[str, str] = {}
-    followers = getattr(model, "all_tied_weights_keys", {}) if library.is_pretrained(model) else {}
+    followers = library.tied_on_loading(model)
     for name, slot in weights.slots.items():
         if weights.ranks.replica == 0 and weights.is_first_holder(name):
             paths = [place.path for place in slot.places if place.path in saved]
@@ -62,12 +63,15 @@ def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weig
         if ranks.rank == 0:
             with suppress(FileNotFoundError):  # peft adds to the user's card
                 shutil.copy(work.parent / "README.md", work)
-            model.save_pretrained(work, state_dict=model.state_dict() | adapters)
+            library.save_adapters(model, adapters, work)
 
 
 def _write_shards(work: Path, model: Any, names: dict[str, str], weights: Weights, stem: str, tag: str) -> None:
     """A team joins one file's tensors at a time, and its first rank writes them."""
     ranks, files = weights.ranks, list(_files({path: weights.slots[name].get() for path, name in names.items()}))
+    with ranks.all_or_none(), writing(work):  # first, since transformers may refuse a config
+        if ranks.rank == 0:
+            library.save_configs(model, work)
     with ranks.connected():
         counts = ranks.share(0 if ranks.part else len(files))
     where: dict[str, str] = {}
@@ -93,7 +97,6 @@ def _write_shards(work: Path, model: Any, names: dict[str, str], weights: Weight
             weight_map = {name: file for where, _ in parts for name, file in where.items()}
             index = {"metadata": {"total_size": sum(size for _, size in parts)}, "weight_map": weight_map}
             write_text(work / f"{stem}.safetensors.index.json", format_json(index) + "\n")
-            _write_configs(work, model)
 
 
 def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -106,30 +109,25 @@ def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _files(tensors: dict[str, torch.Tensor]) -> Iterator[list[str]]:
-    part: dict[str, torch.Tensor] = {}
+    names: list[str] = []
+    size_bytes = 0
     for name, tensor in tensors.items():
-        if part and sum(other.nbytes for other in part.values()) + tensor.nbytes > FILE_BYTES:
-            yield list(part)
-            part = {}
-        part[name] = tensor
-    yield from [list(part)] * bool(part)
-
-
-def _write_configs(work: Path, model: Any) -> None:
-    if hasattr(model, "save_config"):
-        model.save_config(work)
-    elif library.is_pretrained(model):
-        config = type(model.config).from_dict(model.config.to_dict())
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
-        config.save_pretrained(work)
-        if model.can_generate():
-            model.generation_config.save_pretrained(work)
+        if names and size_bytes + tensor.nbytes > FILE_BYTES:
+            yield names
+            names, size_bytes = [], 0
+        names.append(name)
+        size_bytes += tensor.nbytes
+    if names:
+        yield names
 
 
 def _move_up(work: Path, stem: str | None) -> None:
     """The index goes last. Other files in the folder, such as a tokenizer's, stay."""
     files = sorted((file for file in work.rglob("*") if file.is_file()), key=lambda f: f.name.endswith(".index.json"))
     for file in files:
+        with suppress(OSError):  # some file systems have no modes
+            file.chmod(work.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts out all but the owner
+        flush(file)
         target = work.parent / file.relative_to(work)
         target.parent.mkdir(exist_ok=True)
         file.replace(target)
