@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 from workers import Workers
@@ -6,6 +8,34 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the split models on this machine's GPUs.")
+
+
+def pytest_configure(config):
+    """It goes through the environment, which the ranks inherit."""
+    if config.getoption("--gpu"):
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TF32 is coarser than the tolerances
+        # A plan for any GPU runs on any other. With one kind, everybody tests the same plans.
+        os.environ["SHARDWRIGHT_TEST_KIND"] = "h100"
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(f"torch {torch.__version__} sees no GPU.")
+
+
+def pytest_report_header(config):
+    if not config.getoption("--gpu"):
+        return []
+    import torch
+
+    cards = torch.cuda.device_count()
+    return [
+        f"GPUs: {cards} x {torch.cuda.get_device_name()}, torch {torch.__version__}. Tests have up to 4 ranks.",
+        f"Those with up to {cards} use NCCL. In the others, ranks share cards and use gloo.",
+    ]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,8 +9,7 @@ import torch.distributed as dist
 import shardwright.torch as swt
 from shardwright import InputError
 
-KIND = os.environ.get("SHARDWRIGHT_TEST_KIND", "cpu")  # `make test-gpu` names a GPU; the twin stays on the CPU
-torch.backends.cudnn.allow_tf32 = False
+KIND = os.environ.get("SHARDWRIGHT_TEST_KIND", "cpu")  # `pytest --gpu` sets it; the twin stays on the CPU
 
 
 def model_loss(model, **batch):
@@ -27,12 +26,12 @@ def split_and_twin(model, example, loss=None, **pins):
     return swt.parallelize(model, planned_once(model, example, loss=loss, **pins), loss=loss), twin
 
 
-def planned_once(model, example, **options):
+def planned_once(model, example, kind=KIND, **options):
     """On the first rank alone, since there may be more ranks than cores."""
     outcome, options = [None], {"tp": 1, "dp": 1} | options  # a pipeline, unless the test says otherwise
     if world() == 1 or dist.get_rank() == 0:
         try:
-            outcome = [swt.plan(model, example, devices=f"{world()}x{KIND}", **options)]
+            outcome = [swt.plan(model, example, devices=f"{world()}x{kind}", **options)]
         except InputError as error:
             outcome = [error]
     if world() > 1:
@@ -63,7 +62,16 @@ def backward(
 
 
 def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, check_device=False)
+    slack = {} if KIND == "cpu" else {"rtol": 1e-4, "atol": 1e-4}  # a GPU adds up in another order than the twin
+    torch.testing.assert_close(actual, expected, check_device=False, **slack)
+
+
+def backward_in_bf16(twin, batch, device):
+    """On the split's device, since each platform's autocast rounds other ops. Returns the loss."""
+    with torch.autocast(device.type, torch.bfloat16):
+        loss = twin.to(device)(**{name: tensor.to(device) for name, tensor in batch.items()}).loss
+    loss.backward()
+    return loss.item()
 
 
 def assert_same_gradients(split, twin, tolerance=1e-4):

@@ -26,14 +26,14 @@ def halving(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
 
-def delayed(model, batches, staleness, max_norm=None):
+def delayed(model, batches, staleness, max_norm=None, **options):
     """Each batch's gradient is taken at the weights of so many updates ago. Yields after each update."""
     optimizer, history = ADAM(model.parameters()), []
     scheduler = halving(optimizer)
     for batch in batches:
         history.append(copy.deepcopy(model))
         old = copy.deepcopy(history[max(len(history) - 1 - staleness, 0)])
-        loss = backward(old, batch)
+        loss = backward(old, batch, **options)
         for parameter, its in zip(model.parameters(), old.parameters(), strict=True):
             parameter.grad = its.grad
         if max_norm:
@@ -89,6 +89,12 @@ def stop_and_resume(folder):
         if step == 1:
             split.save_checkpoint(folder / "state", optimizer)
             saved = copy.deepcopy(twin)
+            split.save_pretrained(folder / "model")
+            for logits in (
+                split.predict(**batches[0])["logits"],
+                type(twin).from_pretrained(folder / "model")(**batches[0]).logits,
+            ):
+                torch.testing.assert_close(logits.cpu(), twin(**batches[0]).logits, atol=1e-3, rtol=0)
             with pytest.raises(InputError, match="in flight"):
                 split.load_checkpoint(folder / "state")
         if step == 2:
@@ -101,6 +107,44 @@ def stop_and_resume(folder):
 
 def test_a_checkpoint_and_a_break_see_the_updates_so_far(workers, tmp_path):
     workers.run(2, stop_and_resume, tmp_path)
+
+
+def batch_norm_with_replicas():
+    def loss(model, x):
+        return model(x).square().mean()
+
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh()) for _ in range(2))
+    model, batches = nn.Sequential(*blocks).double(), [{"x": torch.randn(12, 4).double()} for _ in range(4)]
+    split, twin = split_and_twin(model, batches[0], loss, schedule="async", dp=2, microbatch=3, split="even")
+    optimizer = ADAM(split.parameters())
+    losses = [loss.item() for loss in split.stream(batches, optimizer, halving(optimizer))]  # it deals the rows out
+    assert losses == pytest.approx(list(delayed(twin, batches, 1, loss=loss, microbatch=3)))
+    assert_same_weights(split, twin)
+    assert [block[1].num_batches_tracked for block in model] == [8, 8]
+    return [buffer.tolist() for buffer in model.buffers()]
+
+
+def test_batch_norm_with_replicas(workers):
+    first, *others = workers.run(4, batch_norm_with_replicas)
+    assert others == [first] * 3
+
+
+def in_bf16(schedule):
+    """Returns the losses under bf16 and fp32. Large steps make it show if a batch got another's weights."""
+    runs = []
+    for precision in "bf16", "fp32":
+        pins = {"schedule": schedule, "precision": precision, "microbatch": 3, "split": "even"}
+        split, _ = split_and_twin(Tied(), tokens(), **pins)
+        optimizer = torch.optim.SGD(split.parameters(), lr=0.5, momentum=0.5)
+        runs.append([loss.item() for loss in split.stream([tokens()] * 6, optimizer)])
+    return runs
+
+
+@pytest.mark.parametrize("schedule", ["async", "async-predict"])
+def test_bf16_follows_fp32(workers, schedule):
+    rounded, exact = workers.run(2, in_bf16, schedule)[0]
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.01) and exact[-1] < 0.9 * exact[0]
 
 
 class Chain(nn.Module):
@@ -161,7 +205,9 @@ def test_prediction(workers, name):
 def stream_for_long():
     torch.manual_seed(0)
     model, batch = nn.Sequential(*(nn.Linear(512, 512) for _ in range(2))), {"input": torch.ones(2, 512)}
-    split, _ = split_and_twin(model, batch, lambda model, input: model(input).mean(), schedule="async", microbatch=1)
+    split, _ = split_and_twin(
+        model, batch, lambda model, input: model(input).mean(), kind="cpu", schedule="async", microbatch=1
+    )
     losses = split.stream([batch] * 30, MOMENTUM(split.parameters()))
     assert len(list(losses)) == 30
     return len(split._stepper._blanks.lent[2**20])

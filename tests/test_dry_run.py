@@ -81,7 +81,7 @@ def run_dry(function, plan, rank):
 def real_peak(plan):
     model, batch = small()
     split = swt.parallelize(model, plan)
-    return measure(split, {"x": batch["x"][: 16 // plan.dp].clone()}, plan.workload.optimizer)[1]
+    return measure(split, {"x": batch["x"].chunk(plan.dp)[split.dp_rank].clone()}, plan.workload.optimizer)[1]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
-from oracle import KIND, assert_close, assert_same_gradients, backward, split_and_twin
+from oracle import (
+    KIND,
+    assert_close,
+    assert_same_gradients,
+    assert_same_step,
+    backward,
+    backward_in_bf16,
+    split_and_twin,
+)
 from test_losses import EXACT, tagged, tagger
 from test_runtime import Tied, tokens
 from torch import nn
@@ -127,13 +135,73 @@ def mixing_and_dropout():
     split, _ = split_and_twin(
         noisy, {"input": torch.ones(4, 1)}, lambda model, input: model(input).sum(), dp=2, microbatch=2
     )
-    split.forward_backward(input=torch.ones(1, 1))
+    split.forward_backward(input=torch.ones(2, 1))
     return model[1].running_mean.tolist(), set(noisy[0].bias.grad.tolist())
 
 
 def test_mixing_models_accumulate_and_replicas_draw_their_own_masks(workers):
     first, second = workers.run(2, mixing_and_dropout)
     assert first == second and first[1] == {0, 2, 4}
+
+
+def whole_batch_on_every_rank():
+    def loss(model, x):
+        return model(x).square().sum()
+
+    torch.manual_seed(0)
+    batch = {"x": torch.randn(5, 4).double()}
+    split, twin = split_and_twin(nn.Linear(4, 3).double(), batch, loss, dp=2, microbatch=1)
+    with split.record() as spans:
+        assert_same_step(split, twin, batch, loss)
+    assert sum(span.kind == "forward" for span in spans) == 3  # the first replica's rows
+    assert_same_step(split, twin, {"x": batch["x"][:1]}, loss)
+    assert_close(split.evaluate(**batch), loss(twin, **batch))
+    assert_close(split.predict(batch["x"]), twin(batch["x"]))
+    if dist.get_rank():  # once the script shares the data out itself, two equal shares are two shares
+        assert split.dp_rank == 1
+    assert_close(split.evaluate(**batch), 2 * loss(twin, **batch))
+
+    mixing = nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3), nn.Tanh()).double()
+    batch = {"x": torch.randn(6, 4).double()}
+    split, twin = split_and_twin(mixing, batch, mean := lambda model, x: loss(model, x) / len(x), dp=2, microbatch=2)
+    assert_same_step(split, twin, batch, mean, microbatch=2)
+
+
+def test_a_script_that_knows_nothing_of_replicas_has_its_batches_dealt_out(workers):
+    workers.run(2, whole_batch_on_every_rank)
+
+
+def shares_with_schedules_of_their_own():
+    pins = {"schedule": "zero-bubble", "stages_per_device": 2, "split": "even", "state": "replicated"}
+    split, twin = split_and_twin(Tied().double(), tokens(rows=8), dp=2, microbatch=1, **pins)
+    with mock.patch.object(reduction, "SMALL_BYTES", 0):
+        for rows in [4, 4], [1, 4], [2, 3], [5, 2]:
+            same_step(split, twin, tokens(rows=sum(rows)), rows)
+
+
+def test_sums_never_come_before_a_transfer_on_one_replica_and_after_it_on_another(workers):
+    workers.run(4, shares_with_schedules_of_their_own)
+
+
+def frozen_hooked_and_sharded():
+    model = Tied().double()
+    model.embed.requires_grad_(False)
+    split, twin = split_and_twin(model, tokens(), dp=2, state="sharded")
+    assert [layer.weight.to_local().shape for layer in (model.embed, model.blocks[0][0])] == [(11, 8), (4, 8)]
+    for each in model, twin:
+        each.embed.requires_grad_(True)
+    same_step(split, twin, tokens(), [3, 3], tolerance=1e-9)
+    assert_close(split.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+    for each in model, twin:
+        each.embed.weight.register_hook(torch.zeros_like)
+    with pytest.raises(InputError, match="hook would not run"):
+        split.forward_backward(**tokens())
+    with pytest.raises(InputError, match="would drop its gradient hook"):
+        swt.parallelize(twin, split.plan)
+
+
+def test_frozen_weights_stay_whole_and_hooks_on_shards_are_refused(workers):
+    workers.run(2, frozen_hooked_and_sharded)
 
 
 def test_the_planner_shards_over_slow_links_only_if_memory_needs_it():
@@ -155,10 +223,7 @@ def mixed_precision_with_frozen_layers():
     optimizer = torch.optim.AdamW(parameter for parameter in split.parameters() if parameter.requires_grad)
     loss = split.forward_backward(**batch).item()
     exact = copy.deepcopy(twin)(**batch).loss.item()
-    with torch.autocast("cpu", torch.bfloat16):
-        expected = twin(**batch).loss
-    expected.backward()
-    assert loss != exact and loss == pytest.approx(expected.item(), rel=1e-3)
+    assert loss != exact and loss == pytest.approx(backward_in_bf16(twin, batch, split.device), rel=1e-3)
     assert_same_gradients(split, twin, 0.03)
     assert {parameter.dtype for parameter in split.parameters()} == {torch.float32}
     optimizer.step()

@@ -3,6 +3,7 @@
 import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import get_args
@@ -10,14 +11,16 @@ from typing import get_args
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import assert_close, assert_same_gradients, assert_same_step, split_and_twin, world
+from oracle import KIND, assert_close, assert_same_gradients, assert_same_step, split_and_twin, world
 from torch import nn
 from torch.nn import functional as F
+from traffic import blocked
 
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.schedule import ScheduleName
 from shardwright.torch.runtime.joining import fresh_name
+from shardwright.torch.runtime.ranks import Ranks
 
 
 class Web(nn.Module):
@@ -255,7 +258,8 @@ def test_ranks_that_disagree_find_out_before_any_transfer(workers):
 
 
 def fail_in_the_middle(culprit):
-    split, _ = split_and_twin(Tied(), tokens(), microbatch=1)
+    # Over NCCL, a rank that waits on its GPU is ended only by torchrun or by the timeout.
+    split, _ = split_and_twin(Tied(), tokens(), kind="cpu", microbatch=1)
 
     def explode(gradient):
         raise ZeroDivisionError("planted")
@@ -288,6 +292,80 @@ def stay_away():
 
 def test_a_rank_that_never_comes_is_given_up_on(workers):
     workers.run(2, stay_away)
+
+
+def test_giving_up_fits_within_the_timeout():
+    ranks = Ranks(torch.device("cpu"), 1, 1, timeout_s=20)
+    assert 17 < ranks.groups.timeout.total_seconds() + ranks.asking_s < 20
+    with pytest.raises(InputError, match="timeout_s must be"):
+        Ranks(torch.device("cpu"), 1, 1, timeout_s=0)
+
+
+def let_go_at_different_times():
+    def exists(group):
+        with suppress(ValueError):
+            return bool(dist.get_backend(group))
+
+    cpu, rank = torch.device("cpu"), dist.get_rank()
+    held = [Ranks(cpu, 1, 1, 600)]
+    group = held[0].control
+    for letting_go in range(2):
+        assert exists(group)
+        if rank == letting_go:
+            held.clear()
+        Ranks(cpu, 1, 1, 600)
+    assert not exists(group)
+
+
+def test_groups_end_on_all_ranks_together_once_none_has_their_split(workers):
+    workers.run(2, let_go_at_different_times)
+
+
+class Unusual(nn.Module):
+    """What crosses its cut has dtypes that NCCL lacks, and a conjugate that is only a flag."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Bilinear(4, 4, 1)
+        self.first.register_forward_hook(lambda _, inputs, x: ((9 * x).short(), torch.complex(x, x.sin()).conj()))
+        self.register_buffer("offset", torch.ones(4, dtype=torch.int16))
+
+    def forward(self, x):
+        levels, waves = self.first(x)
+        return self.second((levels + self.offset).float(), (waves * (1 + 2j)).real).square().mean()
+
+
+def unusual_values():
+    torch.manual_seed(0)
+    stages, batch = (
+        [{"device": 0, "modules": ["first"]}, {"device": 1, "modules": ["second"]}],
+        {"x": torch.randn(4, 4)},
+    )
+    split, twin = split_and_twin(Unusual(), batch, stages=stages)
+    assert_same_step(split, twin, batch)
+    return split.device.type, split.backend
+
+
+def test_any_dtype_travels_over_the_backend_that_the_cards_allow(workers):
+    expected = ("cpu", "gloo") if KIND == "cpu" else ("cuda", "nccl" if torch.cuda.device_count() > 1 else "gloo")
+    assert workers.run(2, unusual_values) == [expected] * 2
+
+
+def test_the_replay_finds_calls_that_only_a_buffering_transport_survives():
+    there, back = ([0, 1], "transfer"), ([1, 0], "transfer")
+    assert not blocked([[there, back], [there, back]])
+    assert blocked([[there, back], [back, there]]) == {0: there, 1: back}
+
+
+def test_an_optimizer_made_before_a_meta_model_was_filled_is_refused():
+    with torch.device("meta"):
+        model = Tied()
+    too_early = torch.optim.SGD(model.parameters())
+    with pytest.warns(UserWarning, match="from scratch"):
+        split = swt.parallelize(model, swt.plan(model, tokens(), devices="1xcpu"))
+    split.forward_backward(**tokens())
+    with pytest.raises(InputError, match="Make the optimizer afterwards"):
+        too_early.step()
 
 
 def test_restarted_ranks_agree_on_a_name_that_the_dead_ones_never_used():

@@ -9,7 +9,16 @@ import torch
 import torch.distributed as dist
 import transformers
 import zoo
-from oracle import KIND, assert_close, assert_same_gradients, assert_same_step, backward, planned_once, split_and_twin
+from oracle import (
+    KIND,
+    assert_close,
+    assert_same_gradients,
+    assert_same_step,
+    backward,
+    backward_in_bf16,
+    planned_once,
+    split_and_twin,
+)
 from test_replicas import same_step
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -251,10 +260,8 @@ def in_bf16():
     model, make_batch, _ = built(zoo.gpt2)
     batch = make_batch(4, 9)
     split, twin = split_and_twin(model, batch, tp=2, precision="bf16")
-    with torch.autocast("cpu", torch.bfloat16):
-        expected = twin(**batch).loss
-    expected.backward()
-    assert split.forward_backward(**batch).item() == pytest.approx(expected.item(), rel=1e-2)
+    expected = backward_in_bf16(twin, batch, split.device)
+    assert split.forward_backward(**batch).item() == pytest.approx(expected, rel=1e-2)
     assert_same_gradients(split, twin, 0.06)
 
 

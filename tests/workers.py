@@ -7,6 +7,7 @@ import traceback
 from itertools import count
 
 import pytest
+from traffic import blocked, note_calls
 
 PATIENCE_S = 240
 
@@ -17,12 +18,15 @@ def serve(connection):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    calls = note_calls()
     while job := connection.recv():
         store, rank, size, function, args = job
         os.environ["LOCAL_RANK"] = str(rank)
+        calls.clear()
+        # On GPUs too: a split makes its own groups, with NCCL if each rank has a card.
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
         try:
-            reply = True, function(*args)
+            reply = True, (function(*args), calls.copy())
             dist.barrier()
         except BaseException:
             reply = False, traceback.format_exc()
@@ -36,7 +40,10 @@ class Workers:
         self.processes = []
 
     def run(self, size, function, *args):
-        """Calls a module-level function on `size` ranks, and returns what each returned."""
+        """Calls a module-level function on `size` ranks, and returns what each returned.
+
+        It fails if their calls could deadlock over NCCL.
+        """
         context = multiprocessing.get_context("spawn")
         while len(self.processes) < size:
             ours, theirs = context.Pipe()
@@ -56,7 +63,9 @@ class Workers:
                 self.stop()
                 pytest.fail(f"rank {pending[ready[0]] if ready else min(pending.values())}: {value}", pytrace=False)
             results[pending.pop(ready[0])] = value
-        return [results[rank] for rank in range(size)]
+        values, calls = zip(*(results[rank] for rank in range(size)), strict=True)
+        assert not blocked(calls)
+        return list(values)
 
     def stop(self):
         for process, _ in self.processes:

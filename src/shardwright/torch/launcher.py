@@ -44,8 +44,9 @@ def serve(work: Callable[..., Any]) -> None:
 
 
 def report_progress(message: str) -> None:
-    """From a rank to the process that launched it."""
-    print(_PROGRESS + message, flush=True)
+    """From a rank to the process that launched it. The first rank speaks for all."""
+    if os.environ["RANK"] == "0":
+        print(_PROGRESS + message, flush=True)
 
 
 def _follow(command: list[str], environment: dict[str, str], progress: Callable[[str], None]) -> tuple[int, list[str]]:
@@ -54,8 +55,8 @@ def _follow(command: list[str], environment: dict[str, str], progress: Callable[
         try:
             for raw in process.stdout or ():
                 log.append(line := raw.decode(errors="replace").strip())
-                if line.startswith(_PROGRESS):
-                    progress(line.removeprefix(_PROGRESS))
+                if _PROGRESS in line:  # another rank's bar may have left its line open
+                    progress(line.partition(_PROGRESS)[2])
             return process.wait(), log
         finally:
             process.terminate()  # on an interrupt, torchrun then stops its ranks

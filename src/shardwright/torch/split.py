@@ -22,7 +22,9 @@ from shardwright.torch.capture.layers import for_team
 from shardwright.torch.models.keywords import as_keywords
 from shardwright.torch.outputs import capture_outputs
 from shardwright.torch.program import LossFunction
+from shardwright.torch.runtime.dealing import Dealer
 from shardwright.torch.runtime.microbatches import Microbatcher
+from shardwright.torch.runtime.originals import Originals
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.recording import Recorder
 from shardwright.torch.runtime.step import Stepper
@@ -37,10 +39,8 @@ from shardwright.torch.storage.pretrained import save_pretrained
 class Split:
     """This rank's part of a model. Every rank makes the same calls. The ranks of a replica pass the same batches."""
 
-    dp_rank: int
-    """Which replica of the pipeline this rank belongs to."""
     dp_size: int
-    """How many replicas there are. Each takes its own share of the data."""
+    """How many replicas of the pipeline there are."""
 
     # All that a dry run replaces.
     _ranks_class, _stepper_class, _fill = Ranks, Stepper, staticmethod(fill)
@@ -56,13 +56,14 @@ class Split:
     ) -> None:
         self.model, self.plan, self.device, self._loss = model, plan, device, loss
         self._ranks = ranks = self._ranks_class(device, plan.dp, plan.tp, timeout_s)
-        self.rank, self.backend, self.dp_rank, self.dp_size = ranks.rank, ranks.backend, ranks.replica, plan.dp
+        self.rank, self.backend, self.dp_size = ranks.rank, ranks.backend, plan.dp
         with ranks.connected():
             _require_one_plan(ranks.share((_what_runs(plan), source is None)))
         with ranks.all_or_none():
             require_match(model, plan, ranks.size)
             slots = find_slots(model)
             self._weights = weights = Weights(slots, plan, ranks)
+            originals = Originals(slots, weights.local)
         with ranks.connected():
             ranks.form_teams()
             sources = weights.find_sources()
@@ -70,13 +71,25 @@ class Split:
             read = self._fill(model, weights, [name for name in slots if name not in sources], source, device)
         with ranks.connected():
             weights.distribute(sources, read, device)
+        with ranks.all_or_none():
+            originals.retire_replaced()
         self._stepper = self._stepper_class(plan, weights, device)
         here = partial(capture, device=device)
         self._losses, self._outputs = (
             Microbatcher(model, loss, plan, ranks.device, for_team(each, weights.slicings, ranks.team), weights.working)
             for each in (here, partial(capture_outputs, here))
         )
+        self._dealer = Dealer(self._losses, ranks, device)
         self._stand_in = nn.Parameter(torch.empty(0, device=device))
+
+    @property
+    def dp_rank(self) -> int:
+        """Which replica this rank belongs to, and so which share of each batch it passes.
+
+        A script that never asks may pass the whole batch on every rank. Its rows are then dealt out to the replicas.
+        """
+        self._dealer.script_deals = True
+        return self._ranks.replica
 
     def forward_backward(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
         """Adds the batch's gradients to this rank's parameters, and returns its loss on every rank.
@@ -86,7 +99,8 @@ class Split:
         """
         self._ranks.require_same_call("forward_backward")
         self._stepper.require_drained("forward_backward")
-        return self._stepper.run(self._losses, self._named(self._loss, inputs, batch), backward=True)[0]
+        share = self._dealer.share_of(self._named(self._loss, inputs, batch))
+        return self._stepper.run(self._losses, share, backward=True)[0]
 
     def stream(
         self,
@@ -107,13 +121,14 @@ class Split:
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise InputError("ReduceLROnPlateau needs a metric. Step it yourself, inside the loop.")
         named = (as_keywords(self.model, self._loss, batch) for batch in batches)
-        return Stream(self._stepper, self._losses, optimizer).run(named, scheduler, max_grad_norm)
+        return Stream(self._stepper, self._dealer, optimizer).run(named, scheduler, max_grad_norm)
 
     def evaluate(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
         """The batch's loss in eval mode, on every rank. Gradients and modes are left as they were."""
         self._ranks.require_same_call("evaluate")
         with evaluating(self.model):
-            return self._stepper.run(self._losses, self._named(self._loss, inputs, batch), backward=False)[0]
+            share = self._dealer.share_of(self._named(self._loss, inputs, batch))
+            return self._stepper.run(self._losses, share, backward=False)[0]
 
     def predict(self, /, *inputs: Any, **batch: Any) -> Mapping[str, torch.Tensor] | torch.Tensor:
         """`model(...)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""

@@ -93,7 +93,7 @@ def contained_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
     return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
@@ -111,6 +111,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def mixed_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """The parameters keep their own precision, as do their gradients and the optimizer's state."""
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if precision == "bf16" else nullcontext()
+
+
+def has_examples(keywords: Mapping[str, Any]) -> bool:
+    """A replica's share of a batch may have none."""
+    return any(torch.is_tensor(leaf) and leaf.ndim and leaf.numel() for leaf in tree_leaves(dict(keywords)))
 
 
 @dataclass(frozen=True)
@@ -140,6 +145,11 @@ class Batch:
     @property
     def may_be_batched(self) -> list[bool]:
         return [tensor.ndim > 0 and len(tensor) == self.rows for tensor in self.tensors]
+
+    def digest(self, values: int | None = None) -> int:
+        """Of the layout, the shapes, and all of each tensor's values or about so many."""
+        sums = [(t.shape, checksum(t.flatten()[:: t.numel() // values | 1] if values else t)) for t in self.tensors]
+        return zlib.crc32(repr((self.layout, sums)).encode())
 
     def keywords(self, tensors: Sequence[torch.Tensor] | None = None) -> dict[str, Any]:
         tree, leaves = self.layout

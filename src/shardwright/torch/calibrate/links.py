@@ -47,13 +47,14 @@ def _measure_turn(pairs: Pairs, ranks: Ranks) -> Link:
 
 def _one_way_s(pairs: Pairs, size_bytes: int, trips: int, ranks: Ranks) -> float:
     """The same on every rank, so that all choose the same next size."""
-    calls = [(call, other) for one, other in pairs if one == ranks.rank for call in (dist.send, dist.recv)]
-    calls += [(call, one) for one, other in pairs if other == ranks.rank for call in (dist.recv, dist.send)]
+    calls = [(call, other) for one, other in pairs if one == ranks.rank for call in (dist.isend, dist.irecv)]
+    calls += [(call, one) for one, other in pairs if other == ranks.rank for call in (dist.irecv, dist.isend)]
     message = torch.zeros(size_bytes, dtype=torch.uint8, device=ranks.wire)
 
     def trip() -> None:
         for call, peer in calls:
-            call(message, peer, ranks.data)
+            for request in ranks.post(call, [message], peer):
+                request.wait()
 
     trip()  # connects
     times_s = []

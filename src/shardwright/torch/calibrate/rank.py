@@ -28,25 +28,20 @@ def calibrate_job(progress: Callable[[str], None]) -> Calibration:
         card = str(torch.cuda.get_device_properties(device).uuid)
     progress("Waiting for the other ranks")
     ranks = Ranks(device, 1, 1, TIMEOUT_S)
-    try:
-        with ranks.connected():
-            places = ranks.share(place := (os.environ.get("GROUP_RANK"), card))
-        if len({other is None for _, other in places}) > 1:
-            raise RankError("Some ranks have a GPU and some have none. A cluster is all cpu or all cuda.")
-        nodes = [list(node) for _, node in groupby(ranks.everyone, lambda rank: places[rank][0])]
-        with ranks.connected():
-            devices = ranks.share(measure_device(device, places.count(place), ranks, progress))
-            progress("Timing the links within a node")
-            within = measure_link(pairs_within(nodes), ranks)
-            progress("Timing the links between nodes")
-            between = measure_link(pairs_between(nodes), ranks)
-    finally:
-        ranks.close()
+    with ranks.connected():
+        places = ranks.share(place := (os.environ.get("GROUP_RANK"), card))
+    if len({other is None for _, other in places}) > 1:
+        raise RankError("Some ranks have a GPU and some have none. A cluster is all cpu or all cuda.")
+    nodes = [list(node) for _, node in groupby(ranks.everyone, lambda rank: places[rank][0])]
+    with ranks.connected():
+        devices = ranks.share(measure_device(device, places.count(place), ranks, progress))
+        progress("Timing the links")
+        within, between = measure_link(pairs_within(nodes), ranks), measure_link(pairs_between(nodes), ranks)
     return assemble([[devices[rank] for rank in node] for node in nodes], within, between, ranks.backend)
 
 
 def main() -> dict[str, Any]:
-    return asdict(calibrate_job(report_progress if os.environ["RANK"] == "0" else lambda message: None))
+    return asdict(calibrate_job(report_progress))
 
 
 if __name__ == "__main__":

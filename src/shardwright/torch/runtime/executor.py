@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,13 @@ from shardwright.torch.runtime.stages import Crossing
 
 Tensors = dict[int, torch.Tensor]  # by the op that made them
 Arrivals = list[tuple[Crossing, torch.Tensor]]
+
+
+class _Posted(NamedTuple):
+    transfer: Transfer
+    values: Sequence[Crossing]
+    tensors: Sequence[torch.Tensor]
+    requests: Sequence[Any]
 
 
 class Executor:
@@ -54,13 +61,12 @@ class Executor:
             {},
         )
         self.produced: Tensors = {}  # by the latest pass; its transfers follow it at once
-        self.arriving: dict[Compute, list[tuple[Crossing, torch.Tensor, Any, Transfer]]] = defaultdict(list)
-        self.sending: list[tuple[Any, torch.Tensor, Transfer]] = []
+        self.arriving: dict[Compute, list[_Posted]] = defaultdict(list)
+        self.sending: list[_Posted] = []
         self.in_flight: dict[tuple[int, int], tuple[Tensors, dict[int, GradientEdge]]] = {}
         self.deferred: dict[tuple[int, int], list[Callable[[], None]]] = defaultdict(list)
         self.closing: dict[int, Compute] = {}  # the last pass of each stage that is still to come
         self.losses: list[torch.Tensor] = []
-        self.loss = 0.0  # it stays zero unless this rank computes it
         self.outputs: dict[tuple[int, int], torch.Tensor] = {}  # by microbatch and op
 
     def run(self, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
@@ -76,7 +82,7 @@ class Executor:
 
     def perform(self, actions: Sequence[Action], span: Spanning) -> None:
         passes = {"forward": self._forward, "backward": self._backward, "weight": self._weight}
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False), self._keeping_generators():
             for action in actions:
                 if action.phase != "forward" and not self._trains(action.microbatch):
                     continue
@@ -94,11 +100,14 @@ class Executor:
                 self._finish_sends()
 
     def settle(self) -> None:
-        """Waits for every transfer that has been posted, and adds up the loss."""
+        """Waits for every transfer that has been posted."""
         self._finish_sends()
         for action in list(self.arriving):
             self._arrivals(action)
-        self.loss = float(torch.stack(self.losses).sum()) if self.losses else 0.0
+
+    def loss(self) -> float:
+        """Zero unless this rank computes it."""
+        return float(torch.stack(self.losses).sum()) if self.losses else 0.0
 
     def _close(self, stage: int) -> None:
         """The stage has added its last gradient."""
@@ -159,44 +168,52 @@ class Executor:
         return {}
 
     def _transfer(self, action: Transfer) -> None:
-        microbatch, rank = self.microbatches[action.microbatch], self.ranks.rank
-        sender, receiver = (self.ranks.rank_of(self.stages[stage].device) for stage in action[1:3])
-        arriving = self.arriving[Compute(action.phase, action.target, action.microbatch)] if receiver == rank else []
-        for value in microbatch.pipeline.crossings.get(action[:3], ()):
-            shape = microbatch.sizes.shape(value.spec.shape)
-            if sender != rank:
-                buffer = torch.empty(
-                    [shape[dim] for dim in value.memory_order], dtype=value.spec.dtype, device=self.ranks.wire
-                )
-                request = dist.irecv(buffer, sender, self.ranks.data) if buffer.numel() else None
-                arriving.append((value, buffer.movedim(tuple(range(len(shape))), value.memory_order), request, action))
-                continue
-            tensor = self.produced[value.op]
-            if (tensor.shape, tensor.dtype) != (shape, value.spec.dtype):  # the receiver would read garbage
-                raise ShardwrightError(
-                    f"Stage {action.source} made a {tensor.dtype} tensor of shape {list(tensor.shape)}, "
-                    f"where the capture had {value.spec.dtype} and {list(shape)}."
-                )
-            if receiver == sender:
-                arriving.append((value, tensor.detach(), None, action))
-            elif tensor.numel():
-                buffer = tensor.permute(value.memory_order).contiguous().to(self.ranks.wire)
-                self.sending.append((dist.isend(buffer, receiver, self.ranks.data), buffer, action))
+        microbatch, ranks = self.microbatches[action.microbatch], self.ranks
+        sender, receiver = (ranks.rank_of(self.stages[stage].device) for stage in action[1:3])
+        values = microbatch.pipeline.crossings.get(action[:3], [])
+        shapes = [microbatch.sizes.shape(value.spec.shape) for value in values]
+        requests = []
+        if sender == ranks.rank:
+            tensors = [self._made(action.source, *each) for each in zip(values, shapes, strict=True)]
+        else:
+            buffers = [
+                torch.empty([shape[dim] for dim in value.memory_order], dtype=value.spec.dtype, device=ranks.wire)
+                for value, shape in zip(values, shapes, strict=True)
+            ]
+            requests = ranks.post(dist.irecv, buffers, sender)
+            tensors = [b.movedim(tuple(range(b.ndim)), v.memory_order) for v, b in zip(values, buffers, strict=True)]
+        if receiver == ranks.rank:
+            user = Compute(action.phase, action.target, action.microbatch)
+            self.arriving[user].append(_Posted(action, values, tensors, requests))
+        else:
+            buffers = [ranks.sendable(t.permute(v.memory_order)) for v, t in zip(values, tensors, strict=True)]
+            self.sending.append(_Posted(action, values, buffers, ranks.post(dist.isend, buffers, receiver)))
+
+    def _made(self, stage: int, value: Crossing, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self.produced[value.op]
+        if (tensor.shape, tensor.dtype) != (shape, value.spec.dtype):  # the receiver would read garbage
+            raise ShardwrightError(
+                f"Stage {stage} made a {tensor.dtype} tensor of shape {list(tensor.shape)}, "
+                f"where the capture had {value.spec.dtype} and {list(shape)}."
+            )
+        return tensor
 
     def _arrivals(self, action: Compute) -> Arrivals:
-        arrived = []
-        for value, tensor, request, transfer in self.arriving.pop(action, ()):
-            if request is not None:
-                with self._blaming(transfer):
-                    request.wait()  # over NCCL this makes the stream wait, and not the host
-            arrived.append((value, tensor.to(value.spec.device).detach()))
-        return arrived
+        arriving = self.arriving.pop(action, [])
+        self._wait(arriving)
+        pairs = (pair for posted in arriving for pair in zip(posted.values, posted.tensors, strict=True))
+        return [(value, tensor.to(value.spec.device).detach()) for value, tensor in pairs]
 
     def _finish_sends(self) -> None:
-        for request, _, transfer in self.sending:
-            with self._blaming(transfer):
-                request.wait()
+        self._wait(self.sending)
         self.sending.clear()
+
+    def _wait(self, transfers: Sequence[_Posted]) -> None:
+        """Over NCCL this makes the stream wait, and not the host."""
+        for posted in transfers:
+            with self._blaming(posted.transfer):
+                for request in posted.requests:
+                    request.wait()
 
     @contextmanager
     def _blaming(self, transfer: Transfer) -> Iterator[None]:
@@ -217,3 +234,13 @@ class Executor:
         key = f"{self.seed} {self.ranks.replica} {action.stage} {action.microbatch}".encode()
         for generator in self.context.generators:
             generator.manual_seed(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()))
+
+    @contextmanager
+    def _keeping_generators(self) -> Iterator[None]:
+        """The passes seed them, and the user's own draws must go on as if they had not."""
+        states = [generator.get_state() for generator in self.context.generators]
+        try:
+            yield
+        finally:
+            for generator, state in zip(self.context.generators, states, strict=True):
+                generator.set_state(state)

@@ -19,7 +19,7 @@ def join_job(device: torch.device, timeout: timedelta) -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     attempt = fresh_name(dist.PrefixStore("shardwright", store), rank, size, timeout)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(
         backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=size, timeout=timeout
     )

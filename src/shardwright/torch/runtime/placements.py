@@ -8,9 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from shardwright.core.relations import Slicing
+from shardwright.formats.checkpoint import Window
 from shardwright.torch.internals import split_of
-
-Window = tuple[slice, ...]
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,9 @@
-"""The processes of one split: their groups, how they compare notes, and how a failure reaches all of them."""
+"""The processes of one split: who is where, how they compare notes, and how a failure reaches all of them."""
 
 import os
 import threading
-import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardwright.core.errors import RankError, summary
+from shardwright.core.errors import InputError, RankError, summary
+from shardwright.torch.runtime.groups import Groups, destroy_unused
 from shardwright.torch.runtime.joining import join_job
 from shardwright.torch.team import Team
 
@@ -29,15 +29,20 @@ def is_lost_touch(error: BaseException) -> bool:
 
 
 class Ranks:
-    """We talk in groups of our own, so that hanging up on a failure leaves the user's groups as they were.
+    """Small facts go over gloo on the host. Tensors go over NCCL if every rank has a GPU to itself, else over gloo.
 
-    Small facts go over gloo on the host. Tensors go over NCCL if every rank has a GPU to itself, and over gloo if not.
+    NCCL ignores tags, and any of its calls may block the card until the other ends have made theirs. So all calls, in
+    all groups, must follow one order that every rank shares. The tests replay each job's calls to hold that.
     """
 
     def __init__(self, device: torch.device, replicas: int, parts: int, timeout_s: float) -> None:
-        self.timeout = timedelta(seconds=timeout_s)
+        if not 0 < timeout_s < 1e9:
+            raise InputError(f"timeout_s must be a positive, finite number of seconds, not {timeout_s}.")
+        # Giving up takes time too, which must fit within the timeout.
+        self.asking_s = min(2.0, timeout_s / 20)
+        timeout = timedelta(seconds=timeout_s - 2 * self.asking_s)
         if not dist.is_initialized() and "WORLD_SIZE" in os.environ:
-            join_job(device, self.timeout)
+            join_job(device, timedelta(seconds=timeout_s))
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.everyone = tuple(range(self.size))
         # Ranks that have the most to send to each other are neighbours: first a team, and then its replicas.
@@ -47,25 +52,19 @@ class Ranks:
         self.mates = tuple(range(self.rank - self.part, self.rank - self.part + parts))
         self.lane = self.everyone[self.part :: parts]  # all that have the same part of their layers
         self.team = Team(1)
-        self.groups: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self.groups = Groups(timeout)
         self.failure: str | None = None
         self.backend, self.wire = "gloo", torch.device("cpu")
-        self.close = weakref.finalize(self, _destroy, self.groups)
-        self.close.atexit = False
         self.control = self.group(self.everyone)
+        destroy_unused(self.share)
         cards = self.share(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
-        if None not in cards and len(set(cards)) == self.size:
+        if None not in cards and len(set(cards)) == self.size and dist.is_nccl_available():
             self.backend, self.wire = "nccl", device
         self.data = self.group(self.everyone)
-        if self.backend == "nccl" and self.data is not None:  # a group's first call must involve all its ranks
-            dist.all_reduce(torch.zeros(1, device=device), group=self.data)
 
     def rank_of(self, device: int, replica: int | None = None) -> int:
         """The rank with this one's part at a device along the pipeline, by default in this one's replica."""
         return (device * self.replicas + (self.replica if replica is None else replica)) * self.parts + self.part
-
-    def device_of(self, rank: int) -> int:
-        return rank // (self.replicas * self.parts)
 
     def on_devices(self, devices: Iterable[int], part: int | None = None) -> tuple[int, ...]:
         shift = 0 if part is None else part - self.part
@@ -79,12 +78,8 @@ class Ranks:
             self.team = Team(self.parts, self.part, self.group(self.mates), self.wire)
 
     def group(self, members: tuple[int, ...]) -> Any:
-        """Every rank, member or not, must first ask for the same groups in the same order."""
-        key = (self.backend, members)
-        if key not in self.groups and dist.is_initialized():
-            group = dist.new_group(list(members), self.timeout, self.backend)
-            self.groups[key] = group if self.rank in members else None
-        return self.groups.get(key)
+        """For tensors. Every rank, member or not, must first ask for the same groups in the same order."""
+        return self.groups.get(self.backend, members, self.wire)
 
     def share(self, item: T) -> list[T]:
         """Every rank's item. For setting up and for errors: it pickles."""
@@ -111,27 +106,34 @@ class Ranks:
                     f"Rank 0 called {names[0]}, and rank {rank} {other}. Make the same calls on every rank."
                 )
 
+    def sendable(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().resolve_conj().resolve_neg().contiguous().to(self.wire)
+
+    def post(self, call: Callable[..., Any], tensors: Sequence[torch.Tensor], peer: int) -> list[Any]:
+        """Starts `dist.isend` or `dist.irecv` of contiguous tensors on the wire. Keep them until the requests end.
+
+        They go as a batch. For single calls NCCL would connect each pair of ranks anew, in memory that no plan counts.
+        """
+        calls = [dist.P2POp(call, _as_bytes(tensor), peer, self.data) for tensor in tensors if tensor.numel()]
+        return dist.batch_isend_irecv(calls) if calls else []
+
     def copy(self, tensor: torch.Tensor, source: int, targets: Sequence[int]) -> None:
         """Overwrites the targets' tensor with the source's."""
-        if not tensor.numel() or (self.rank != source and self.rank not in targets):
+        receives = self.rank != source
+        if not tensor.numel() or set(targets) == {source} or (receives and self.rank not in targets):
             return
-        group = self.groups.get((self.backend, tuple(targets))) if source in targets else None
-        if self.rank == source:
-            values = tensor.detach().to(self.wire).contiguous()
-        else:
-            values = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.wire)
+        values = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.wire) if receives else self.sendable(tensor)
+        group = self.groups.table.get((self.backend, tuple(targets))) if source in targets else None
         if group is not None and len(targets) > 2:
-            dist.broadcast(values, source, group)
-        elif self.rank != source:
-            dist.recv(values, source, self.data)
+            dist.broadcast(_as_bytes(values), source, group)
         else:
-            for target in set(targets) - {source}:
-                dist.send(values, target, self.data)
+            for peer in [source] if receives else sorted(set(targets) - {source}):
+                for request in self.post(dist.irecv if receives else dist.isend, [values], peer):
+                    request.wait()
         # An expanded buffer cannot be written, and need not be.
-        if self.rank != source and (all(tensor.stride()) or not torch.equal(tensor, values.to(tensor.device))):
-            tensor.data.copy_(
-                values
-            )  # batch norm has saved its statistics for any batch in flight, but will not read them
+        if receives and (all(tensor.stride()) or not torch.equal(tensor, values.to(tensor.device))):
+            # Through `data`: batch norm has saved its statistics for any batch in flight, but will not read them.
+            tensor.data.copy_(values)
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
@@ -168,7 +170,7 @@ class Ranks:
             if isinstance(error, LostPeerError):
                 self.failure = str(error)
             self._agree_on_cause()
-            self._hang_up()
+            self.groups.hang_up()
             if self.failure == own:
                 raise
             raise RankError(self.failure) from error
@@ -182,23 +184,9 @@ class Ranks:
 
         asking = threading.Thread(target=ask, args=(self.failure,), daemon=True)
         asking.start()
-        asking.join(2.0)
-
-    def _hang_up(self) -> None:
-        for (backend, members), group in self.groups.items():
-            if group is not None and backend == "nccl":
-                group.abort()
-            elif group is not None:
-                # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
-                for peer in set(members) - {self.rank}:
-                    with suppress(RuntimeError):
-                        request: Any = dist.irecv(torch.empty(1, device="cpu"), peer, group, tag=1)
-                        request.wait(timedelta(milliseconds=1))
+        asking.join(self.asking_s)
 
 
-def _destroy(groups: dict[Any, Any]) -> None:
-    for group in groups.values():
-        if group is not None:
-            with suppress(ValueError, AssertionError):  # the user has destroyed all groups already
-                dist.destroy_process_group(group)
-    groups.clear()
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor. NCCL lacks several dtypes, such as int16."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

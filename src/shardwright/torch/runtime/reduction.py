@@ -16,7 +16,7 @@ class Reduction:
     """One step's. Every holder starts the same sums in the same order, a large one as soon as its turn has come."""
 
     def __init__(self, weights: Weights, trained: Collection[str], order: Sequence[str]) -> None:
-        """`order` is the one in which this device expects to finish its gradients."""
+        """`order` is the one in which this device expects to finish the gradients whose sums may start early."""
         self.weights, self.ranks = weights, weights.ranks
         self.names = [name for name in weights.local if name in trained and len(weights.holders[name]) > 1]
         large = {name for name in self.names if weights.working(name).nbytes >= SMALL_BYTES}
@@ -58,7 +58,7 @@ class Reduction:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
             gradients.append(weight.grad)
         flat = torch.cat([gradient.flatten() for gradient in gradients]) if len(names) > 1 else gradients[0]
-        flat = flat.to(self.ranks.wire).contiguous()
+        flat = flat.contiguous().to(self.ranks.wire)
         request = dist.all_reduce(flat, group=self.ranks.group(self.weights.holders[names[0]]), async_op=True)
         self.running.append((request, flat, [] if flat is gradients[0] else gradients))
 

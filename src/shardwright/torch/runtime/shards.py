@@ -4,8 +4,6 @@ Stages compute with plain tensors, which hold the team member's part. A pipeline
 replica's shard is a view of one, and takes no memory of its own.
 """
 
-from typing import NoReturn
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -35,22 +33,13 @@ def make_mesh(ranks: Ranks, sharded: bool, device: torch.device) -> DeviceMesh:
     return DeviceMesh.from_group(groups, device.type, torch.tensor(grid, device="cpu"), mesh_dim_names=names)
 
 
-class _Replaced(nn.Parameter):
-    """A parameter whose place a DTensor has taken. An optimizer that had it would silently train nothing."""
-
-    @property
-    def grad(self) -> NoReturn:  # type: ignore[override]
-        raise InputError(
-            "This parameter was replaced in parallelize. Make the optimizer afterwards, from split.parameters()."
-        )
-
-
 class Sharded:
     """One parameter. `slot` holds the team member's part at first, and the user's DTensor afterwards."""
 
     def __init__(
-        self, slot: Slot, shape: torch.Size, slicing: Slicing | None, sharded: bool, mesh: DeviceMesh, ranks: Ranks
+        self, slot: Slot, shape: torch.Size, slicing: Slicing | None, trained: bool, mesh: DeviceMesh, ranks: Ranks
     ) -> None:
+        sharded = mesh.ndim > (ranks.parts > 1)  # it has an axis of replicas
         self.slot, self.shape, self.slicing, self.mesh, self.ranks = slot, shape, slicing, mesh, ranks
         before = slot.get()
         self.working = nn.Parameter(before.detach().contiguous(), before.requires_grad)
@@ -62,11 +51,11 @@ class Sharded:
             self.placements = [shard_by_segment(slicing.dim, shape[slicing.dim] // sum(slicing.segments))]
             self.placements = [Shard(slicing.dim)] if self.restacked else self.placements
         dims = [dim for dim in range(len(shape)) if nests or (slicing and dim != slicing.dim)]
-        self.replica_dim = dims[0] if sharded and dims else None
+        # A frozen parameter has no update to share out. Whole, it need not be gathered at every step.
+        self.replica_dim = dims[0] if sharded and trained and dims else None
         self.placements += [Replicate() if self.replica_dim is None else Shard(self.replica_dim)] * sharded
         self.stacked = self._restack(self.working.detach(), self.slicing, self.restacked)
         slot.set(user := nn.Parameter(self._distributed(self.stacked), before.requires_grad))
-        before.__class__ = _Replaced
         self.storage = user.untyped_storage()
         user.ranks = ranks  # type: ignore[attr-defined]  # its groups must outlast the split
 

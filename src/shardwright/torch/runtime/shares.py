@@ -20,10 +20,17 @@ class Share(NamedTuple):
     random: bool = False
     updaters: tuple[tuple[str, int], ...] = ()  # the device that changes each buffer
     loss_dtype: torch.dtype = torch.float32
-    pools: tuple[
-        tuple[str, Any], ...
-    ] = ()  # each reduction over the rows that the loss needs beforehand: how, and what
+    pools: tuple[tuple[str, Any], ...] = ()  # each reduction over the rows that the loss needs first: how, and what
     labels: float = 0.0  # that the loss of a model which mixes examples averages over
+    microbatches: tuple[int, ...] = ()  # how many there are, and then those without labels, which have no backward pass
+
+
+def in_one_order(shares: Sequence[Share]) -> bool:
+    """Whether all replicas take the same actions. Only then may they sum gradients between their other calls.
+
+    Otherwise one could have a sum before a transfer and another after it, and NCCL would leave each waiting.
+    """
+    return len({(share.program, share.microbatches) for share in shares}) == 1
 
 
 def require_agreement(shares: Sequence[Share], replicas: int, parts: int) -> None:

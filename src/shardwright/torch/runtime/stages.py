@@ -70,6 +70,7 @@ class Pipeline:
         self.updaters: dict[str, int] = {}  # the device that changes each buffer
         self.stages: dict[int, LocalStage] = {}
         self._functions = Functions(program, plan.workload.compile)
+        self._bounds = block_bounds(graph) if any(stage.recompute for stage in plan.stages) else ()
         for index, (stage, ops) in enumerate(zip(plan.stages, split.ops, strict=True)):
             held = {name for other in plan.stages if other.device == stage.device for name in other.parameters}
             strays = [name for op in ops for name in graph.ops[op].parameters if name not in held]
@@ -101,7 +102,7 @@ class Pipeline:
         return self._from_batch[node, *given]
 
     def _stage(self, stage: Stage, ops: Sequence[int], results: Collection[int]) -> LocalStage:
-        blocks = stage_blocks(self._graph, ops, block_bounds(self._graph) if stage.recompute else ())
+        blocks = stage_blocks(self._graph, ops, self._bounds if stage.recompute else ())
         segments = []
         for segment in split_stage(self._graph, blocks, results, stage.recompute):
             received, made = tuple(sorted(segment.received)), tuple(sorted(segment.results))

@@ -1,8 +1,7 @@
 """One call on a batch: the ranks agree on it, run their actions, and sum what they share."""
 
-import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -14,16 +13,17 @@ from shardwright.core.plan import Plan
 from shardwright.core.schedule import Action, Edge, Schedule
 from shardwright.pipeline.deadlock import check_schedule
 from shardwright.pipeline.schedules import build_schedule
-from shardwright.torch.internals import tree_leaves
 from shardwright.torch.program import facts
 from shardwright.torch.runtime.blanks import Blanks
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.microbatches import Cutting, Microbatch, Microbatcher
 from shardwright.torch.runtime.recording import Recorder, Spanning, unrecorded
 from shardwright.torch.runtime.reduction import Reduction
-from shardwright.torch.runtime.shares import Share, pooled, require_agreement
+from shardwright.torch.runtime.shares import Share, in_one_order, pooled, require_agreement
 from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.state import Batch, checksum, mixed_precision
+from shardwright.torch.state import Batch, has_examples, mixed_precision
+
+SAMPLED_VALUES = 4096  # of each tensor: cheap, and enough to tell batches apart
 
 
 class Step(NamedTuple):
@@ -31,7 +31,6 @@ class Step(NamedTuple):
 
     executor: Executor
     edges: tuple[Edge, ...]
-    actions: Sequence[Action]  # this rank's, if the batch runs by itself
     shares: list[Share]  # one for each replica
 
 
@@ -51,25 +50,26 @@ class Stepper:
         """The whole batch's loss, and the program's outputs for this replica's share."""
         step = self.prepare(microbatcher, keywords, backward)
         with self.ranks.connected():
+            count = len(step.executor.microbatches)
+            actions = self._actions(step.edges, count, backward) if count else []
             span = self.spanning()
             self.weights.refresh()
             reduction = self.reduction(step)
-            with self.drawing():
-                self._execute(step.executor, step.actions, span, reduction)
+            self._execute(step.executor, actions, span, reduction)
             outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
             return self.conclude(step, reduction, span), outputs
 
     def prepare(self, microbatcher: Microbatcher, keywords: Mapping[str, Any], backward: bool) -> Step:
         ranks = self.ranks
         with mixed_precision(self.plan.workload.precision, self.device):
-            microbatches, edges, actions, shares = self._agree(microbatcher, keywords, backward)
+            microbatches, edges, shares = self._agree(microbatcher, keywords, backward)
             # One draw from the user's generator, on every rank alike, so that their data loaders stay in step.
             seed = int(torch.randint(2**62, (), device="cpu")) if any(share.random for share in shares) else None
             if seed is not None and ranks.parts > 1:  # a team must drop the same entries of a whole tensor
                 with ranks.connected():
                     seed = ranks.share(seed)[ranks.mates[0]]
             executor = Executor(microbatches, self.plan.stages, ranks, self._blanks, self.device, seed, backward)
-        return Step(executor, edges, actions, shares)
+        return Step(executor, edges, shares)
 
     def require_drained(self, call: str) -> None:
         if self.streaming:
@@ -78,17 +78,13 @@ class Stepper:
     def spanning(self) -> Spanning:
         return self.recorder.begin() if self.recorder else unrecorded
 
-    def drawing(self) -> AbstractContextManager[Any]:
-        """Around passes, which seed the generators."""
-        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
-
     def own(self, actions: Sequence[Action]) -> list[Action]:
         return Schedule(tuple(stage.device for stage in self.plan.stages), (), tuple(actions)).on(self.ranks.device)
 
     def reduction(self, step: Step) -> Reduction:
         bits = reduce(or_, (share.trained for share in step.shares)) * step.executor.backward
         trained = {name for position, name in enumerate(self.weights.holders) if bits >> position & 1}
-        return Reduction(self.weights, trained, self._finishing_order)
+        return Reduction(self.weights, trained, self._finishing_order if in_one_order(step.shares) else ())
 
     def conclude(self, step: Step, reduction: Reduction, span: Spanning) -> torch.Tensor:
         """Sums the gradients, spreads the buffers that have changed, and returns the whole batch's loss."""
@@ -98,7 +94,7 @@ class Stepper:
         first = next(replica for replica in range(ranks.replicas) if shares[replica].rows)
         for name, device in shares[first].updaters:  # as with torch's DDP, the first replica's buffers count
             ranks.copy(weights.working(name), ranks.rank_of(device, first), weights.holders.get(name, ranks.lane))
-        return ranks.gather([step.executor.loss])[:: ranks.parts].sum().to(self.device, shares[first].loss_dtype)
+        return ranks.gather([step.executor.loss()])[:: ranks.parts].sum().to(self.device, shares[first].loss_dtype)
 
     def _execute(self, executor: Executor, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
         """All of a step's activations are made in here."""
@@ -106,19 +102,18 @@ class Stepper:
 
     def _agree(
         self, microbatcher: Microbatcher, keywords: Mapping[str, Any], backward: bool
-    ) -> tuple[list[Microbatch], tuple[Edge, ...], Sequence[Action], list[Share]]:
+    ) -> tuple[list[Microbatch], tuple[Edge, ...], list[Share]]:
         """Everything that can go wrong before the first transfer. It leaves the split usable if it does."""
         ranks = self.ranks
         with ranks.connected():
             flags = ranks.gather(self.weights.trainable())
         if (flags != flags[0]).any():
             self.weights.adopt_freezing(flags)
-        cutting, share, actions = None, Share(sample=0), []
+        cutting, share = None, Share(sample=0)
         edges: tuple[Edge, ...] = ()
         with ranks.all_or_none():
-            if ranks.replicas == 1 or any(
-                torch.is_tensor(t) and t.ndim and t.numel() for t in tree_leaves(dict(keywords))
-            ):
+            self.weights.require_no_lost_hooks()
+            if ranks.replicas == 1 or has_examples(keywords):
                 batch = Batch.of(keywords)
                 if backward and any(tensor.requires_grad for tensor in batch.tensors):
                     raise InputError("A tensor in the batch requires a gradient, which it would not get. Detach it.")
@@ -128,7 +123,6 @@ class Stepper:
                     raise InputError("The loss depends on no parameter that requires a gradient.")
                 every = sorted(edge for pipeline in cutting.pipelines for edge in pipeline.edges)
                 edges = tuple({edge[:2]: edge for edge in every}.values())
-                actions = self._actions(edges, len(cutting.microbatches), backward)
         with ranks.connected():
             shares = ranks.share(share)
         require_agreement(shares, ranks.replicas, ranks.parts)
@@ -137,13 +131,13 @@ class Stepper:
         if not rows:
             raise InputError("The batch is empty on every replica.")
         microbatches = cutting.weighed(rows, sum(share.labels for share in shares), pooled(shares)) if cutting else []
-        return microbatches, edges, actions, shares
+        return microbatches, edges, shares
 
     def _describe(self, batch: Batch, cutting: Cutting) -> Share:
         pipelines = cutting.pipelines
         trained = frozenset().union(*(pipeline.trained for pipeline in pipelines))
         return Share(
-            _sample_digest(batch),
+            batch.digest(SAMPLED_VALUES),
             sum(pipeline.digest for pipeline in pipelines),
             batch.rows,
             sum(1 << position for position, name in enumerate(self.weights.holders) if name in trained),
@@ -152,12 +146,14 @@ class Stepper:
             pipelines[0].program.loss_dtype,
             cutting.pools() if self.ranks.replicas > 1 else (),
             sum(cutting.labels),
+            (len(cutting.microbatches), *(at for at, count in enumerate(cutting.labels) if not count)),
         )
 
     def _share_outputs(
         self, microbatches: Sequence[Microbatch], made: Mapping[tuple[int, int], torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        ranks, parts = self.ranks, {}  # type: ignore[var-annotated]
+        ranks = self.ranks
+        parts: dict[str, list[torch.Tensor]] = {}
         for number, microbatch in enumerate(microbatches):
             pipeline = microbatch.pipeline
             for name, op in pipeline.program.outputs.items():
@@ -180,9 +176,3 @@ def _checked_actions(
     deferring = [stage for stage, pace in enumerate(paces) if pace.deferred]
     check_schedule(orders, placement, edges, microbatches, backward, deferring)
     return orders[device]
-
-
-def _sample_digest(batch: Batch) -> int:
-    """Of the shapes and of a few thousand values from each tensor: cheap, and enough to tell batches apart."""
-    samples = [(t.shape, checksum(t.flatten()[:: t.numel() // 4096 | 1])) for t in batch.tensors]
-    return zlib.crc32(repr((batch.layout, samples)).encode())

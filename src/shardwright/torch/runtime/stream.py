@@ -12,7 +12,7 @@ from shardwright.core.schedule import Compute
 from shardwright.pipeline.rounds import Rounds
 from shardwright.pipeline.schedules import with_transfers
 from shardwright.torch.internals import tree_flatten, tree_unflatten
-from shardwright.torch.runtime.microbatches import Microbatcher
+from shardwright.torch.runtime.dealing import Dealer
 from shardwright.torch.runtime.step import Step, Stepper
 from shardwright.torch.runtime.versions import Predictor, Version, stash
 
@@ -25,8 +25,8 @@ class _Batch(NamedTuple):
 class Stream:
     """Between rounds all ranks have made the same updates, so the parameters are one consistent set there."""
 
-    def __init__(self, stepper: Stepper, microbatcher: Microbatcher, optimizer: Optimizer) -> None:
-        self.stepper, self.microbatcher, self.optimizer = stepper, microbatcher, optimizer
+    def __init__(self, stepper: Stepper, dealer: Dealer, optimizer: Optimizer) -> None:
+        self.stepper, self.dealer, self.optimizer = stepper, dealer, optimizer
         plan, weights = stepper.plan, stepper.weights
         self.ranks, self.rounds = stepper.ranks, Rounds([stage.device for stage in plan.stages], plan.microbatches)
         self.parameters = {name: weights.working(name) for name in weights.local}
@@ -70,7 +70,7 @@ class Stream:
         with self.ranks.connected():
             if not self.ranks.gather([keywords is not None]).any():
                 return False
-        step = self.stepper.prepare(self.microbatcher, own, backward=True)
+        step = self.stepper.prepare(self.dealer.microbatcher, self.dealer.share_of(own), backward=True)
         number, executor = self.updates + len(self.batches), step.executor
 
         def tensor_of(name: str) -> torch.Tensor:
@@ -92,16 +92,14 @@ class Stream:
         """Returns the oldest batch's loss, and leaves its gradients on the parameters."""
         stepper, slots = self.stepper, self.rounds.microbatches
         span = stepper.spanning()
-        with stepper.drawing():
-            for phase, stage, slot in self.rounds.passes(self.rounds.ticks(self.updates)):
-                age, place = divmod(slot - self.updates * slots, slots)
-                if 0 <= age < len(self.batches):
-                    step = self.batches[age].step
-                    # A batch with more microbatches than were planned has several in each of its slots.
-                    for number in range(place, len(step.executor.microbatches), slots):
-                        step.executor.perform(
-                            stepper.own(with_transfers([Compute(phase, stage, number)], step.edges)), span
-                        )
+        for phase, stage, slot in self.rounds.passes(self.rounds.ticks(self.updates)):
+            age, place = divmod(slot - self.updates * slots, slots)
+            if 0 <= age < len(self.batches):
+                step = self.batches[age].step
+                # A batch with more microbatches than were planned has several in each of its slots.
+                for number in range(place, len(step.executor.microbatches), slots):
+                    actions = with_transfers([Compute(phase, stage, number)], step.edges)
+                    step.executor.perform(stepper.own(actions), span)
         step, version = self.batches.popleft()
         step.executor.settle()
         reduction = stepper.reduction(step)
@@ -110,7 +108,7 @@ class Stream:
 
     def _update(self, scheduler: Any) -> None:
         if self.predictor:
-            self.predictor.lend((), 0)
+            self.predictor.prepare_update()
         elif self.batches:
             stash(self.parameters)
         self.optimizer.step()

@@ -50,6 +50,13 @@ class Predictor:
             )
         self.optimizer = optimizer
         self.lent: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.prepare_update()
+
+    def prepare_update(self) -> None:
+        """Takes the predicted weights back, and notes the optimizer's groups, to which the user may have added."""
+        self.lend((), 0)
+        groups = enumerate(self.optimizer.param_groups)
+        self.group_numbers = {id(each): number for number, group in groups for each in group["params"]}
 
     @torch.no_grad()
     def lend(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], updates: int) -> None:
@@ -57,9 +64,8 @@ class Predictor:
         for own, parameter in self.lent:
             own.data = parameter.data
         self.lent = [pair for pair in pairs if updates and self.optimizer.state.get(pair[1])]
-        groups = {id(each): group for group in self.optimizer.param_groups if self.lent for each in group["params"]}
         for own, parameter in self.lent:
-            group = groups[id(parameter)]
+            group = self.optimizer.param_groups[self.group_numbers[id(parameter)]]
             direction = _direction(parameter, self.optimizer.state[parameter], group)
             own.data = torch.add(parameter, direction, alpha=-updates * float(group["lr"]))
 

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan
+from shardwright.torch.internals import has_gradient_hooks
 from shardwright.torch.runtime.placements import local_part
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.shards import Sharded, make_mesh
@@ -52,6 +53,14 @@ class Weights:
         """Makes the working tensors current."""
         for name, shard in self.shards.items():
             shard.refresh(name)
+
+    def require_no_lost_hooks(self) -> None:
+        """Autograd sees the working tensors, and never the user's DTensors."""
+        if hooked := [name for name in self.shards if has_gradient_hooks(self.slots[name].get())]:
+            raise InputError(
+                f"{abridge(hooked)}: it is sharded, so its gradient hook would not run. Change the gradient before "
+                "optimizer.step(), or plan with tp=1 and state='replicated'."
+            )
 
     def is_first_holder(self, name: str) -> bool:
         """Of the devices along the pipeline that have the tensor. Every rank has the buffers."""
@@ -110,9 +119,10 @@ class Weights:
                 slot.get().grad, slot.get().data = None, self.part_of(name, slot.get())
         if self.sharded or ranks.parts > 1:  # all become DTensors, since an optimizer cannot update a mixture at once
             mesh = make_mesh(ranks, self.sharded, device)
+            trained = dict(zip(self.holders, ranks.gather(self.trainable()).any(0).tolist(), strict=True))
             for name in self.local:
                 place = self.slots[name], self.shapes[name], self.slicings.get(name)
-                self.shards[name] = Sharded(*place, self.sharded, mesh, ranks)
+                self.shards[name] = Sharded(*place, trained[name], mesh, ranks)
 
     def _everywhere(self, name: str) -> tuple[int, ...]:
         """The ranks that hold any part of a tensor."""

@@ -1,6 +1,7 @@
 """What the launching process and its ranks share, through a temporary folder."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +40,13 @@ def load_for(source: str, plan: Plan) -> Loaded:
     return load(source, work.batch, *lengths, weights=True)
 
 
-def full_precision() -> AbstractContextManager[None]:
-    """cuDNN rounds fp32 convolutions to TF32 by default, which is coarser than our tolerance."""
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """TF32 is coarser than our tolerance. cuDNN rounds to it by default, and a model's file may ask products to."""
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "ieee"
+    try:
+        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+            yield
+    finally:
+        products.fp32_precision = before

@@ -33,13 +33,14 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
     with TemporaryDirectory(prefix="shardwright-") as directory:
         folder = Folder(Path(directory))
         plan.save(folder.plan)
-        progress("Running the unsplit model")
+        progress(f"Loading {source} with its weights")
         loaded = load_for(source, plan)
+        progress("Running the unsplit model")
         loss, mixing = _write_reference(loaded, plan, folder)
         weights, limit = loaded.weights, tolerance(loaded.model, plan.workload.precision)
         del loaded
         torch.cuda.empty_cache()
-        progress(f"Running the split model in {plan.cluster.size} process{'es' * (plan.cluster.size > 1)}")
+        progress(f"Starting {plan.cluster.size} process{'es' * (plan.cluster.size > 1)}")
         ranks, threads = plan.cluster.size, plan.cluster.device(0).threads
         results = run_ranks("shardwright.torch.verify.rank", [directory, source], ranks, threads, progress)
         return Verification(plan, weights, mixing, loss, limit, tuple(RankResult(**result) for result in results))

@@ -1,7 +1,6 @@
 """One rank of `verify`, as torchrun starts it."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 from shardwright.core.plan import Plan
 from shardwright.core.verification import RankResult
 from shardwright.torch.api import parallelize
-from shardwright.torch.launcher import serve
+from shardwright.torch.launcher import report_progress, serve
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.program import LossFunction
 from shardwright.torch.state import Batch, find_slots
@@ -24,15 +23,22 @@ from shardwright.torch.verify.steady import steady
 
 
 def check_rank(
-    model: nn.Module, loss: LossFunction, plan: Plan, batch: dict[str, Any], reference: Mapping[str, torch.Tensor]
+    model: nn.Module,
+    loss: LossFunction,
+    plan: Plan,
+    shares: Sequence[dict[str, Any]],
+    reference: Mapping[str, torch.Tensor],
 ) -> RankResult:
+    report_progress("Running the split model")
     split = parallelize(model, plan, loss=steady(loss))
     with full_precision():
-        value = split.forward_backward(**batch).item()
+        value = split.forward_backward(**shares[split.dp_rank]).item()
     errors, digests = gradient_errors(split.named_parameters(), reference), gradient_digests(split.named_parameters())
     split.zero_grad()
     # The prediction is for training as it really runs, so measure with dropout on.
+    report_progress("Measuring the time and the memory of a step")
     split = parallelize(model, plan, loss=loss)
+    batch = shares[split.dp_rank]
     step_s, peak_bytes = measure(split, batch, plan.workload.optimizer)
     with split.record() as timeline:
         split.forward_backward(**batch)
@@ -42,7 +48,8 @@ def check_rank(
 
 
 def main(directory: str, source: str) -> dict[str, Any]:
-    folder, rank = Folder(Path(directory)), int(os.environ["RANK"])
+    report_progress("Loading the model in each process")
+    folder = Folder(Path(directory))
     plan = Plan.load(folder.plan)
     loaded = load_for(source, plan)
     slots = find_slots(loaded.model)
@@ -50,9 +57,10 @@ def main(directory: str, source: str) -> dict[str, Any]:
         if not torch.equal(own := slots[name].get().detach(), tensor.to(own.device)):  # it may be expanded
             own.copy_(tensor)
     tensors = load_file(folder.batch)
-    share = [tensors[f"{rank // plan.tp % plan.dp} {index}"] for index in range(len(tensors) // plan.dp)]
-    batch, loss = Batch.of(loaded.example).keywords(share), loss_of_kind(plan.model.loss, loaded.loss)
-    return asdict(check_rank(loaded.model, loss, plan, batch, load_file(folder.gradients)))
+    example, loss = Batch.of(loaded.example), loss_of_kind(plan.model.loss, loaded.loss)
+    positions = range(len(example.tensors))
+    shares = [example.keywords([tensors[f"{replica} {at}"] for at in positions]) for replica in range(plan.dp)]
+    return asdict(check_rank(loaded.model, loss, plan, shares, load_file(folder.gradients)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwright.core.files import PathLike
@@ -32,13 +31,9 @@ class LoneRanks(Ranks):
     def __init__(self, device: torch.device, replicas: int, parts: int, timeout_s: float) -> None:
         super().__init__(device, replicas, parts, timeout_s)
         self.faking = FakeTensorMode(allow_non_fake_inputs=True)  # the batch stays real
-        self.close.detach()  # the groups end with the job
 
     def group(self, members: tuple[int, ...]) -> Any:
-        key = (self.backend, members)
-        if key not in self.groups and self.rank in members:
-            self.groups[key] = dist.new_group(list(members))
-        return self.groups.get(key)
+        return super().group(members) if self.rank in members else None
 
     def share(self, item: T) -> list[T]:
         return [item] * self.size
@@ -100,6 +95,7 @@ class DrySplit(Split):
     def share_like(self, example: dict[str, Any]) -> dict[str, Any]:
         """As many rows as the plan gives a replica. Only a capture can tell which tensors have rows."""
         batch, rows = Batch.of(example).to(self.device), -(-self.plan.workload.batch // self.plan.dp)
+        self._dealer.script_deals = True
         if batch.rows != rows:
             batch = batch.resized(2, batch.may_be_batched) if batch.rows == 1 else batch
             with mixed_precision(self.plan.workload.precision, self.device):

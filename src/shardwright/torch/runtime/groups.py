@@ -1,0 +1,68 @@
+"""The process groups of one split: how they are made, cut off and let go."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+import torch.distributed as dist
+
+Members = tuple[int, ...]
+Table = dict[tuple[str, Members], Any]  # by backend and members; `None` for a group without this rank
+
+# For each job, the groups that its splits have made. They outlive a split, as they do in torch's own table.
+_MADE: WeakKeyDictionary[Any, list[tuple[ref["Groups"], Table]]] = WeakKeyDictionary()
+
+
+class Groups:
+    """We talk in groups of our own, so that hanging up on a failure leaves the user's groups as they were."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+        self.table: Table = {}
+        if dist.is_initialized():
+            _MADE.setdefault(dist.group.WORLD, []).append((ref(self), self.table))
+
+    def get(self, backend: str, members: Members, device: torch.device) -> Any:
+        """Every rank, member or not, must first ask for the same groups in the same order."""
+        key = (backend, members)
+        if key not in self.table and dist.is_initialized():
+            group = dist.new_group(list(members), self.timeout, backend)
+            self.table[key] = group if dist.get_rank() in members else None
+            if backend == "nccl" and dist.get_rank() in members:
+                # NCCL connects in a group's first call, which all its ranks must make. Its buffers come from outside
+                # torch's allocator, so they must be taken before a step has filled the card.
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
+        return self.table.get(key)
+
+    def hang_up(self) -> None:
+        """Whoever waits for this rank on the host gets an error at once."""
+        own = [(*key, group) for key, group in self.table.items() if group is not None]
+        for backend, members, group in own:
+            # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
+            for peer in set(members) - {dist.get_rank()} if backend == "gloo" else ():
+                with suppress(RuntimeError):
+                    request: Any = dist.irecv(torch.empty(1, device="cpu"), peer, group, tag=1)
+                    request.wait(timedelta(milliseconds=1))
+        # All at once: an abort waits for the card, on which another group's kernel may be waiting for its own abort.
+        with ThreadPoolExecutor(len(own) or 1) as pool:
+            for backend, _, group in own:
+                if backend == "nccl":
+                    pool.submit(group.abort)
+
+
+def destroy_unused(share: Callable[[list[bool]], list[list[bool]]]) -> None:
+    """Ends the groups of the splits that every rank has let go of. All ranks must call this together.
+
+    NCCL may hang unless all of a group's ranks destroy it at the same point, so the garbage collector cannot do this.
+    """
+    made = _MADE.get(dist.group.WORLD, []) if dist.is_initialized() else []
+    unused = list(map(all, zip(*share([owner() is None for owner, _ in made]), strict=True)))
+    for position in reversed(range(len(made))):
+        if unused[position]:
+            for group in made.pop(position)[1].values():
+                if group is not None:
+                    dist.destroy_process_group(group)
