@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,6 +21,12 @@ def plan():
 def test_a_plan_survives_its_file_and_pickle(plan, tmp_path):
     plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == plan == pickle.loads(pickle.dumps(plan))
+
+
+def test_a_plan_prints_as_a_summary(plan):
+    assert str(plan) == repr(plan) and len(repr(plan)) < 200
+    assert all(words in repr(plan) for words in ("Sequential on 2xa100-80gb: pp=2", "Predicted", "It fits"))
+    assert "stale" in repr(replace(plan, seal=""))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

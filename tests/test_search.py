@@ -7,7 +7,10 @@ from itertools import product
 import pytest
 from toys import cluster, estimate_of, graph_of, layer, plan_of
 
+from shardwright.core.errors import InputError
 from shardwright.core.graph import Call, Graph, Op, Parameter, Work
+from shardwright.core.plan import ModelRecord
+from shardwright.core.relations import Slicing
 from shardwright.core.workload import Workload
 from shardwright.cost.fusion import fuse
 from shardwright.pipeline.copies import choose_copies
@@ -15,6 +18,8 @@ from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.layouts import Layout
 from shardwright.pipeline.partition import partition
 from shardwright.pipeline.problem import Problem
+from shardwright.search.pins import Pins
+from shardwright.search.planner import make_plan
 from shardwright.search.refine import tidy
 
 
@@ -97,15 +102,50 @@ def test_a_run_of_blocks_is_recomputed_as_one_where_their_inputs_are_what_is_lar
         (9000, {"recompute": "none"}, "without --recompute"),
         (9000, {"recompute": "none", "schedule": "gpipe", "split": "even"}, "without --recompute"),
         (21_000, {"recompute": "none", "schedule": "gpipe"}, "without --schedule"),
-        (3000, {}, "on 4 such devices"),
+        (3000, {}, "on 4 such devices at the same batch without --pp"),
         (150, {}, "h.0.w alone takes 100 B"),
     ],
 )
 def test_a_plan_that_does_not_fit_names_a_change_that_would(memory_bytes, pins, remedy):
-    graph, devices = graph_of([layer(at) for at in range(16)]), cluster(2, memory_bytes)
-    devices = replace(devices, devices=(replace(devices.devices[0], platform="cuda"),))
-    plan = plan_of(graph, devices, 8, **pins)
+    plan = plan_of(graph_of([layer(at) for at in range(16)]), gpus(2, memory_bytes, per_node=2), 8, **pins)
     assert not plan.estimate.fits and remedy in plan.remedy
+
+
+def test_a_split_that_only_just_fits_is_found():
+    """The optimizer's temporaries are large only where the embedding and the head are."""
+    graph = graph_of([layer(at, *((1, None, 60_000) if at in (0, 95) else (9, None, 4000))) for at in range(96)])
+    assert plan_of(graph, cluster(4, 580_000), 8).estimate.fits
+
+
+def gpus(count, memory_bytes, per_node=8):
+    toy = cluster(count, memory_bytes)
+    return replace(toy, devices=(replace(toy.devices[0], platform="cuda"),), devices_per_node=per_node)
+
+
+def heavy_plan(devices, optimizer="adamw", **pins):
+    def graph_at(rows, tp):
+        if tp not in (1, 2):
+            raise InputError("There are two heads.")
+        graph = graph_of([layer(at) for at in range(10)])
+        parameters = dict.fromkeys(graph.parameters, Parameter((250, 100), 100_000 // tp))
+        slicings = dict.fromkeys(parameters, Slicing(0, (250,))) if tp > 1 else {}
+        return replace(graph, parameters=parameters, parts=tp, slicings=slicings)
+
+    return make_plan(graph_at, ModelRecord("toy", ""), devices, Workload(8, optimizer), Pins(microbatch=1, **pins))
+
+
+def test_the_remedy_searches_every_grid_and_is_true_when_tried():
+    plan = heavy_plan(gpus(2, 1_100_000))
+    assert plan.remedy == "It would fit on 5 such devices at the same batch."
+    assert [heavy_plan(gpus(count, 1_100_000)).estimate.fits for count in (4, 5)] == [False, True]
+    assert "on 6 such devices" in heavy_plan(gpus(2, 1_100_000), tp=2).remedy
+    assert "on 6 such devices" in heavy_plan(gpus(2, 1_100_000, per_node=2)).remedy  # whole nodes
+
+
+def test_adafactor_is_offered_beside_more_devices_whatever_grid_won():
+    remedy = heavy_plan(gpus(2, 1_400_000)).remedy
+    assert remedy.startswith("It would fit with --optimizer adafactor, or on 4 such devices")
+    assert heavy_plan(gpus(2, 1_400_000), "adafactor").estimate.fits
 
 
 def biased_graph(table_bytes=10, flops=1, repeatable=True):

@@ -1,5 +1,6 @@
 """`show`: the terminal, the page, the trace, and plans that were edited."""
 
+import io
 import json
 from collections import Counter
 from html.parser import HTMLParser
@@ -11,12 +12,14 @@ import pytest
 import torch
 import transformers
 from oracle import KIND, assert_same_step
+from rich.console import Console
 from toys import cluster, graph_of, layer, plan_of
 
 import shardwright.torch as swt
 from shardwright import InputError, Plan
 from shardwright.core.timeline import length_s
 from shardwright.pipeline.timeline import predicted_timeline
+from shardwright.report.plan import render_details, render_plan
 from shardwright.report.summary import limit
 
 
@@ -89,6 +92,25 @@ def test_a_long_step_is_extrapolated_closely(schedule, per_device):
 def test_what_limits_the_step(flops, link, batch, cause):
     plan = plan_of(graph_of([layer(0, flops), layer(1)]), cluster(2, link_bytes_per_s=link), batch)
     assert f"limited by {cause}" in limit(plan)[0]
+
+
+def printed(renderable):
+    console = Console(width=200, file=io.StringIO())
+    console.print(renderable)
+    return console.file.getvalue().splitlines()
+
+
+def test_the_verdict_comes_before_the_tables():
+    graph = graph_of([layer(at, size_bytes=2**20) for at in range(4)])
+    roomy, short = (plan_of(graph, cluster(4, memory_mib * 2**20), 4, dp=2) for memory_mib in (64, 1))
+    for render in render_plan, lambda plan: render_details(plan, predicted_timeline(plan)):
+        assert printed(render(roomy))[2].startswith("Fits: ")
+        verdict, cause, remedy, *rest = printed(render(short))[2:]
+        assert verdict.startswith("Does not fit: ") and verdict.endswith("of its 1 MiB.") and remedy == short.remedy
+        assert "of the optimizer's temporaries" in cause and "activations" not in cause
+        assert any("stands for 2 devices" in line for line in rest)
+    busy = plan_of(graph_of([layer(at, size_bytes=1) for at in range(4)]), cluster(2, 100), 4)
+    assert "of activations" in printed(render_plan(busy))[3]
 
 
 def edit(path, change):

@@ -66,6 +66,10 @@ class Cluster:
         return sum(device.count for device in self.devices)
 
     @property
+    def memory_bytes(self) -> int:
+        return sum(device.count * device.memory_bytes for device in self.devices)
+
+    @property
     def platform(self) -> Literal["cpu", "cuda"]:
         return self.devices[0].platform
 

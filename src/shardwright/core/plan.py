@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike, format_json, read_json, validate, write_text
-from shardwright.core.names import starred
+from shardwright.core.names import size_text, starred
 from shardwright.core.relations import Slicing
 from shardwright.core.schedule import Pace, ScheduleName, is_asynchronous
 from shardwright.core.workload import Workload, require_counts
@@ -62,6 +62,7 @@ class DeviceEstimate:
     gradient_bytes: int
     optimizer_bytes: int
     activation_bytes: int  # everything else at the peak: activations in flight, the batch, temporaries
+    peaks_in_update: bool = False  # whether those are the optimizer's temporaries, and not activations
 
     @property
     def peak_bytes(self) -> int:
@@ -122,7 +123,7 @@ class ModelRecord:
     config: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     """How to split one model over one cluster, and what that is predicted to cost."""
 
@@ -173,13 +174,18 @@ class Plan:
 
     @property
     def microbatches(self) -> int:
-        """Of one replica."""
-        return -(-self.workload.batch // (self.microbatch * self.dp))
+        return self.workload.microbatches(self.microbatch, self.dp)
 
     @property
     def pipeline(self) -> Cluster:
         """One replica's devices."""
         return self.cluster.along_pipeline(self.width)
+
+    @property
+    def fullest(self) -> int:
+        """The device along the pipeline whose peak is the largest share of its memory."""
+        peaks, pipeline = self.estimate.peak_bytes, self.pipeline
+        return max(range(len(peaks)), key=lambda at: peaks[at] / pipeline.device(at).memory_bytes)
 
     def slicings(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Slicing]:
         """How each of these parameters is split over `tp`, if it is."""
@@ -232,6 +238,18 @@ class Plan:
             "anything": asdict(self) | {"seal": None},
         }
         return {name: _digest(part) for name, part in parts.items()}
+
+    def __repr__(self) -> str:
+        about = (
+            f"Plan for {self.model.name} on {self.cluster}: pp={self.pp} tp={self.tp} dp={self.dp}, "
+            f"batch {self.workload.batch} in microbatches of {self.microbatch}, {self.schedule}."
+        )
+        if self.edits:
+            return f"<{about} It was edited, so its predictions are stale.>"
+        peak, capacity = self.estimate.peak_bytes[self.fullest], self.pipeline.device(self.fullest).memory_bytes
+        verdict = "It fits." if self.estimate.fits else f"It does not fit. {self.remedy or ''}".strip()
+        figures = f"{self.estimate.step_s:.3g} s a step, and a peak of {size_text(peak)} in {size_text(capacity)}"
+        return f"<{about} Predicted: {figures}. {verdict}>"
 
     def _repr_html_(self) -> str:
         from shardwright.report.page import render_fragment

@@ -26,6 +26,10 @@ class Workload:
         require_choice("optimizer", self.optimizer, Optimizer)
         require_choice("precision", self.precision, Precision)
 
+    def microbatches(self, microbatch: int, dp: int) -> int:
+        """Of one replica. A short last one is counted as a full one."""
+        return -(-self.batch // (microbatch * dp))
+
 
 def require_counts(**counts: int | None) -> None:
     for name, count in counts.items():

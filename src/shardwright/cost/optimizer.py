@@ -23,6 +23,12 @@ def state_bytes(parameter: Parameter, optimizer: Optimizer) -> int:
     return parameter.size_bytes * (rows + columns) // (rows * columns)
 
 
+def resident_bytes(parameter: Parameter, optimizer: Optimizer, shards: int = 1) -> int:
+    """A parameter with its cast, its gradient and its share of the state."""
+    own_bytes = parameter.size_bytes * (1 + parameter.trained) + parameter.cast_bytes
+    return own_bytes + state_bytes(parameter, optimizer) // shards
+
+
 def scratch_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str) -> int:
     """Temporaries during the update."""
     sizes = [parameter.size_bytes for parameter in parameters if parameter.trained]

@@ -7,10 +7,9 @@ from shardwright.pipeline.problem import Problem
 def lower_bound_s(problem: Problem, recomputes_all: bool) -> float:
     """The larger of all the work spread perfectly, and one microbatch's way to the loss and back."""
     graph, kinds = problem.graph, problem.cluster.devices
-    last_block = problem.bounds[-1] if problem.bounds else 0
     works_s, trips_s = [], []
-    for times in map(problem.times, kinds):
-        replays_s = [time_s * (recomputes_all and at < last_block) for at, time_s in enumerate(times.forward_s)]
+    for kind in kinds:
+        times, replays_s = problem.times(kind), problem.replays_s(kind, recomputes_all)
         passes_s = list(zip(times.forward_s, times.backward_s, replays_s, times.weight_s, strict=True))
         works_s.append([*(problem.microbatches * sum(each) for each in passes_s), *times.update_s.values()])
         trips_s.append([forward_s + backward_s for forward_s, backward_s, _, _ in passes_s])

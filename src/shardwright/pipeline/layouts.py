@@ -74,6 +74,32 @@ class Balancer:
         if len(set(placement)) == len(devices):
             yield from self._sweep(placement, starts, figures, outlook)
 
+    def leanest(self, placement: Sequence[int], outlook: Outlook, besides_bytes: Sequence[float]) -> Layout | None:
+        """With the fullest stage as empty as can be. Each device also holds its `besides_bytes`."""
+        everywhere, laps, tables = slice(None), len(placement) / len(self.tables), []
+        for stage, device in enumerate(placement):
+            own = self._least_bytes(self._figures(placement, stage, outlook, everywhere, everywhere), outlook)
+            fullness = (laps * own + besides_bytes[device]) / self.capacities[device]
+            tables.append(np.where(self.units.valid, fullness, np.inf))
+        cuts = tuple(self.units.cuts[start - 1] for start in balance(tables))
+        return Layout(cuts, tuple(placement)) if len(cuts) + 1 == len(placement) else None
+
+    def least_bytes(self, layout: Layout, outlook: Outlook) -> list[float]:
+        """What the tables give each device, if it recomputes all that it may."""
+        starts = [0, *(bisect_right(self.units.cuts, cut) for cut in layout.cuts), self.units.count]
+        totals = [0.0] * len(self.tables)
+        for stage, device in enumerate(layout.placement):
+            figures = self._figures(layout.placement, stage, outlook, starts[stage], starts[stage + 1])
+            totals[device] += float(self._least_bytes(figures, outlook))
+        return totals
+
+    def _least_bytes(self, figures: Table, outlook: Outlook) -> Table:
+        return figures[_RESIDENT] + self._least_activation_bytes(figures, outlook)
+
+    def _least_activation_bytes(self, figures: Table, outlook: Outlook) -> Table:
+        saved = figures[_SAVED]
+        return saved if outlook.recompute == "none" else np.minimum(saved, figures[_KEPT] + self.replay_bytes)
+
     def _turns(self, laps: int) -> list[list[int]]:
         """Where the laps start: after equal times, or where the model's ratio of time to memory changes."""
         time, resident = (self.tables[0][figure, 0] / max(self.tables[0][figure, 0, -1], 1e-300) for figure in (0, 2))
@@ -133,9 +159,9 @@ class Balancer:
 
     def _cost(self, figures: Table, device: int, outlook: Outlook) -> Table:
         """A device's time per microbatch, with the recomputation that it needs. Not fitting is worse than any time."""
-        time_s, forward_s, resident, saved, kept = figures
+        time_s, forward_s, resident, saved, _ = figures
         room = outlook.usable_share * self.capacities[device] - self.scratch_bytes - resident
-        least = saved if outlook.recompute == "none" else np.minimum(saved, kept + self.replay_bytes)
+        least = self._least_activation_bytes(figures, outlook)
         recomputed = 1.0 if outlook.recompute == "full" else np.clip((saved - room) / (saved - least + 1), 0, 1)
         overflow = (least - room) / self.capacities[device]
         return np.where(

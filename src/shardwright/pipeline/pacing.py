@@ -100,7 +100,7 @@ class Pacer:
                 blocks = self.blocks[stage]
                 ladder = [(1,) * count for count in range(len(self.least[stage]), blocks + 1)]
                 options = longer_runs(blocks) + longer_runs(blocks - 1) if coarse else ladder[-2:]
-                leanest = min(runs[stage], *options, runs[stage], key=lambda choice: need_with(stage, choice))
+                leanest = min([runs[stage], *options], key=lambda choice: need_with(stage, choice))
                 if not coarse and need_with(stage, leanest) <= room_bytes:
                     ladder = ladder[: ladder.index(leanest) + 1]
                     leanest = ladder[bisect_left(ladder, True, key=lambda c: need_with(stage, c) <= room_bytes)]

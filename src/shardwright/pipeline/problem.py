@@ -54,8 +54,7 @@ class Problem:
 
     @property
     def microbatches(self) -> int:
-        """A short last microbatch is counted as a full one."""
-        return -(-self.workload.batch // (self.microbatch * self.dp))
+        return self.workload.microbatches(self.microbatch, self.dp)
 
     @property
     def dp(self) -> int:
@@ -94,11 +93,13 @@ class Problem:
             self._known[device] = Times(passes[0], passes[1], passes[2], updates)
         return self._known[device]
 
+    def replays_s(self, device: Device, recomputes_all: bool) -> list[float]:
+        """Each op's second forward pass, which all but the last block have if everything is recomputed."""
+        last_block = self.bounds[-1] if self.bounds and recomputes_all else 0
+        return [time_s * (at < last_block) for at, time_s in enumerate(self.times(device).forward_s)]
+
     def resident_bytes(self, name: str) -> int:
-        """A parameter with its gradient and its optimizer state."""
-        parameter = self.graph.parameters[name]
-        state_bytes = optimizer.state_bytes(parameter, self.workload.optimizer)
-        return parameter.size_bytes * (1 + parameter.trained) + parameter.cast_bytes + state_bytes // self.shards
+        return optimizer.resident_bytes(self.graph.parameters[name], self.workload.optimizer, self.shards)
 
     def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
         if ops not in self._known:

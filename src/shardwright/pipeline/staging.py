@@ -1,6 +1,7 @@
 """A partition on its devices: all that the simulator needs which no schedule changes."""
 
 from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 from shardwright.core.schedule import ScheduleName, is_asynchronous
@@ -36,7 +37,7 @@ class Staging:
         self.stages_on: list[list[int]] = [[] for _ in range(cluster.size)]
         for stage, device in enumerate(self.placement):
             self.stages_on[device].append(stage)
-        self.rounds = Rounds(self.placement, problem.microbatches)
+        self._held: dict[ScheduleName, list[Resident]] = {}
         self._costs: dict[tuple[int, Runs], StageCost] = {}
         self._sent = [split.sent(stage) for stage in range(len(self.placement))]
 
@@ -68,10 +69,17 @@ class Staging:
             if len(group) > 1 and graph.parameters[name].trained
         ]
 
+    @cached_property
+    def rounds(self) -> Rounds:
+        return Rounds(self.placement, self.problem.microbatches)
+
     def held(self, schedule: ScheduleName) -> list[Resident]:
-        """An asynchronous schedule adds old or predicted weights, and later batches' gradients."""
-        if not is_asynchronous(schedule):
-            return self.residents
+        if is_asynchronous(schedule) and schedule not in self._held:
+            self._held[schedule] = self._held_asynchronously(schedule)
+        return self._held.get(schedule, self.residents)
+
+    def _held_asynchronously(self, schedule: ScheduleName) -> list[Resident]:
+        """With old or predicted weights, and later batches' gradients."""
         problem, rounds, found = self.problem, self.rounds, []
         for index, (stages, own) in enumerate(zip(self.stages_on, self.residents, strict=True)):
             names = [

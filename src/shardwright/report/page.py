@@ -32,7 +32,7 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         passes = [span for span in timeline if span.kind != "update"]
         timelines = {"Predicted schedule": passes, "Measured schedule": result.timeline}
     total_s = max(map(length_s, timelines.values()))
-    fullness = max(peak / plan.pipeline.device(at).memory_bytes for at, peak in enumerate(estimate.peak_bytes))
+    fullness = estimate.peak_bytes[plan.fullest] / plan.pipeline.device(plan.fullest).memory_bytes
     tiles = [
         (duration(estimate.step_s), f"predicted step, from {plan.costs} costs"),
         *(
@@ -49,7 +49,7 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         summary.title(plan),
         work=summary.work(plan),
         tiles=tiles,
-        alarms=summary.shortage(plan),
+        alarms=[] if estimate.fits else summary.verdict(plan),
         notes=[*summary.caveats(plan), *summary.limit(plan), *summary.prediction(plan)[1:]],
         verdict=result and (result.passed, verification.findings(result), verification.comparisons(result)),
         runners_up=(summary.RUNNER_UP_COLUMNS, summary.runners_up(plan)),

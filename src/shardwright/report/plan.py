@@ -25,12 +25,14 @@ def render_plan(plan: Plan) -> RenderableType:
     for index, device in enumerate(estimate.devices):
         weights, busy = size_text(device.weight_bytes), duration(device.busy_s)
         rows.add_row(str(index), _stages(plan, index, most=2), weights, busy, *_peak_and_capacity(plan, index))
-    lines = summary.prediction(plan)
+    lines = [*_rows_note(plan), *summary.prediction(plan)]
+    if not estimate.fits:  # comparing its speed with that of others that do not fit would only hide the verdict
+        return Group(*heading(plan), *_verdict(plan), rows, *map(plain, lines))
     for other in plan.baselines if plan.pp > 1 else ():
         name = {"even": "an even split", "parameters": "a split by parameters"}.get(other.split, other.split)
         figures = duration(other.step_s) + ("" if other.fits else ", does not fit")
         lines.append(f"Gain over {name} with {other.schedule}: {other.step_s / estimate.step_s:.2f}x ({figures}).")
-    return Group(*heading(plan), rows, *map(plain, lines), *_runners_up(plan), *_shortage(plan))
+    return Group(*heading(plan), *_verdict(plan), rows, *map(plain, lines), *_runners_up(plan))
 
 
 def render_details(plan: Plan, timeline: Timeline) -> RenderableType:
@@ -43,10 +45,11 @@ def render_details(plan: Plan, timeline: Timeline) -> RenderableType:
         stages.add_row(str(index), _stages(plan, index, most=8), duration(device.busy_s), idle)
         parts = map(size_text, summary.memory_parts(device).values())
         memory.add_row(str(index), *parts, *_peak_and_capacity(plan, index))
-    lines = map(plain, [*summary.prediction(plan), *summary.limit(plan)])
+    lines = map(plain, [*_rows_note(plan), *summary.prediction(plan), *summary.limit(plan)])
     alternatives = [_alternatives(plan)] * bool(plan.baselines or plan.alternatives)
     return Group(
         *heading(plan),
+        *_verdict(plan),
         stages,
         memory,
         *render_timeline(timeline, plan.pp),
@@ -54,7 +57,6 @@ def render_details(plan: Plan, timeline: Timeline) -> RenderableType:
         *lines,
         *alternatives,
         *_runners_up(plan),
-        *_shortage(plan),
     )
 
 
@@ -102,5 +104,10 @@ def _runners_up(plan: Plan) -> list[RenderableType]:
     return [Text(), plain("Runners-up, predicted:"), rows] if plan.runners_up else []
 
 
-def _shortage(plan: Plan) -> list[Text]:
-    return [plain(line, "" if at else "bold red") for at, line in enumerate(summary.shortage(plan))]
+def _verdict(plan: Plan) -> list[Text]:
+    first, *rest = summary.verdict(plan)
+    return [plain(first, "green" if plan.estimate.fits else "bold red"), *map(plain, rest)]
+
+
+def _rows_note(plan: Plan) -> list[str]:
+    return [f"Each row stands for {plan.width:,} devices (tp x dp), and gives the figures of one."] * (plan.width > 1)

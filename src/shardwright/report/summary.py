@@ -89,16 +89,18 @@ def memory_parts(device: DeviceEstimate) -> dict[str, int]:
     }
 
 
-def shortage(plan: Plan) -> list[str]:
+def verdict(plan: Plan) -> list[str]:
+    """Whether it fits. If not, what fills the memory and what would help."""
+    device, capacity = plan.estimate.devices[plan.fullest], plan.pipeline.device(plan.fullest).memory_bytes
+    needs = f"the fullest device is predicted to need {size_text(device.peak_bytes)} of its {size_text(capacity)}."
     if plan.estimate.fits:
-        return []
-    excesses = [peak - plan.pipeline.device(at).memory_bytes for at, peak in enumerate(plan.estimate.peak_bytes)]
-    index = excesses.index(max(excesses))
-    parts = sorted(memory_parts(plan.estimate.devices[index]).items(), key=lambda part: -part[1])
-    listed = ", ".join(f"{size_text(size_bytes)} of {name}" for name, size_bytes in parts if size_bytes)
-    listed = listed.replace("activations", "activations or the optimizer's temporaries")
-    line = f"Does not fit: device {index} needs {size_text(excesses[index])} more than it has. It holds {listed}."
-    return [line, *filter(None, [plan.remedy])]
+        return [f"Fits: {needs}"]
+    names = {"weights": "weights and their bf16 copies"} if plan.workload.precision == "bf16" else {}
+    names |= {"activations": "the optimizer's temporaries"} if device.peaks_in_update else {}
+    parts = sorted(memory_parts(device).items(), key=lambda part: -part[1])
+    listed = ", ".join(f"{size_text(size)} of {names.get(name, name)}" for name, size in parts if size)
+    excess = size_text(device.peak_bytes - capacity)
+    return [f"Does not fit: {needs}", f"That is {excess} too much. It holds {listed}.", *filter(None, [plan.remedy])]
 
 
 def traffic(plan: Plan) -> dict[tuple[int, int], tuple[int, float]]:

@@ -24,6 +24,7 @@ GraphAt = Callable[[int, int], Graph]
 FEWEST_HEATS, MOST_HEATS = 4, 8  # quick simulations, each of one grid
 HEATS_BUDGET, FINALS_BUDGET = 4 * BUDGET, 2 * BUDGET
 MARGIN = 1.12  # what a sketch may be wrong by
+HOPELESS = 1.3  # a sketch that is fuller than this cannot be made to fit
 MOST_SIZES = 4
 SHARDING_TOLL = 1.02  # sharded parameters are DTensors, which is a nuisance for a smaller gain
 
@@ -53,46 +54,63 @@ class Contest:
         """`sketched_at` may be a cheaper `graph_at`."""
         self.cluster, self.workload, self.pins = cluster, workload, pins
         self.graph_at = cache(graph_at)
-        self.sketched_at = self.graph_at if sketched_at == graph_at else sketched_at
+        self.sketched_at = self.graph_at if sketched_at == graph_at else cache(sketched_at)
         self.refusals: list[InputError] = []
 
     def run(self) -> list[Finalist]:
         """The best of each grid that was simulated, the fastest first."""
         entries = sorted(self._entries())
-        heats: dict[Entry, Finalist] = {}
-        for entry in entries if len(entries) > 1 else ():
-            leader = min((heat.badness for heat in heats.values()), default=(inf, inf))
-            hopeful = entry.rough.fullness < 1.1 * leader[0] and (
-                leader[0] > 1 or entry.rough.step_s < MARGIN * leader[1]
-            )
-            another = entry.rough.fullness == 1 and all(other.grid != entry.grid for other in heats)
-            spent = sum(heat.judge.spent for heat in heats.values())
-            if (hopeful and spent < HEATS_BUDGET and len(heats) < MOST_HEATS) or (
-                another and len(heats) < FEWEST_HEATS
-            ):
-                heats |= dict.fromkeys([entry], heat) if (heat := self._simulate(entry, quick=True)) else {}
-        ranked = sorted(heats, key=lambda entry: heats[entry].badness) or entries[:1]
-        spent = 0
-        for entry in ranked:  # the full search gains most on a long pipeline
-            leader = min((heat.badness for heat in heats.values()), default=(inf, inf))
-            reach = 1.0 + (MARGIN - 1) * (entry.grid.pp > 1)
-            due = not spent or (spent < FINALS_BUDGET and heats[entry].badness <= (leader[0], reach * leader[1]))
-            if due and (final := self._simulate(entry, quick=False)):
-                heats[entry] = min(final, heats.get(entry, final), key=lambda each: each.badness)
-                spent += final.judge.spent
-        if not heats:
+        results = dict(self._heats(entries))
+        results |= self._finals(entries, results)
+        if not results:
             raise self.refusals[0]
-        by_grid = {each.grid: each for each in sorted(heats.values(), key=lambda each: each.badness, reverse=True)}
-        return sorted(by_grid.values(), key=lambda finalist: finalist.best.badness)
+        worst_first = sorted(results.values(), key=lambda each: each.badness, reverse=True)
+        return sorted({each.grid: each for each in worst_first}.values(), key=lambda each: each.best.badness)
 
-    def problem(self, grid: Grid, sharded: bool, microbatch: int) -> Problem:
+    def finds_room(self) -> bool:
+        """Whether the winner of `run` fits. This takes the same steps, and stops once the answer is plain."""
+        entries, heats = sorted(self._entries()), {}
+        if not entries or entries[0].rough.fullness > HOPELESS:
+            return False
+        for entry, heat in self._heats(entries):
+            if heat.best.estimate.fits:
+                return True
+            heats[entry] = heat
+        return any(final.best.estimate.fits for final in self._finals(entries, heats).values())
+
+    def _heats(self, entries: list[Entry]) -> Iterator[tuple[Entry, Finalist]]:
+        """Quick simulations of the entries that could win, and of a few other grids to show beside them."""
+        heats: list[Finalist] = []
+        for entry in entries if len(entries) > 1 else ():
+            fullness, step_s = min((heat.badness for heat in heats), default=(inf, inf))
+            hopeful = entry.rough.fullness < 1.1 * fullness and (fullness > 1 or entry.rough.step_s < MARGIN * step_s)
+            affordable = sum(heat.judge.spent for heat in heats) < HEATS_BUDGET and len(heats) < MOST_HEATS
+            another = entry.rough.fullness == 1 and all(heat.grid != entry.grid for heat in heats)
+            due = (hopeful and affordable) or (another and len(heats) < FEWEST_HEATS)
+            if due and (heat := self._simulate(entry, quick=True)):
+                heats.append(heat)
+                yield entry, heat
+
+    def _finals(self, entries: list[Entry], heats: dict[Entry, Finalist]) -> dict[Entry, Finalist]:
+        """The heats, of which the best and those close to it are replaced by a full search."""
+        results, spent = dict(heats), 0
+        for entry in sorted(heats, key=lambda entry: heats[entry].badness) or entries[:1]:
+            fullness, step_s = min((each.badness for each in results.values()), default=(inf, inf))
+            reach = MARGIN if entry.grid.pp > 1 else 1.0  # the full search gains most on a long pipeline
+            due = not spent or (spent < FINALS_BUDGET and heats[entry].badness <= (fullness, reach * step_s))
+            if due and (final := self._simulate(entry, quick=False)):
+                results[entry] = min(final, heats.get(entry, final), key=lambda each: each.badness)
+                spent += final.judge.spent
+        return results
+
+    def _problem(self, grid: Grid, sharded: bool, microbatch: int) -> Problem:
         graph, pipeline = self.graph_at(microbatch, grid.tp), self.cluster.along_pipeline(grid.tp * grid.dp)
         graph = with_copies(graph, () if self.pins.split == "blocks" else choose_copies(graph, pipeline))
         replicas = Replicas(grid.dp, self.cluster.link_among(grid.dp, grid.tp), sharded) if grid.dp > 1 else None
         return Problem(graph, pipeline, self.workload, microbatch, replicas)
 
     def _simulate(self, entry: Entry, quick: bool) -> Finalist | None:
-        judge, problem = Judge(self.pins), partial(self.problem, entry.grid, entry.sharded)
+        judge, problem = Judge(self.pins), partial(self._problem, entry.grid, entry.sharded)
         try:
             if quick:
                 return Finalist(entry.grid, quick_pipeline(problem(entry.sizes[0]), judge), judge)

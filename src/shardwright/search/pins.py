@@ -37,6 +37,11 @@ class Pins:
         planned = [piece.recompute for piece in self.stages or () if isinstance(piece, Stage)]
         return tuple(planned) or self.recompute
 
+    @property
+    def laps(self) -> int:
+        """The stages of each device, unless the split is mixed."""
+        return self.stages_per_device or (2 if self.schedule == "interleaved" else 1)
+
     def __post_init__(self) -> None:
         """Refuses what is wrong whatever the model and the cluster."""
         require_counts(

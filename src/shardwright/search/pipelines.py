@@ -13,6 +13,7 @@ from shardwright.pipeline.tables import narrow_cuts
 from shardwright.search.judge import DEAR, Candidate, Judge
 from shardwright.search.pins import Pins
 from shardwright.search.refine import MOST_LAPS, Refiner, tidy
+from shardwright.search.squeeze import squeeze
 from shardwright.search.whole_blocks import best_of_whole_blocks
 
 BASELINES = {"even": even_cuts, "parameters": parameter_cuts}
@@ -27,12 +28,11 @@ class Start(NamedTuple):
 
 
 def best_pipeline(problems: Sequence[Problem], judge: Judge, budget: int = BUDGET) -> Candidate:
-    """There is a problem for each microbatch size."""
+    """There is a problem for each microbatch size, the smallest first."""
     pins = judge.pins
     if pins.stages is not None:
         return min((_given(judge, problem) for problem in problems), key=lambda candidate: candidate.badness)
-    devices = problems[0].cluster.size
-    laps = pins.stages_per_device or (2 if pins.schedule == "interleaved" else 1)
+    devices, laps = problems[0].cluster.size, pins.laps
     if pins.split in BASELINES:
         found = [c for problem in problems if (c := by_hand(judge, problem, pins.split, looped(devices, laps)))]
     elif pins.split == "blocks":
@@ -46,8 +46,7 @@ def best_pipeline(problems: Sequence[Problem], judge: Judge, budget: int = BUDGE
 
 def quick_pipeline(problem: Problem, judge: Judge) -> Candidate:
     """One balanced contiguous split, to compare grids by."""
-    pins, devices = judge.pins, problem.cluster.size
-    laps = pins.stages_per_device or (2 if pins.schedule == "interleaved" else 1)
+    pins, devices, laps = judge.pins, problem.cluster.size, judge.pins.laps
     if pins.split in (None, "mixed", "contiguous") and pins.stages is None:
         balancer = Balancer(problem, narrow_cuts(problem.graph, problem.cuts, max(UNITS, 4 * devices * laps)))
         outlook = Outlook(pins.recompute, pins.schedule == "gpipe", 0, 0.95)
@@ -75,7 +74,7 @@ def _given(judge: Judge, problem: Problem) -> Candidate:
 
 
 def _searched(judge: Judge, problems: Sequence[Problem], laps: int, budget: int) -> list[Candidate]:
-    """The best contiguous split, and a mixed one if that is better even with its toll."""
+    """The best contiguous split, and a mixed one if that is better even with its toll. Failing those, the leanest."""
     pins, devices = judge.pins, problems[0].cluster.size
     units = max(UNITS, 4 * devices * max(laps, 2))
     balancers = [Balancer(problem, narrow_cuts(problem.graph, problem.cuts, units)) for problem in problems]
@@ -99,6 +98,8 @@ def _searched(judge: Judge, problems: Sequence[Problem], laps: int, budget: int)
         both = sorted(plain + mixed, key=lambda entry: entry[0].tolled)
         best = min(_finish(judge, both, True, budget), key=lambda candidate: candidate.tolled)
         found += [best] * all(best.tolled < other.tolled for other in found)
+    if not any(each.estimate.fits for each in found) and (lean := squeeze(judge, balancers[0], looped(devices, laps))):
+        found += _finish(judge, [(lean, balancers[0])], False, budget // 2) if lean.estimate.fits else [lean]
     return found
 
 

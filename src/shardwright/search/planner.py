@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph
@@ -38,16 +37,9 @@ def make_plan(
     contest = Contest(graph_at, sketched_at or graph_at, cluster, workload, pins)
     winner, *others = contest.run()
     plan = _write_down(winner, others, model, cluster)
-    if plan.estimate.fits:
-        return plan
-    pinned = [name for name in ("pp", "tp", "dp", "state") if getattr(pins, name)]
-    if pinned and pins.stages is None and pins.rules is None:
-        freer = replace(pins, pp=None, tp=None, dp=None, state=None)
-        sketches = sketched_at or graph_at
-        if Contest(sketches, sketches, cluster, workload, freer).run()[0].best.estimate.fits:
-            return replace(plan, remedy=f"It would fit without {' and '.join(f'--{name}' for name in pinned)}.")
-    remedy = find_remedy(winner.best, pins, partial(contest.problem, winner.grid, plan.sharded))
-    return replace(plan, remedy=remedy)
+    return (
+        plan if plan.estimate.fits else replace(plan, remedy=find_remedy(contest.sketched_at, cluster, workload, pins))
+    )
 
 
 def _write_down(winner: Finalist, others: Sequence[Finalist], model: ModelRecord, cluster: Cluster) -> Plan:
@@ -63,7 +55,7 @@ def _write_down(winner: Finalist, others: Sequence[Finalist], model: ModelRecord
     tried = [other for kind, other in judge.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
     tried.sort(key=lambda other: (not other.fits, other.step_s))
     sources = _sources(graph, staging.split)
-    stale = [staging.rounds.staleness * is_asynchronous(best.pacing.schedule)] * len(placement)
+    stale = [staging.rounds.staleness if is_asynchronous(best.pacing.schedule) else 0] * len(placement)
     columns = zip(
         placement, modules, staging.parameters, best.pacing.runs, sources, best.pacing.paces, stale, strict=True
     )

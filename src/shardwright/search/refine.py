@@ -22,16 +22,12 @@ class Refiner:
         self.free = mixed and not judge.pins.stages_per_device
         ops, cluster = problem.graph.ops, problem.cluster
         self.weighty = [0, *accumulate(bool(op.parameters) and not op.recomputable for op in ops)]
-        replays = judge.pins.recompute == "full"
-        last_block = problem.bounds[-1] if problem.bounds else 0
         sums_s = {}
         for kind in cluster.devices:
-            forward_s, backward_s, weight_s, _ = problem.times(kind)
-            own_s = (
-                (forward_s[at] * (1 + (replays and at < last_block)) + backward_s[at] + weight_s[at])
-                * (not op.recomputable)
-                for at, op in enumerate(ops)
+            passes_s = zip(
+                problem.replays_s(kind, judge.pins.recompute == "full"), *problem.times(kind)[:3], strict=True
             )
+            own_s = (sum(each) * (not op.recomputable) for op, each in zip(ops, passes_s, strict=True))
             sums_s[kind] = [0.0, *accumulate(own_s)]
         self.sums_s = [sums_s[cluster.device(device)] for device in range(cluster.size)]
         self.tried: set[Layout] = set()

@@ -1,83 +1,103 @@
-"""When nothing fits: the smallest change that would."""
+"""When nothing fits: the smallest changes that would."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from math import ceil
+from typing import Any
 
+from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
+from shardwright.core.graph import Graph
 from shardwright.core.names import size_text
-from shardwright.pipeline.problem import Problem
-from shardwright.search.judge import Candidate, Judge
+from shardwright.core.workload import Workload
+from shardwright.cost import optimizer
+from shardwright.search.contest import Contest, GraphAt
+from shardwright.search.grids import find_grids
 from shardwright.search.pins import Pins
-from shardwright.search.pipelines import best_pipeline
 
-MOST_DEVICES_TRIED = 256
+MOST_GROWTH = 4  # of the cluster, or of the one that the parameters alone would need
+_GRID_PINS = ("pp", "tp", "dp", "state")
 
 
-def find_remedy(best: Candidate, pins: Pins, problem_at: Callable[[int], Problem]) -> str:
-    """Changes are tried one at a time, the least costly first. Each that is named has been simulated."""
-    graph, cluster = best.problem.graph, best.problem.cluster
-    name, parameter = max(graph.parameters.items(), key=lambda item: item[1].size_bytes)
+def find_remedy(graph_at: GraphAt, cluster: Cluster, workload: Workload, pins: Pins) -> str:
+    """Each change that is named went through the search that it will get when the user makes it."""
+    whole = graph_at(pins.microbatch or 1, 1)
+
+    def fits(cluster: Cluster, workload: Workload, pins: Pins) -> bool:
+        if _least_bytes(whole, cluster, workload) <= cluster.memory_bytes:
+            with suppress(InputError):  # the change does not go with the rest
+                return Contest(graph_at, graph_at, cluster, workload, pins).finds_room()
+        return False
+
+    for change, changed in _other_pins(pins):
+        if fits(cluster, workload, changed):
+            return f"It would fit {change}."
+    # Which of these costs less is the user's to say.
+    changes = []
+    if workload.optimizer == "adamw" and fits(cluster, replace(workload, optimizer="adafactor"), pins):
+        changes.append("with --optimizer adafactor")
+    freer = replace(pins, pp=None, stages=None)
+    larger = _larger_clusters(cluster, _least_bytes(whole, cluster, workload), workload, freer)
+    for skipped, tried in _strides(len(larger)):
+        if fits(larger[tried], workload, freer):
+            fewest = larger[bisect_left(larger, True, skipped, tried, key=lambda each: fits(each, workload, freer))]
+            dropped = _without(*(name for name in ("pp", "stages") if getattr(pins, name)))
+            changes.append(f"on {fewest.size} such devices at the same batch {dropped}".strip())
+            break
+    if changes:
+        return f"It would fit {', or '.join(changes)}."
+    name, parameter = max(whole.parameters.items(), key=lambda item: item[1].size_bytes)
     if parameter.size_bytes * (1 + parameter.trained) > max(kind.memory_bytes for kind in cluster.devices):
-        return f"No pipeline fits: {name} alone takes {size_text(parameter.size_bytes)} of a device. Raise --tp."
-    leanest = best.problem if pins.microbatch else problem_at(1)
-    for flag, problem, changed in _changes(leanest, pins, problem_at):
-        if _fits(problem, changed):
-            return f"It would fit {flag}."
-    count = _fewest_devices(leanest, replace(pins, stages=None)) if len(cluster.devices) == 1 else None
-    if count:
-        count *= best.problem.dp * best.problem.graph.parts
-        return f"It would fit on {count} such devices{' without --stages' * bool(pins.stages)}."
-    return "No one change of recomputation, schedule, split, microbatch, optimizer or device count makes it fit."
+        return f"No pipeline fits: {name} alone takes {size_text(parameter.size_bytes)}, and its gradient as much."
+    tried_too = f", and nor do {larger[-1].size} such devices" if larger else ""
+    return f"No one change of a pin or of the optimizer makes it fit{tried_too}."
 
 
-def _changes(problem: Problem, pins: Pins, problem_at: Callable[[int], Problem]) -> Iterator[tuple[str, Problem, Pins]]:
-    if pins.schedule == "async" and problem.workload.optimizer != "adafactor":
-        yield "with --schedule async-predict", problem, replace(pins, schedule="async-predict", recompute=None)
-    for pin in "schedule", "stages_per_device", "split", "stages", "recompute":
-        if getattr(pins, pin) is not None:
-            yield f"without --{pin.replace('_', '-')}", problem, replace(pins, **{pin: None})
+def _other_pins(pins: Pins) -> Iterator[tuple[str, Pins]]:
+    """The least costly first."""
+    if pins.schedule == "async":
+        yield "with --schedule async-predict", replace(pins, schedule="async-predict")
+    of_grid = tuple(name for name in _GRID_PINS if getattr(pins, name) and not pins.stages)
+    for names in of_grid, ("schedule",), ("stages_per_device",), ("split",), ("stages",), ("recompute",):
+        if any(getattr(pins, name) for name in names):
+            freed: dict[str, Any] = dict.fromkeys(names)
+            yield _without(*names), replace(pins, **freed)
     microbatch = pins.microbatch or 1
     while microbatch := microbatch // 2:
-        yield f"with --microbatch {microbatch}", problem_at(microbatch), pins
-    if (
-        problem.workload.optimizer == "adamw"
-        and problem.graph.parts == problem.shards == 1
-        and pins.schedule != "async-predict"
-    ):
-        workload = replace(problem.workload, optimizer="adafactor")
-        yield "with --optimizer adafactor", replace(problem, workload=workload), pins
+        yield f"with --microbatch {microbatch}", replace(pins, microbatch=microbatch)
 
 
-def _fewest_devices(problem: Problem, pins: Pins) -> int | None:
-    cluster = problem.cluster
-    [kind] = cluster.devices
-
-    @cache
-    def fits_on(count: int) -> bool:
-        return _fits(replace(problem, cluster=replace(cluster, devices=(replace(kind, count=count),))), pins)
-
-    if cluster.platform == "cpu":  # more processes would share the same memory
-        return None
-    most = min(MOST_DEVICES_TRIED, len(problem.cuts) + 1)
-    too_few = max(cluster.size, ceil(_least_bytes(problem) / kind.memory_bytes) - 1)
-    while too_few < most:
-        enough = min(ceil(1.5 * too_few), most)
-        if fits_on(enough):
-            return bisect_left(range(enough + 1), True, too_few + 1, key=fits_on)
-        too_few = enough
-    return None
+def _without(*names: str) -> str:
+    return "without " * bool(names) + " and ".join(f"--{name.replace('_', '-')}" for name in names)
 
 
-def _least_bytes(problem: Problem) -> int:
-    return sum(problem.resident_bytes(name) for name in problem.graph.parameters)
+def _least_bytes(graph: Graph, cluster: Cluster, workload: Workload) -> int:
+    """What the devices hold together during the update, however the model is split."""
+    parameters = list(graph.parameters.values())
+    resident_bytes = sum(optimizer.resident_bytes(parameter, workload.optimizer) for parameter in parameters)
+    return resident_bytes + optimizer.scratch_bytes(parameters, workload.optimizer, cluster.platform)
 
 
-def _fits(problem: Problem, pins: Pins) -> bool:
-    if _least_bytes(problem) <= sum(kind.count * kind.memory_bytes for kind in problem.cluster.devices):
-        with suppress(InputError):  # too few layers
-            return best_pipeline([problem], Judge(pins), budget=0).estimate.fits
-    return False
+def _larger_clusters(cluster: Cluster, least_bytes: int, workload: Workload, pins: Pins) -> list[Cluster]:
+    """Those that could do: any count up to two nodes, and then whole nodes."""
+    if len(cluster.devices) > 1 or cluster.platform == "cpu":  # more processes would share the same memory
+        return []
+    [kind], node, found = cluster.devices, cluster.devices_per_node, []
+    fewest = max(cluster.size + 1, -(-least_bytes // kind.memory_bytes))
+    for count in range(fewest, MOST_GROWTH * max(fewest - 1, node) + 1):
+        if count <= 2 * node or count % node == 0:
+            with suppress(InputError):  # the pins cannot lay it out
+                larger = replace(cluster, devices=(replace(kind, count=count),))
+                find_grids(larger, workload, pins)
+                found.append(larger)
+    return found
+
+
+def _strides(count: int) -> Iterator[tuple[int, int]]:
+    """The first index that was skipped, and the next to try: 0, 1, 3, 7 and so on, since the answer is mostly near."""
+    skipped = 0
+    while skipped < count:
+        tried = min(max(2 * skipped - 1, 0), count - 1)
+        yield skipped, tried
+        skipped = tried + 1

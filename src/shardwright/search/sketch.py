@@ -63,11 +63,11 @@ class Sketch:
 
     def rough(self, grid: Grid, rows: int, sharded: bool) -> Rough:
         pins, cluster, device, pp = self.pins, self.cluster, self.device, grid.pp
-        microbatches, shards = -(-grid.share(self.workload.batch) // rows), grid.dp if sharded else 1
+        microbatches, shards = self.workload.microbatches(rows, grid.dp), grid.dp if sharded else 1
         saved, kept, passing = (
             first + (last - first) * (rows - 1) for first, last in zip(self.memory[0], self.memory[-1], strict=True)
         )
-        capacity = sum(kind.count * kind.memory_bytes for kind in cluster.devices) / cluster.size
+        capacity = cluster.memory_bytes / cluster.size
         resident = (self.weight_bytes + self.gradient_bytes + self.state_bytes / shards) / pp
         in_flight = (microbatches if pins.schedule == "gpipe" else min(microbatches, pp)) / pp
         least = in_flight * (saved if pins.recompute == "none" else min(saved, kept)) + passing

@@ -21,14 +21,15 @@ def best_of_whole_blocks(judge: Judge, problem: Problem, budget: int) -> Candida
     outlook = Outlook(judge.pins.recompute, judge.pins.schedule == "gpipe", lag=0)
     balanced = [layout.cuts for _, layout in Balancer(problem, possible).patterned(range(devices), outlook)]
     starts = [*balanced, even_cuts(problem.graph, devices), parameter_cuts(problem.graph, devices)]
-    tried: dict[tuple[int, ...], Candidate | None] = {}
+    tried: set[tuple[int, ...]] = set()
     pending = [tuple(cuts) for cuts in starts if cuts is not None]
     best = None
     while pending and (best is None or judge.spent < until):
         cuts = pending.pop(0)
         if cuts not in tried:
+            tried.add(cuts)
             layout = _with_ties_gathered(problem, cuts)
-            tried[cuts] = found = judge.quickly(problem, layout) if len(set(layout.placement)) == devices else None
+            found = judge.quickly(problem, layout) if len(set(layout.placement)) == devices else None
             if found and (best is None or found.badness < best.badness):
                 best = found
                 pending += _shifts(cuts, possible)
