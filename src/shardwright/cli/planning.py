@@ -13,12 +13,17 @@ from shardwright.cli.options import Batch, Seq, TargetSeq
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
 from shardwright.core.workload import EXAMPLES_PER_DEVICE, Workload
+from shardwright.cost.catalogue import CARDS, parse_cluster
 
 
 @dataclass(frozen=True)
 class Flags:
     devices: Annotated[
-        str | None, Option(help="COUNTxKIND (2xcpu, 8xh100), a count of this machine's devices, or a cluster file.")
+        str | None,
+        Option(
+            help="COUNTxKIND (2xcpu, 8xh100), a count of this machine's devices, or a cluster file. "
+            f"Kinds: cpu, {', '.join(CARDS)}."
+        ),
     ] = None
     batch: Batch = None
     seq: Seq = None
@@ -71,6 +76,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
 
     if flags.devices is None:
         raise InputError("Say which devices to plan for, as in --devices 2xcpu or --devices 8xh100.")
+    if not flags.devices.strip().isdecimal():
+        parse_cluster(flags.devices)  # so that a slip is refused before the wait for torch
     given: dict[str, Any] = {name: value for name, value in asdict(flags).items() if value is not None}
     given |= {"stages": read_stages(flags.stages)} if flags.stages else {}
     given |= {"rules": read_rules(flags.rules)} if flags.rules else {}

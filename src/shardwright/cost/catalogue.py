@@ -14,7 +14,7 @@ from shardwright.core.files import read_json, validate
 class Card(NamedTuple):
     """A GPU as its maker's data sheet gives it, in its usual node. Rates are dense, and links are one way.
 
-    docs/clusters.md gives the source of each figure.
+    docs/devices.md gives the source of each figure.
     """
 
     memory_gib: float  # what CUDA reports
@@ -51,6 +51,18 @@ LAUNCH_S = 6e-6
 CUDA_CONTEXT_BYTES = 2**29
 ALLOCATOR_SHARE = 0.04  # of a card, lost to rounding and to gaps between blocks
 
+# Of one thread, over a linear layer's forward and backward pass.
+CPU_FLOPS_PER_S, CPU_EMULATED_BF16_FLOPS_PER_S = 6.5e10, 3e9
+CPU_INFO, MEMORY_LIMIT = Path("/proc/cpuinfo"), Path("/sys/fs/cgroup/memory.max")
+
+
+def _bare(kind: str) -> str:
+    """Without brands, spaces and hyphens, so that `4090` and `GeForce RTX 4090` are one card."""
+    return re.sub(r"nvidia|geforce|tesla|rtx|[ _-]", "", kind.lower())
+
+
+_SPELLINGS = {_bare(spelling): ALIASES.get(spelling, spelling) for spelling in (*CARDS, *ALIASES)}
+
 
 def usable_bytes(card_bytes: int) -> int:
     return int((card_bytes - CUDA_CONTEXT_BYTES) * (1 - ALLOCATOR_SHARE))
@@ -58,7 +70,7 @@ def usable_bytes(card_bytes: int) -> int:
 
 def parse_cluster(devices: str, threads: int | None = None) -> Cluster:
     """`COUNTxKIND`, or the path of a cluster file."""
-    match = re.fullmatch(r"([0-9]{1,9})\s*x\s*([\w -]+)", devices.strip().lower())
+    match = re.fullmatch(r"([0-9]{1,9})\s*[x\u00d7]\s*([\w -]+)", devices.strip().lower())
     if match:
         return cluster_of(int(match[1]), match[2], threads)
     if Path(devices).is_file():
@@ -74,8 +86,8 @@ def cluster_of(count: int, kind: str, threads: int | None = None) -> Cluster:
         raise InputError("The number of devices must be at least 1.")
     if kind == "cpu":
         return _cpu_cluster(count, threads)
-    name = ALIASES.get(kind, kind)
-    if name not in CARDS:
+    name = _SPELLINGS.get(_bare(kind))
+    if name is None:
         kinds = ["cpu", *CARDS]
         raise InputError(f"Unknown device {kind!r}.{suggestion(kind, kinds)} The kinds are {', '.join(kinds)}.")
     card = CARDS[name]
@@ -108,13 +120,27 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def _usable_memory_bytes() -> int:
+    """A container sees all of its host's memory, and is killed at its own limit."""
+    installed_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.is_file() else "max"
+    return min(installed_bytes, int(limit)) if limit.isdecimal() else installed_bytes
+
+
+def _has_bf16_instructions() -> bool:
+    """Linux lists them as avx512_bf16, amx_bf16 or bf16. Elsewhere the slow case is assumed."""
+    return CPU_INFO.is_file() and "bf16" in CPU_INFO.read_text()
+
+
 def _cpu_cluster(count: int, threads: int | None) -> Cluster:
     """Processes that share this machine's cores and memory. Unless told, they get the threads that torchrun gives."""
-    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
+    memory_bytes = _usable_memory_bytes() // count
     cores, asked = usable_cores(), os.environ.get("OMP_NUM_THREADS", "")
     threads = threads or (int(asked) if asked.isdecimal() else 0) or (cores if count == 1 else 1)
     share = min(threads, cores / count)
-    rates = 6.5e10 * share, 6.5e10 * share, 1.2e10 * min(share, share**0.5)  # threads compete for memory
+    half_flops_per_s = CPU_FLOPS_PER_S if _has_bf16_instructions() else CPU_EMULATED_BF16_FLOPS_PER_S
+    memory_bytes_per_s = 1.2e10 * min(share, share**0.5)  # threads compete for memory
+    rates = CPU_FLOPS_PER_S * share, half_flops_per_s * share, memory_bytes_per_s
     device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, 1.2e-5, threads)
     loopback = Link(1.6e9, 4e-4)
     return Cluster((device,), count, loopback, loopback)
