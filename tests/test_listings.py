@@ -74,6 +74,7 @@ def test_a_line_for_each_tensor(read, line):
         '$ cat shapes.json\n{"fc/w": {"shape": [2, 3]},\n "fc/b": [3], "step": []}\n$ ',
         '[{"name": "fc.w", "shape": [2, 3]}, {"name": "fc.b", "shape": [3]}, {"name": "step", "shape": []}]',
         '{"__metadata__": {"format": "pt"}, "fc.w": {"dtype": "F16", "shape": [2, 3]}, "fc.b": [3], "step": []}',
+        '{"fc.w": {"shape": [2, 3], "stride": [3, 1]}, "fc.b": {"shape": [3], "numel": 3}, "step": []}',
         "[('fc/w', [2, 3]), ('fc/b', [3]), ('step', [])]",
         "In [3]: shapes\nOut[3]: {'fc.w': torch.Size([2, 3]),\n 'fc.b': torch.Size([3]), 'step': torch.Size([])}",
         "FrozenDict({\n  fc: {\n    w: (2, 3),\n    b: (3,),\n  },\n  step: (),\n})",
@@ -131,6 +132,7 @@ def test_a_stated_total_is_checked(read, line):
         "Embed (50, 7",
         "x.w (1,024, 768)",
         "x.w (2, 3) y.w (3, 4)",
+        'float16,"[2, 3]",weight',
     ],
 )
 def test_a_line_that_only_looks_like_a_tensor_is_refused(cli, tmp_path, line):
@@ -149,6 +151,10 @@ def test_a_line_that_only_looks_like_a_tensor_is_refused(cli, tmp_path, line):
         ('{"a": [1],\n "b": [2', "line 2"),
         ('{"a": {"b": [2, -1]}}', "a/b"),
         ('{"a": {"shape": [2], "dtype": "wobble"}}', "wobble"),
+        ("fc.w torch.Size([2, 3]) torch.qint8", "fc.w has the dtype torch.qint8"),
+        ("fc.w (2, 3) dtype=wobble", "fc.w has the dtype wobble"),
+        ('// mine\n{"model_type": "gpt2"}', "line 1, column 1: not JSON"),
+        ('{"model_type": "gpt2", "vocab_size": 10.0}', "vocab_size.*expected int"),
         ('{"a": {"shape": [2], "tied_to": "b"}}', "tied to b"),
         (str({"w": torch.ones(2000)}), "does not show a shape"),
         (json.dumps({"a": [1] * 33}), "up to 32 sizes"),
@@ -162,6 +168,11 @@ def test_a_line_that_only_looks_like_a_tensor_is_refused(cli, tmp_path, line):
 def test_bad_text_is_refused_with_its_place(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_a_trailing_dtype_is_told_from_other_words(read):
+    tree = read("a.w [2] torch.cuda.HalfTensor\nb.w [2] cuda:0 requires_grad=True\nc.w [2] trainable fp64\n")
+    assert [tensor.dtype for tensor in tree] == ["float16", None, "float64"]
 
 
 def test_another_encoding_is_named(read):

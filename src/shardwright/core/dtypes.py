@@ -46,7 +46,10 @@ DTYPES = {
 
 _SPELLINGS = {
     str(spelling).lower(): dtype.name for dtype in DTYPES.values() for spelling in dtype[:1] + dtype[2:] if spelling
-} | {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "double": "float64", "long": "int64"}
+}
+_SPELLINGS |= {name.replace("storage", "tensor"): ours for name, ours in _SPELLINGS.items()}  # torch.HalfTensor
+_SPELLINGS |= {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
+_SPELLINGS |= {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
 
 
 def dtype_named(spelling: object) -> str | None:

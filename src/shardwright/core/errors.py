@@ -35,7 +35,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def summary(error: BaseException) -> str:
     """Somebody else's error, as one line of ours."""
-    first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")[:400]
     if isinstance(error, ShardwrightError):
         return str(error)
-    return f"{type(error).__name__}: {first}".rstrip(":. ") + "."
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    first = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])  # after a colon comes the cause
+    return f"{type(error).__name__}: {first[:400]}".rstrip(":. ") + "."

@@ -33,6 +33,9 @@ _LOOKS_LIKE_TENSOR = re.compile(
     r"|^[A-Za-z_][\w./-]*+[\s:]+([\[(][0-9]+, ?[0-9?]|(b?float|u?int|fp)[0-9]\w*+\s*[\[(])"
     r"|^(?![A-Z][A-Za-z]*\b)[A-Za-z_][\w./-]*[\s:]+[\[(]\s*(([-?0-9]+|None)\s*([,x\])]|$)|$)"
 )
+# A word that can only be meant as a dtype, whether or not we know it.
+_DTYPE = r"(?:(?:torch|j?np|tf)\.)?(?:(?:b?float|q?u?int|complex|bf|nf|fp)[0-9]\w*|DT_\w+)"
+_TRAILING_DTYPE = re.compile(rf"(?<![\w.])({_DTYPE})|\bdtype[=:] ?(?!None)([\w.]+)")
 _TOTAL = re.compile(
     r"\W*(?:(?:total|number of)(?![a-z -]*trainable)[a-z ]*(?:param|value)[a-z ]*[:=]?|total:)\s*"
     r"([0-9][0-9,_]{0,30})\s*(?:param[a-z]*|values)?\s*(?:\(.*\))?",
@@ -54,7 +57,8 @@ def total_on(line: str) -> int | None:
 
 
 def looks_like_tensor(line: str) -> bool:
-    return bool(_LOOKS_LIKE_TENSOR.search(_without_logger(line[:MAX_NAME_LENGTH])))
+    line = _without_logger(line[:MAX_NAME_LENGTH])
+    return bool(_LOOKS_LIKE_TENSOR.search(line) or re.match(rf'{_DTYPE}[\s,;|"]+{SHAPE}', line))
 
 
 def _without_logger(line: str) -> str:
@@ -69,13 +73,15 @@ def _parse(line: str) -> Tensor | None:
     if swapped and not re.fullmatch(r"\[[0-9]+\]", swapped["shape"]):  # the shell numbers a job so: `[1] 4242`
         line = f"{swapped['name']} {swapped['shape']}"
     found = _TENSOR.fullmatch(line)
-    if not found or _ANOTHER.search(found["rest"]):
+    if not found or _ANOTHER.search(found["rest"]) or re.fullmatch(_DTYPE, found["name"]):
         return None
     stated = found["before"] if (found["before"] or "").lower() not in ("shape", "size") else None
     if stated and not dtype_named(stated):
         return None
     words = (dtype_named(word) for word in re.findall(r"[A-Za-z][\w.]*", found["rest"]))
     dtype = dtype_named(stated) if stated else next(filter(None, words), None)
+    if not dtype and (unknown := _TRAILING_DTYPE.search(found["rest"])):
+        dtype = unknown[1] or unknown[2]  # for `checked_tree` to refuse by name
     # A title such as `Layers (12)`, or the prompt `In [3]:`.
     prose = (
         re.fullmatch("[A-Z][a-z]+|[A-Z]{2,}", found["name"]) and not dtype and not re.search("Size|,", found["shape"])

@@ -43,7 +43,7 @@ def tensors_in(node: Any, where: str, name: str = "") -> Iterator[Tensor]:
 def _leaf(node: Any, name: str, where: str) -> Tensor | None:
     if isinstance(node, list) and set(map(type, node)) <= {int}:
         return Tensor(name, tuple(node))
-    if isinstance(node, dict) and isinstance(node.get("shape"), list) and (len(node) == 1 or not _are_shapes(node)):
+    if isinstance(node, dict) and isinstance(node.get("shape"), list) and not _is_module(node):
         return _record(node, name, f"{where}: {name}")
     if isinstance(node, str) and (text := re.fullmatch(rf"(?:{SHAPE}|([\w.]+)\s*{SHAPE})", node.strip())):
         return Tensor(name, sizes_in(text[1] or text[3] or ""), _dtype(text[2]))
@@ -77,9 +77,14 @@ def _dtype(spelling: Any) -> str | None:
     return dtype_named(spelling) or str(spelling) if spelling else None
 
 
-def _are_shapes(node: dict[str, Any]) -> bool:
+def _is_module(node: dict[str, Any]) -> bool:
     """Whether a dict with the key `shape` is a module that has a parameter of that name."""
-    return not node.keys() & {"name", "dtype", "axes", "partition_spec", "tied_to"}
+    fields = {"name", "dtype", "axes", "partition_spec", "tied_to", "stride", "strides", "data_offsets"}
+    return (
+        len(node) > 1
+        and not node.keys() & fields
+        and all(isinstance(value, dict | list | str) for value in node.values())
+    )
 
 
 def _shape_of_values(node: ast.expr) -> list[int] | None:

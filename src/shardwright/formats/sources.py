@@ -119,8 +119,10 @@ def _open_text(path: Path) -> Checkpoint | None:
 
     data = read_small(path)
     braced = re.match(rb'[\s\0\x80-\xff]{0,64}\{[\s\0]*"', data) and data.rstrip(b" \t\r\n\0").endswith(b"}")
-    document = parse_json(data, str(path)) if braced and b'": (' not in data else None
-    if document is None:
+    # A listing may have noise around it. A config or an index is JSON, and other tools would refuse the noise.
+    is_json = (braced and b'": (' not in data) or re.search(rb'"(model_type|_class_name|weight_map)"\s*:', data)
+    document = parse_json(data, str(path)) if is_json else None
+    if not isinstance(document, dict):
         tree = read_listing(data, str(path))
     elif isinstance(document.get("weight_map"), dict):
         return _open_index(path, document["weight_map"])
