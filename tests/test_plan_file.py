@@ -25,13 +25,18 @@ def test_a_plan_survives_its_file_and_pickle(plan, tmp_path):
 
 def test_a_plan_prints_as_a_summary(plan):
     assert str(plan) == repr(plan) and len(repr(plan)) < 200
-    assert all(words in repr(plan) for words in ("Sequential on 2xa100-80gb: pp=2", "Predicted", "It fits"))
+    assert all(words in repr(plan) for words in ("'Sequential' on '2xa100-80gb': pp=2", "Predicted", "It fits"))
     assert "stale" in repr(replace(plan, seal=""))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_plan_saved_on_windows(plan, tmp_path, encoding):
     (tmp_path / "plan.json").write_text(plan.to_json(), encoding=encoding, newline="\r\n")
+    assert Plan.load(tmp_path / "plan.json") == plan
+
+
+def test_a_plan_whose_whole_numbers_were_given_a_point(plan, tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps(json.loads(plan.to_json(), parse_int=float)))
     assert Plan.load(tmp_path / "plan.json") == plan
 
 

@@ -220,7 +220,7 @@ class Plan:
         document = read_json(path)
         if not isinstance(document, dict) or "format" not in document:
             raise InputError(f"{path}: not a plan, since it has no 'format'. Make one with `shardwright plan -o`.")
-        if str(version := document.pop("format")) != str(FORMAT):
+        if (version := document.pop("format")) not in (FORMAT, str(FORMAT)):
             raise InputError(
                 f"{path}: the plan has format {version!r:.40}, and this Shardwright reads format {FORMAT}. "
                 "Upgrade Shardwright, or plan again."
@@ -241,7 +241,7 @@ class Plan:
 
     def __repr__(self) -> str:
         about = (
-            f"Plan for {self.model.name} on {self.cluster}: pp={self.pp} tp={self.tp} dp={self.dp}, "
+            f"Plan for {self.model.name!r} on {str(self.cluster)!r}: pp={self.pp} tp={self.tp} dp={self.dp}, "
             f"batch {self.workload.batch} in microbatches of {self.microbatch}, {self.schedule}."
         )
         if self.edits:
