@@ -17,6 +17,7 @@ from oracle import assert_close, planned_once
 from safetensors.torch import load_file
 from test_runtime import Tied, tokens
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from toys import cluster, graph_of, layer, plan_of
 
@@ -72,7 +73,7 @@ def test_each_rank_reads_and_writes_only_its_own_tensors(workers, tmp_path, fami
     model = family()[0]
     model.save_pretrained(tmp_path / "in")
     (tmp_path / "out").mkdir()
-    for name in "tokenizer.json", "model.safetensors":
+    for name in "tokenizer.json", "model.safetensors", "adapter_config.json":
         (tmp_path / "out" / name).write_text("old")
     workers.run(2, load_and_save, type(model), tmp_path, cut)
     stored = {name for file in (tmp_path / "out").glob("*.safetensors") for name in load_file(file)}
@@ -148,6 +149,29 @@ def test_a_model_with_code_of_its_own_is_saved_with_it(tmp_path):
     assert (tmp_path / "out" / "own.py").exists()
 
 
+def test_the_state_dicts_own_names_are_saved_and_read(tmp_path):
+    def wrapped():
+        return nn.Sequential(nn.Linear(3, 3), checkpoint_wrapper(nn.Linear(3, 3)))
+
+    def parallelize(model, **options):
+        plan = plan_by_modules(model, devices=1)
+        stage = replace(plan.stages[0], modules=("0",))
+        return swt.parallelize(model, replace(plan, stages=(stage,)), **options)
+
+    model = wrapped()
+    (split := parallelize(model)).save_pretrained(tmp_path)
+    assert_close(load_file(next(tmp_path.glob("*.safetensors"))), dict(model.state_dict()))
+    with torch.device("meta"):
+        empty, forgetful = wrapped(), wrapped()
+    assert_close(parallelize(empty, weights=tmp_path).model.state_dict(), model.state_dict())
+    forgetful.register_state_dict_post_hook(lambda _, state, *__: state.__delitem__("0.bias"))
+    with pytest.raises(InputError, match=r"0.bias: on the meta device"):
+        parallelize(forgetful, weights=tmp_path)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({"0.weight": state["0.weight"].T}))
+    with pytest.raises(InputError, match=r"computes 0.weight"):
+        split.save_pretrained(tmp_path)
+
+
 def from_scratch():
     with torch.device("meta"):
         model, odd = zoo.llama()[0], Tied()
@@ -171,36 +195,49 @@ def test_a_model_starts_from_scratch_as_it_would_have_been_built(workers):
     assert len(set(firsts)) == len(firsts)
 
 
-def adapters(folder, pins, wrapped):
-    from peft import LoraConfig, PeftModel, get_peft_model
+def lora():
+    from peft import LoraConfig
+
+    return LoraConfig(target_modules=["q_proj", "o_proj"], modules_to_save=["lm_head"], bias="all")
+
+
+def train_adapters_in_a_team(folder):
+    from peft import PeftModel, get_peft_model
 
     torch.manual_seed(0)
-    config = LoraConfig(target_modules=["q_proj", "o_proj"], modules_to_save=["lm_head"], bias="all")
-    model, batch = on_meta(transformers.LlamaForCausalLM, folder), zoo.language(4, 6)
-    if wrapped:
-        model = get_peft_model(model, config)
-    else:
-        model.add_adapter(config)
-    split = swt.parallelize(model, planned_once(model, batch, microbatch=2, **pins), weights=folder)
+    model, batch = get_peft_model(on_meta(transformers.LlamaForCausalLM, folder), lora()), zoo.language(4, 6)
+    split = swt.parallelize(model, planned_once(model, batch, microbatch=2, tp=2), weights=folder)
     base = transformers.LlamaForCausalLM.from_pretrained(folder)
-    assert_close(before := split.evaluate(**batch), base(**batch).loss.detach())
-    split.forward_backward(**batch)
+    assert_close(before := split.forward_backward(**batch), base(**batch).loss.detach())
     torch.optim.AdamW(split.parameters(), 0.01).step()
     split.save_pretrained(folder / "adapters")
-    assert_close(
-        after := split.evaluate(**batch), PeftModel.from_pretrained(base, folder / "adapters")(**batch).loss.detach()
-    )
+    after = split.forward_backward(**batch)
+    assert_close(after, PeftModel.from_pretrained(base, folder / "adapters")(**batch).loss.detach())
     assert after < before
 
 
-@pytest.mark.parametrize(("pins", "wrapped"), [({"tp": 2}, True), ({"pp": 2}, False)])
-def test_lora_on_the_meta_device_saves_adapters_that_peft_loads(workers, tmp_path, pins, wrapped):
+def add_adapters_along_a_pipeline(folder):
+    from peft import PeftModel
+
+    model = on_meta(transformers.LlamaForCausalLM, folder)
+    model.add_adapter(lora())
+    split = swt.parallelize(model, plan_by_modules(model, "model.layers.1"), weights=folder)
+    for parameter in filter(lambda parameter: parameter.requires_grad, split.parameters()):
+        nn.init.normal_(parameter)
+    split.save_pretrained(folder / "adapters")
+    base = PeftModel.from_pretrained(transformers.LlamaForCausalLM.from_pretrained(folder), folder / "adapters")
+    own = dict(split.named_parameters())
+    assert_close(own, {name: base.get_base_model().get_parameter(name) for name in own})
+
+
+@pytest.mark.parametrize("job", [train_adapters_in_a_team, add_adapters_along_a_pipeline])
+def test_lora_on_the_meta_device_saves_adapters_that_peft_loads(workers, tmp_path, job):
     config = zoo.llama()[0].config
     config.attention_bias, config.num_hidden_layers = True, 2
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     (tmp_path / "adapters").mkdir()
     (tmp_path / "adapters" / "README.md").write_text("My own words")
-    workers.run(2, adapters, tmp_path, pins, wrapped)
+    workers.run(2, job, tmp_path)
     assert "My own words" in (tmp_path / "adapters" / "README.md").read_text()
     assert modes(tmp_path / "adapters") == modes(tmp_path, "config.json")
 

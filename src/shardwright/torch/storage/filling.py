@@ -17,6 +17,7 @@ from shardwright.formats.sources import open_values
 from shardwright.torch.runtime.weights import Weights
 from shardwright.torch.state import Slot
 from shardwright.torch.storage import library
+from shardwright.torch.storage.names import saved_names
 from shardwright.torch.storage.tensors import read_tensor
 
 
@@ -40,13 +41,10 @@ def fill(
 
     _require_plain_adapters(model)
     source, base = str(source), library.base_of(model)
-    saved = model.state_dict(keep_vars=True)
-    aliases = {
-        name: [
-            alias for place in slot.places if place.path in saved and (alias := library.stored_name(model, place.path))
-        ]
-        for name, slot in slots.items()
-    }
+    saved = saved_names(model, slots)
+    if unsaved := [name for name in empty if slots[name].kind == "parameter" and not saved[name]]:
+        raise InputError(f"{abridge(unsaved)}: on the meta device, and not in the model's state_dict() to be read.")
+    aliases = {name: [alias for key in saved[name] if (alias := library.stored_name(model, key))] for name in slots}
     checkpoint = open_values(source)
     stored = {tensor.name: partial(read_tensor, checkpoint, tensor) for tensor in checkpoint.tree}
     provided, values = library.converted(base, stored, set(chain.from_iterable(aliases.values())))

@@ -18,6 +18,7 @@ from shardwright.report.progress import announcing
 from shardwright.torch.runtime.weights import Weights
 from shardwright.torch.storage import library
 from shardwright.torch.storage.folders import staging
+from shardwright.torch.storage.names import saved_names
 
 FILE_BYTES = 2**28  # a rank copies a file's tensors while it writes them
 
@@ -41,12 +42,10 @@ def _own_names(model: Any, weights: Weights) -> dict[str, str]:
 
     transformers ties weights again as it loads, and takes one name. For any other model, all names are saved.
     """
-    saved = model.state_dict(keep_vars=True)
     names: dict[str, str] = {}
     followers = library.tied_on_loading(model)
-    for name, slot in weights.slots.items():
+    for name, paths in saved_names(model, weights.slots).items():
         if weights.ranks.replica == 0 and weights.is_first_holder(name):
-            paths = [place.path for place in slot.places if place.path in saved]
             names |= dict.fromkeys([p for p in paths if p not in followers] or paths[:1], name)
     return names
 
@@ -136,5 +135,7 @@ def _move_up(work: Path, stem: str | None) -> None:
         superseded = re.fullmatch(rf"{stem}((-[0-9a-f]{{8}})?-[0-9]+-of-[0-9]+)?\.safetensors", old.name)
         if superseded and work / old.name not in files:
             old.unlink()
+        elif old.name == "adapter_config.json":  # from_pretrained would put an earlier model's adapters on this one
+            old.replace(old.with_name(f"{old.name}.old"))
     for folder in sorted([work, *work.rglob("*")], reverse=True):
         folder.rmdir()
