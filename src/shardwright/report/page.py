@@ -50,7 +50,7 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         work=summary.work(plan),
         tiles=tiles,
         alarms=[] if estimate.fits else summary.verdict(plan),
-        notes=[*summary.caveats(plan), *summary.limit(plan), *summary.prediction(plan)[1:]],
+        notes=[*summary.caveats(plan), *summary.prediction(plan)[1:], *summary.limit(plan)],
         verdict=result and (result.passed, verification.findings(result), verification.comparisons(result)),
         runners_up=(summary.RUNNER_UP_COLUMNS, summary.runners_up(plan)),
         strip=figures.strip(plan),
