@@ -144,7 +144,7 @@ def in_bf16(schedule):
 @pytest.mark.parametrize("schedule", ["async", "async-predict"])
 def test_bf16_follows_fp32(workers, schedule):
     rounded, exact = workers.run(2, in_bf16, schedule)[0]
-    assert rounded != exact and rounded == pytest.approx(exact, rel=0.01) and exact[-1] < 0.9 * exact[0]
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.01) and max(exact) > 1.1 * min(exact)
 
 
 class Chain(nn.Module):

@@ -97,9 +97,11 @@ def real_peak(plan):
 )
 def test_it_counts_what_a_real_run_takes(workers, pins):
     plan = swt.plan(*small(), devices="2xcpu", microbatch=2, **pins)
-    slack = 0.08 if plan.width > 1 else 0.01  # gloo's own threads may hold a collective's tensor a little longer
+    # Each of gloo's two threads lets go of a collective's tensor just after it has woken the caller. In some runs of
+    # the same plan the real peak is therefore higher, by exactly such a tensor: here, a microbatch's activations.
+    late_bytes = 2 * small()[1]["x"][:2].nbytes * (plan.width > 1)
     for rank, real in enumerate(workers.run(2, real_peak, plan)):
-        assert run_dry(small, plan, rank).peak_bytes == pytest.approx(real, rel=slack)
+        assert -0.01 * real <= real - run_dry(small, plan, rank).peak_bytes <= 0.01 * real + late_bytes
 
 
 def test_leaving_microbatches_out_does_not_change_the_peak(monkeypatch):
@@ -145,6 +147,7 @@ def test_exit_codes(cli, tmp_path, monkeypatch):
     assert result["peak_bytes"]["measured"] == pytest.approx(result["peak_bytes"]["predicted"], rel=0.1)
     for rank in -1, 2:
         assert cli("verify", model, *flags, "--dry-run", rank)[0] == 2
+    assert cli("verify", model, *flags, "--schedule", "async", "--dry-run", 0)[0] == 2
 
     plan = swt.plan(*small(), devices="1xcpu")
     tiny = replace(plan.cluster, devices=(replace(plan.cluster.device(0), memory_bytes=1000),))

@@ -192,6 +192,8 @@ def frozen_hooked_and_sharded():
         each.embed.requires_grad_(True)
     same_step(split, twin, tokens(), [3, 3], tolerance=1e-9)
     assert_close(split.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+    with pytest.raises(InputError, match="Plan with optimizer='adafactor'"):
+        torch.optim.Adafactor(split.parameters()).step()
     for each in model, twin:
         each.embed.weight.register_hook(torch.zeros_like)
     with pytest.raises(InputError, match="hook would not run"):
@@ -200,7 +202,7 @@ def frozen_hooked_and_sharded():
         swt.parallelize(twin, split.plan)
 
 
-def test_frozen_weights_stay_whole_and_hooks_on_shards_are_refused(workers):
+def test_frozen_weights_stay_whole_and_shards_refuse_hooks_and_adafactor(workers):
     workers.run(2, frozen_hooked_and_sharded)
 
 

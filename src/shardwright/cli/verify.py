@@ -40,6 +40,7 @@ def verify(
         return
     with progress() as say:
         plan = _find_plan(model, flags, plan_file, say)
+        say("Preparing the comparison")
         from shardwright.torch.verify.launch import verify as run
 
         result = run(model, plan, say)
@@ -97,12 +98,8 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
         "dp": plan.dp,
         "state": "sharded" if plan.sharded else "replicated",
         "split": plan.split,
-    }
-    planned |= {
         "recompute": "full" if any(s.recompute for s in plan.stages) else "none",
         "profile": plan.costs == "profiled",
-    }
-    planned |= {
         "microbatch": plan.microbatch,
         "schedule": plan.schedule,
         "stages_per_device": len(plan.stages) / plan.pp,

@@ -16,12 +16,13 @@ from shardwright.core.plan import Plan
 from shardwright.core.schedule import is_asynchronous
 from shardwright.core.timeline import Span
 from shardwright.pipeline.anchors import require_known
+from shardwright.report.progress import announcing
 from shardwright.report.trace import trace_json
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.layers import for_team
 from shardwright.torch.models.keywords import as_keywords
 from shardwright.torch.outputs import capture_outputs
-from shardwright.torch.program import LossFunction
+from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.dealing import Dealer
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.runtime.originals import Originals
@@ -30,7 +31,7 @@ from shardwright.torch.runtime.recording import Recorder
 from shardwright.torch.runtime.step import Stepper
 from shardwright.torch.runtime.stream import Stream
 from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.state import evaluating, find_slots, require_planned
+from shardwright.torch.state import Batch, evaluating, find_slots, require_planned
 from shardwright.torch.storage import checkpoints
 from shardwright.torch.storage.filling import fill
 from shardwright.torch.storage.pretrained import save_pretrained
@@ -42,7 +43,7 @@ class Split:
     dp_size: int
     """How many replicas of the pipeline there are."""
 
-    # All that a dry run replaces.
+    # With `_capture`, all that a dry run replaces.
     _ranks_class, _stepper_class, _fill = Ranks, Stepper, staticmethod(fill)
 
     def __init__(
@@ -74,7 +75,7 @@ class Split:
         with ranks.all_or_none():
             originals.retire_replaced()
         self._stepper = self._stepper_class(plan, weights, device)
-        here = partial(capture, device=device)
+        here = partial(self._capture, device)
         self._losses, self._outputs = (
             Microbatcher(model, loss, plan, ranks.device, for_team(each, weights.slicings, ranks.team), weights.working)
             for each in (here, partial(capture_outputs, here))
@@ -203,6 +204,11 @@ class Split:
 
     def eval(self) -> "Split":
         return self.train(False)
+
+    @staticmethod
+    def _capture(device: torch.device, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths) -> Program:
+        with announcing("Capturing the model for this kind of batch"):
+            return capture(model, loss, batch, lengths, device)
 
     def _named(self, loss: LossFunction | None, inputs: Sequence[Any], batch: Mapping[str, Any]) -> Mapping[str, Any]:
         if not inputs:

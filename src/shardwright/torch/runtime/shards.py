@@ -4,11 +4,14 @@ Stages compute with plain tensors, which hold the team member's part. A pipeline
 replica's shard is a view of one, and takes no memory of its own.
 """
 
+from functools import cache
+
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardwright.core.errors import InputError
 from shardwright.core.relations import Slicing
@@ -31,6 +34,21 @@ def make_mesh(ranks: Ranks, sharded: bool, device: torch.device) -> DeviceMesh:
         return DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=names)
     grid = [ranks.on_devices([ranks.device], part) for part in range(ranks.parts)]
     return DeviceMesh.from_group(groups, device.type, torch.tensor(grid, device="cpu"), mesh_dim_names=names)
+
+
+@cache
+def _watch_optimizers() -> None:
+    """A split never sees the user's optimizer, and DTensor's own error names only a kernel."""
+
+    def refuse_adafactor(optimizer: Optimizer, *_: object) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        factored = type(optimizer).__name__ == "Adafactor"  # torch's, or that of transformers
+        if factored and any(isinstance(getattr(parameter, "ranks", None), Ranks) for parameter in parameters):
+            raise InputError(
+                "Adafactor needs whole matrices, and this plan shards them. Plan with optimizer='adafactor'."
+            )
+
+    register_optimizer_step_pre_hook(refuse_adafactor)
 
 
 class Sharded:
@@ -58,6 +76,7 @@ class Sharded:
         slot.set(user := nn.Parameter(self._distributed(self.stacked), before.requires_grad))
         self.storage = user.untyped_storage()
         user.ranks = ranks  # type: ignore[attr-defined]  # its groups must outlast the split
+        _watch_optimizers()
 
     def refresh(self, name: str) -> None:
         """Brings in what the optimizers have done, and the flag that the user has set."""

@@ -11,6 +11,7 @@ from shardwright.core.cluster import Cluster
 from shardwright.core.dry_run import DryRun
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import Plan
+from shardwright.core.schedule import is_asynchronous
 from shardwright.cost.optimizer import updates_all_at_once
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.internals import fake_job
@@ -31,6 +32,10 @@ def require_rank(rank: int, cluster: Cluster) -> None:
 @collecting_seldom()
 def dry_run(source: str, plan: Plan, rank: int, progress: Callable[[str], None]) -> DryRun:
     require_rank(rank, plan.cluster)
+    if is_asynchronous(plan.schedule):
+        raise InputError(
+            "A dry run steps one batch at a time, so it would miss an asynchronous plan's stashed weights."
+        )
     if dist.is_initialized():
         raise InputError("A dry run makes up its own job, so it cannot run in a process that has joined one.")
     progress(f"Building {source} without weights")
@@ -40,7 +45,7 @@ def dry_run(source: str, plan: Plan, rank: int, progress: Callable[[str], None])
     uncompiled = replace(plan, workload=replace(plan.workload, compile=False))  # compiled kernels need real memory
     with fake_job(rank, plan.cluster.size):
         try:
-            progress(f"Capturing the model for rank {rank}")
+            progress(f"Placing the parameters of rank {rank}")
             with warnings.catch_warnings(action="ignore"):  # they advise a training script, and there is none
                 split = DrySplit(loaded.model, uncompiled, loss, None, CPU, timeout_s=1)
             peak_bytes = _count_step(split, split.share_like(loaded.example), progress)
@@ -60,7 +65,7 @@ def _count_step(split: DrySplit, batch: dict[str, Any], progress: Callable[[str]
             optimizer.step()
         optimizer.zero_grad()
 
-    progress("Taking a first step")
+    progress("Capturing the model, and taking a first step")
     step()
     progress("Counting the tensors of a second step")
     return peak_tensor_bytes(step, resident_tensors(split, optimizer, batch), split.fake_twins(batch))

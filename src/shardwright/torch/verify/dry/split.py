@@ -9,12 +9,14 @@ from torch import nn
 
 from shardwright.core.files import PathLike
 from shardwright.core.schedule import Action
+from shardwright.torch.capture import capture
 from shardwright.torch.internals import FakeTensor, FakeTensorMode
+from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.recording import Spanning
 from shardwright.torch.runtime.reduction import Reduction
-from shardwright.torch.runtime.step import Stepper
+from shardwright.torch.runtime.step import Step, Stepper
 from shardwright.torch.runtime.weights import Weights
 from shardwright.torch.split import Split
 from shardwright.torch.state import Batch, mixed_precision
@@ -33,7 +35,7 @@ class LoneRanks(Ranks):
         self.faking = FakeTensorMode(allow_non_fake_inputs=True)  # the batch stays real
 
     def group(self, members: tuple[int, ...]) -> Any:
-        return super().group(members) if self.rank in members else None
+        return self.groups.get("fake", members, self.wire) if self.rank in members else None
 
     def share(self, item: T) -> list[T]:
         return [item] * self.size
@@ -60,6 +62,10 @@ class DryStepper(Stepper):
         with self.ranks.faking, without_values(), kernels:
             super()._execute(executor, actions, span, reduction)
 
+    def conclude(self, step: Step, reduction: Reduction, span: Spanning) -> torch.Tensor:
+        with without_values():
+            return super().conclude(step, reduction, span)
+
 
 def fill_with_fakes(
     model: nn.Module, weights: Weights, empty: Collection[str], source: PathLike | None, device: torch.device
@@ -82,6 +88,11 @@ class DrySplit(Split):
     _ranks_class, _stepper_class, _fill = LoneRanks, DryStepper, staticmethod(fill_with_fakes)
     _ranks: LoneRanks
     _stepper: DryStepper
+
+    @staticmethod
+    def _capture(device: torch.device, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths) -> Program:
+        """Without a word, since the command line shows the progress."""
+        return capture(model, loss, batch, lengths, device)
 
     @property
     def stepped_microbatches(self) -> int:
