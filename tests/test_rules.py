@@ -175,3 +175,8 @@ def test_a_tp_plan_written_as_python_keeps_its_axis(cli, tmp_path):
 def test_the_specs_of_saved_boxes_fold():
     specs = {"up/value": COLUMNS, "value/value": ROWS}
     assert shardwright.check(dict.fromkeys(specs, (8, 8)), fold_specs(specs), MESH).specs == specs
+
+
+@pytest.mark.parametrize("rules", [{"up.weight": ["model", None]}, {"layers.*.up": "colwise"}])
+def test_a_rule_file_that_holds_a_dict_needs_no_match(rules):
+    assert Rules.of({"rules": rules}) == Rules.of({"match": None, "rules": rules}) == Rules.of(rules)

@@ -86,9 +86,7 @@ class Rules:
         by_segment = isinstance(rules, Mapping) and rules.get("by_segment") is True
         if isinstance(rules, Mapping) and "logical_axis_rules" in rules:  # a MaxText config
             rules, match = rules["logical_axis_rules"], match or "logical"
-        elif isinstance(rules, Mapping) and (
-            isinstance(rules.get("match"), str) or isinstance(rules.get("rules"), list)
-        ):
+        elif isinstance(rules, Mapping) and _is_rule_file(rules):
             if rules.get("format", 1) != 1:
                 raise InputError(f"The rules have format {rules['format']!r:.20}. Upgrade Shardwright.")
             for key, value in () if "match" in rules else rules.items():
@@ -127,6 +125,12 @@ class Rules:
     def save(self, path: PathLike) -> None:
         """Writes our rule file, replacing `path` atomically."""
         write_text(path, self.to_json())
+
+
+def _is_rule_file(document: Mapping[Any, Any]) -> bool:
+    """As opposed to specs by name, or a tp_plan."""
+    only_ours = "rules" in document and set(document) <= {"format", "match", "axis", "by_segment", "rules"}
+    return only_ours or isinstance(document.get("match"), str) or isinstance(document.get("rules"), list)
 
 
 def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[Any, Any]]:
