@@ -289,13 +289,14 @@ def test_resuming_under_the_same_plan_is_bit_exact(workers, tmp_path):
     assert len(list((tmp_path / "state").iterdir())) == 2 and len(list(tmp_path.iterdir())) == 1
 
 
-def test_a_checkpoint_loads_under_any_plan_and_converts(workers, cli, tmp_path):
+def test_a_checkpoint_loads_under_any_plan_and_converts(workers, cli, tmp_path, monkeypatch):
     expected = workers.run(4, save_midway, tmp_path / "state", 0.0, {"dp": 2, "state": "sharded", "split": "even"})[0]
     for size, pins in (3, {}), (3, {"dp": 3, "state": "sharded"}):
         assert workers.run(size, resume, tmp_path / "state", 0.0, pins)[0] == pytest.approx(expected, rel=1e-9)
     assert cli("convert", tmp_path / "state", tmp_path / "model.safetensors")[0] == 0
     merged, (split, optimizer, _) = Tied().double(), trainer()
     merged.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=True)
+    monkeypatch.setattr("shardwright.torch.storage.checkpoints.READ_BYTES", 64)
     split.load_checkpoint(tmp_path / "state", optimizer)
     assert_close(merged.state_dict(), split.model.state_dict())
     [saved], expected = (tmp_path / "state").glob("save-*/model"), dict(merged.named_parameters())

@@ -4,7 +4,7 @@ import json
 import random
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from shardwright.core.errors import InputError, summary
 from shardwright.core.files import MAX_TEXT_BYTES, flush, write_text, writing
 from shardwright.core.plan import ModelRecord
-from shardwright.formats.checkpoint import Checkpoint, reading
+from shardwright.formats.checkpoint import Checkpoint, Window, reading
 from shardwright.formats.training import FORMAT, MANIFEST, SAVE_FOLDER, Manifest, read_manifest, read_part
 from shardwright.report.progress import announcing
 from shardwright.torch.runtime.placements import pieces, placed_like
@@ -31,6 +31,8 @@ from shardwright.torch.storage.folders import staging
 from shardwright.torch.storage.packing import pack, unpack
 from shardwright.torch.storage.pieces import PiecePlanner
 from shardwright.torch.storage.tensors import read_tensor
+
+READ_BYTES = 2**26
 
 
 def save(
@@ -136,12 +138,20 @@ class _Stored:
     def read_into(self, key: str, tensor: torch.Tensor) -> None:
         """A few rows at a time, so that loading takes little memory."""
         for window, view in pieces(tensor):
-            start = window[0].start if window else 0
-            for rows in view.chunk(max(view.nbytes >> 26, 1)) if window and view.numel() else [view] * view.numel():
-                inner = (slice(start, start := start + len(rows)), *window[1:]) if window else ()
+            for inner, rows in _by_rows(window, view):
                 value = read_tensor(self.checkpoint, self.tensors[key], inner).to(rows)
                 if not torch.equal(rows, value):  # an expanded buffer cannot be written
                     rows.copy_(value)
+
+
+def _by_rows(window: Window, view: torch.Tensor) -> Iterator[tuple[Window, torch.Tensor]]:
+    if not window:
+        yield window, view
+    elif view.numel():
+        start = window[0].start
+        for rows in view.chunk(max(view.nbytes // READ_BYTES, 1)):
+            yield (slice(start, start + len(rows)), *window[1:]), rows
+            start += len(rows)
 
 
 def _names(optimizer: Optimizer, weights: Weights) -> list[list[str | None]]:
