@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+from unittest.mock import patch
 
 import nets
 import pytest
@@ -122,7 +123,9 @@ def run_in_torchs_pipelining(folder, path):
     twin = copy.deepcopy(model)
     pipe = pipeline(model, (tokens[:2],), split_spec=runpy.run_path(path)["split_spec"])
     stage = pipe.build_stage(rank, torch.device("cpu"))
-    ScheduleGPipe(stage, 2, loss).step(*[tokens] * (rank == 0), target=tokens if stage.is_last else None)
+    # The workers hold transfers to our runtime's pattern, and these are torch's.
+    with patch.object(dist, "batch_isend_irecv", dist.distributed_c10d.batch_isend_irecv):
+        ScheduleGPipe(stage, 2, loss).step(*[tokens] * (rank == 0), target=tokens if stage.is_last else None)
     loss(twin(tokens), tokens).backward()
     assert_same_gradients(stage.submod, twin)
     return sorted(name for name, _ in stage.submod.named_parameters())
