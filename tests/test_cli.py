@@ -66,6 +66,11 @@ def broken():
 """
 
 
+def errors(stderr):
+    """All but the progress lines, which a slow machine prints."""
+    return [line for line in stderr.splitlines() if not line.startswith("shardwright: ")]
+
+
 @pytest.fixture
 def user_file(tmp_path):
     (tmp_path / "net.py").write_text(USER_MODEL)
@@ -202,7 +207,7 @@ def test_names_stay_text(cli, user_file):
 def test_bad_input_gets_one_line(cli, gpt2, user_file, arguments, message):
     code, out, err = cli("plan", *arguments.format(gpt2=gpt2, file=user_file).split())
     assert (code, out) == (2, "")
-    assert message in err and len(err.splitlines()) == 1
+    assert message in err and len(errors(err)) == 1
 
 
 def test_an_unreachable_hub(tmp_path):
@@ -214,7 +219,8 @@ def test_an_unreachable_hub(tmp_path):
         }
         command = [sys.executable, "-m", "shardwright", "plan", "some/model", "--devices", "2xcpu"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 2 and "did not deliver" in done.stderr and len(done.stderr.splitlines()) == 1
+    [message] = errors(done.stderr)
+    assert done.returncode == 2 and "did not deliver" in message
 
 
 def test_verify_passes_on_a_users_model_with_dropout_and_noise(cli, user_file):

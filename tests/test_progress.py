@@ -15,7 +15,7 @@ class Log(io.StringIO):
 
 
 def test_a_long_wait_is_named_once_and_as_text(monkeypatch):
-    monkeypatch.setattr(progress, "PATIENCE_S", 0.001)
+    monkeypatch.setattr(progress, "LOG_PATIENCE_S", 0.001)
     monkeypatch.setattr(sys, "stderr", log := Log())
     with progress.announcing("Reading \x1b[2J") as say:
         assert log.flushed.wait(60)
@@ -33,7 +33,7 @@ def test_quick_work_says_nothing(capsys):
 
 
 def test_only_the_first_rank_speaks(monkeypatch):
-    monkeypatch.setattr(progress, "PATIENCE_S", 0.001)
+    monkeypatch.setattr(progress, "LOG_PATIENCE_S", 0.001)
     monkeypatch.setattr(sys, "stderr", log := Log())
     monkeypatch.setenv("RANK", "1")
     with progress.announcing("Waiting"):

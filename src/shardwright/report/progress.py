@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from shardwright.report.text import printable
 
-PATIENCE_S, REPEAT_S = 4.0, 30.0
+PATIENCE_S, LOG_PATIENCE_S = 3.0, 10.0  # of someone at a terminal, and of a log's reader
+REPEAT_S = 30.0
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def announcing(doing: str) -> Iterator[Callable[[str], None]]:
 
     def watch() -> None:
         said, said_s = None, start_s
-        while not done.wait(PATIENCE_S):
+        while not done.wait(PATIENCE_S if stream.isatty() else LOG_PATIENCE_S):
             now_s = time.monotonic()
             if doing != said or now_s - said_s >= REPEAT_S:
                 said, said_s = doing, now_s
