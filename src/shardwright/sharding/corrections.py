@@ -64,7 +64,8 @@ class Corrector:
         old, spec = self.rules.rules[index]
         parts = tuple(_WORD.sub(lambda word: changes.get(word[0], word[0]), part) for part in names_in(old))
         pattern: Any = parts if self.rules.match == "window" else parts[0]
-        candidates = ParamTree(tuple(self.having[unnumbered(component)]))
+        needed = {component, *(parts if self.rules.match == "window" else ())} & self.components
+        candidates = ParamTree(tuple(min((self.having[unnumbered(each)] for each in needed), key=len)))
         try:
             matches = apply_rules(candidates, Rules(self.rules.match, (Rule(pattern, ()),)))
         except re.error:  # the word was part of the regex's own syntax
