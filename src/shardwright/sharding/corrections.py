@@ -65,7 +65,8 @@ class Corrector:
         parts = tuple(_WORD.sub(lambda word: changes.get(word[0], word[0]), part) for part in names_in(old))
         pattern: Any = parts if self.rules.match == "window" else parts[0]
         needed = {component, *(parts if self.rules.match == "window" else ())} & self.components
-        candidates = ParamTree(tuple(min((self.having[unnumbered(each)] for each in needed), key=len)))
+        fewest = min((self.having[unnumbered(each)] for each in needed), key=len)
+        candidates = ParamTree(tuple(fewest))
         try:
             matches = apply_rules(candidates, Rules(self.rules.match, (Rule(pattern, ()),)))
         except re.error:  # the word was part of the regex's own syntax
