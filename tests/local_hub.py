@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": name, "size": len(data), "oid": ""} for name, data in files.items()]
             return 200, {}, json.dumps(listing).encode()
         if hub.gated:
-            return 401, {"X-Error-Code": "GatedRepo"}, b""
+            return (403, {}, b"") if hub.gated == "by a mirror" else (401, {"X-Error-Code": "GatedRepo"}, b"")
         if (data := files.get(self.path.rpartition("/")[2])) is None:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if span := re.fullmatch(r"bytes=([0-9]+)-([0-9]+)", self.headers.get("Range", "")):

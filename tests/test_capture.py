@@ -1,6 +1,7 @@
 """What a forward pass does either keeps its meaning or is refused with its line."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -427,4 +428,12 @@ def test_a_model_without_a_loss_is_planned_but_not_trained():
     plan = swt.plan(model, {"input": batch()["x"]}, devices="1xcpu")
     assert plan.model.loss == "stand-in"
     with pytest.raises(InputError, match="loss=fn"):
+        swt.parallelize(model, plan)
+
+
+def test_a_plan_that_does_not_fit_is_not_run_in_silence():
+    model = Net(lambda net, h: h)
+    plan = swt.plan(model, batch(), devices="1xcpu")
+    plan = replace(plan, estimate=replace(plan.estimate, fits=False), remedy="It would fit on 2.")
+    with pytest.warns(UserWarning, match="run out of memory. It would fit on 2."):
         swt.parallelize(model, plan)

@@ -420,6 +420,9 @@ def test_a_gated_or_unknown_hub_id_is_named_before_any_model_is_built(hub, read)
     hub.gated = True
     with pytest.raises(InputError, match="is gated"):
         read("someone/model")
+    hub.gated = "by a mirror"  # which gives no reason
+    with pytest.raises(InputError, match="may be gated"):
+        read("someone/model")
 
 
 def test_a_saved_module_has_a_shared_part_under_each_name(tmp_path):

@@ -260,3 +260,13 @@ def test_verify_refuses_a_plan_for_something_else(cli, gpt2, user_file, tmp_path
     ]:
         code, _, err = cli("verify", *arguments, "--plan", plan)
         assert code == 2 and message in err
+
+
+def test_a_config_that_says_untied_is_built_untied(cli, tmp_path):
+    """As Flan-T5's does. Its class ties anyway, and `from_pretrained` unties, so a plan would fit neither's user."""
+    config = {"model_type": "t5", "vocab_size": 32, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    values = []
+    for tied in True, False:
+        (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": tied}))
+        values.append(json.loads(cli("inspect", tmp_path / "config.json", "--json")[1])["values"])
+    assert values[1] - values[0] == 32 * 8

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwright.core.errors import ShardwrightError
-from shardwright.core.files import PathLike
+from shardwright.core.files import PathLike, require_free
 from shardwright.core.findings import Check
 from shardwright.core.rules import Rules
 from shardwright.core.specs import Mesh, Roles, parse_mesh
@@ -161,4 +161,6 @@ def convert(
     from shardwright.export.safetensors import write_safetensors
     from shardwright.formats.sources import open_values
 
+    if not overwrite:
+        require_free(destination)  # before any download
     return write_safetensors(open_values(os.fspath(source)), destination, overwrite, progress)

@@ -99,7 +99,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     workload = replace(workload, seq=loaded.lengths.get("seq"), target_seq=loaded.lengths.get("target_seq"))
     if names_python(source) and flags.batch is None:
         workload = replace(workload, batch=state.Batch.of(loaded.example).rows)
-    progress("Capturing the model and searching")
+    progress(f"Capturing{' and timing' if flags.profile else ''} the model, and searching")
     return plan_model(
         loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile)
     )

@@ -18,6 +18,7 @@ _WEIGHTS = tuple(
     for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
     for index in ("", ".index.json")
 )
+_GAIN_ACCESS = "Accept its terms on the Hub, then run `hf auth login`. To plan, a copy of its config.json is enough."
 
 
 def is_hub_id(source: str) -> bool:
@@ -34,7 +35,7 @@ def explaining(repository: str) -> Iterator[None]:
     except InputError:
         raise
     except errors.GatedRepoError:
-        raise InputError(f"{repository} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+        raise InputError(f"{repository} is gated. {_GAIN_ACCESS}") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
             f"{repository} is neither a path here nor a model on the Hub. If it is private, run `hf auth login`."
@@ -42,6 +43,9 @@ def explaining(repository: str) -> Iterator[None]:
     except errors.RemoteEntryNotFoundError as error:
         raise InputError(f"{repository} on the Hub lacks a file that we need. {summary(error)}") from None
     except Exception as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
+            raise InputError(f"The Hub refuses us {repository}, which may be gated. {_GAIN_ACCESS}") from None
         raise InputError(
             f"{repository} is not a path here, and the Hub did not deliver it: {summary(error.__cause__ or error)} "
             "Check the name and the connection, or give a local file or folder."

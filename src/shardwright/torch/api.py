@@ -100,6 +100,8 @@ def parallelize(
         raise InputError(f"The plan was made {reason}. To train, pass loss=fn, where fn(model, **batch) is a scalar.")
     if device is None and plan.cluster.platform == "cuda" and not torch.cuda.is_available():
         warnings.warn(f"The plan is for {plan.cluster}, but there is no GPU here. Running on the CPU.", stacklevel=2)
+    if not plan.estimate.fits and not plan.edits:
+        warnings.warn(f"The plan is predicted to run out of memory. {plan.remedy or ''}".strip(), stacklevel=2)
     where = local_device(plan) if device is None else torch.device(device)
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where

@@ -84,7 +84,17 @@ def _transformers(source: str, fields: dict[str, Any], pretrained: bool) -> nn.M
     if not classes:
         raise InputError(f"{source}: name the model's class under 'architectures'.")
     kind = classes[0][0] if isinstance(classes[0], tuple) else classes[0]  # a task may have several
-    return kind.from_pretrained(source, config=config, dtype=torch.float32) if pretrained else kind(config)
+    model = kind.from_pretrained(source, config=config, dtype=torch.float32) if pretrained else kind(config)
+    if fields.get("tie_word_embeddings") is False and getattr(config, "tie_word_embeddings", False):
+        _untie_head(model)
+    return model
+
+
+def _untie_head(model: Any) -> None:
+    """Some config classes tie whatever their file says, and leave it to `from_pretrained` to see two stored tensors."""
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())
 
 
 def _diffusers(source: str, fields: dict[str, Any], pretrained: bool) -> nn.Module:
