@@ -21,6 +21,10 @@ def world():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def own_device():
+    return "cpu" if KIND == "cpu" else f"cuda:{dist.get_rank() % torch.cuda.device_count()}"
+
+
 def split_and_twin(model, example, loss=None, **pins):
     twin = copy.deepcopy(model)
     return swt.parallelize(model, planned_once(model, example, loss=loss, **pins), loss=loss), twin

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from oracle import assert_close, backward, split_and_twin
+from oracle import assert_close, assert_same_step, backward, split_and_twin
 from test_runtime import Tied, tokens
 from torch import nn
 
@@ -17,6 +17,7 @@ from shardwright.core.schedule import Edge
 from shardwright.pipeline.deadlock import check_schedule
 from shardwright.pipeline.rounds import Rounds
 from shardwright.pipeline.timeline import predicted_timeline
+from shardwright.torch.verify.measure import measure
 
 ADAM = partial(torch.optim.AdamW, lr=0.02, eps=1e-4)
 MOMENTUM = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
@@ -211,6 +212,16 @@ def stream_for_long():
     losses = split.stream([batch] * 30, MOMENTUM(split.parameters()))
     assert len(list(losses)) == 30
     return len(split._stepper._blanks.lent[2**20])
+
+
+def measure_as_verify_does():
+    split, twin = split_and_twin(Tied().double(), tokens(), schedule="async-predict", optimizer="sgd", microbatch=3)
+    assert min(measure(split, tokens(), "sgd")) > 0
+    assert_same_step(split, twin, tokens())
+
+
+def test_timing_a_stream_leaves_the_weights_alone_and_the_pipeline_drained(workers):
+    workers.run(2, measure_as_verify_does)
 
 
 def misuse():

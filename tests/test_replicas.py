@@ -1,6 +1,7 @@
 """Replicas of a pipeline give one process's gradients on all their shares together."""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from oracle import (
     assert_same_step,
     backward,
     backward_in_bf16,
+    planned_once,
     split_and_twin,
 )
 from test_losses import EXACT, tagged, tagger
@@ -23,6 +25,7 @@ from torch.distributed.tensor import DTensor
 
 import shardwright.torch as swt
 from shardwright import InputError, RankError
+from shardwright.core.schedule import Pace
 from shardwright.torch.runtime import reduction
 
 
@@ -172,11 +175,20 @@ def test_a_script_that_knows_nothing_of_replicas_has_its_batches_dealt_out(worke
 
 
 def shares_with_schedules_of_their_own():
-    pins = {"schedule": "zero-bubble", "stages_per_device": 2, "split": "even", "state": "replicated"}
-    split, twin = split_and_twin(Tied().double(), tokens(rows=8), dp=2, microbatch=1, **pins)
+    """At this pace, the schedules for one microbatch and for three finish their stages in different orders."""
+
+    def loss(model, x):
+        return model(x).square().mean()
+
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), {"x": torch.randn(4, 4)}
+    stages, twin = [{"device": at % 2, "modules": [str(at)]} for at in range(4)], copy.deepcopy(model)
+    plan = planned_once(model, batch, loss=loss, dp=2, microbatch=1, schedule="zero-bubble", stages=stages)
+    paced = tuple(replace(stage, pace=Pace(1, 1, 1, in_flight=4, deferred=1)) for stage in plan.stages)
+    split = swt.parallelize(model, replace(plan, stages=paced), loss=loss)
     with mock.patch.object(reduction, "SMALL_BYTES", 0):
-        for rows in [4, 4], [1, 4], [2, 3], [5, 2]:
-            same_step(split, twin, tokens(rows=sum(rows)), rows)
+        for rows in [2, 2], [1, 3]:
+            same_step(split, twin, batch, rows, loss)
 
 
 def test_sums_never_come_before_a_transfer_on_one_replica_and_after_it_on_another(workers):

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 import zoo
-from oracle import KIND, assert_close, assert_same_gradients, assert_same_step, split_and_twin
+from oracle import KIND, assert_close, assert_same_gradients, assert_same_step, own_device, planned_once
 from torch import nn
 from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright import InputError
+from shardwright.torch.verify.job import full_precision
 from shardwright.torch.verify.measure import peak_tensor_bytes
 
 
@@ -146,6 +147,15 @@ def test_a_replay_keeps_the_callers_autocast():
     assert_same_gradients(splits[1], splits[0].model, 1e-6)
 
 
+def test_verify_compares_without_tf32_whatever_the_model_asks_for():
+    products = torch.backends.cuda.matmul
+    products.allow_tf32 = True
+    with full_precision():
+        inside = products.allow_tf32, torch.backends.cudnn.allow_tf32
+    after, products.allow_tf32 = products.allow_tf32, False
+    assert (inside, after) == ((False, False), True)
+
+
 def mean_output(model, input):
     return model(input).float().square().mean()
 
@@ -153,7 +163,9 @@ def mean_output(model, input):
 def copied_position_bias():
     torch.manual_seed(0)
     model, make_batch, _ = zoo.t5()
-    split, twin = split_and_twin(model, make_batch(4, 120), microbatch=2, stages_per_device=2, recompute="full")
+    # A GPU's fast links would not make copying worth while for so small a model.
+    plan = planned_once(model, make_batch(4, 120), kind="cpu", microbatch=2, stages_per_device=2, recompute="full")
+    twin, split = copy.deepcopy(model), swt.parallelize(model, plan, device=own_device())
     tables = [name for name, _ in split.named_parameters() if "relative_attention_bias" in name]
     assert len(tables) == 2 and split.plan.copied == tuple(tables)
     for length in 120, 9:

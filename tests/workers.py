@@ -64,7 +64,8 @@ class Workers:
                 pytest.fail(f"rank {pending[ready[0]] if ready else min(pending.values())}: {value}", pytrace=False)
             results[pending.pop(ready[0])] = value
         values, calls = zip(*(results[rank] for rank in range(size)), strict=True)
-        assert not blocked(calls)
+        if stuck := blocked(calls):
+            pytest.fail(f"Over NCCL these ranks could wait for ever: {stuck}", pytrace=False)
         return list(values)
 
     def stop(self):

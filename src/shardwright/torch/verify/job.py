@@ -44,9 +44,10 @@ def load_for(source: str, plan: Plan) -> Loaded:
 def full_precision() -> Iterator[None]:
     """TF32 is coarser than our tolerance. cuDNN rounds to it by default, and a model's file may ask products to."""
     products = torch.backends.cuda.matmul
-    before, products.fp32_precision = products.fp32_precision, "ieee"
+    # Of torch's two switches, the new one can always be read, and setting the old one sets both.
+    before, products.allow_tf32 = products.fp32_precision == "tf32", False
     try:
         with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
             yield
     finally:
-        products.fp32_precision = before
+        products.allow_tf32 = before
