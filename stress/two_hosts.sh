@@ -33,9 +33,9 @@ until test -f "$scratch/doing-1"; do kill -0 "${pids[@]}"; sleep 0.2; done
 sleep 8
 ip -n "$name-1" link set wire down
 SECONDS=0
-until [ "$(grep -l 'lost touch with rank' "$scratch"/log-* | wc -l)" = 2 ]; do
+until [ "$(grep -l 'lost touch with' "$scratch"/log-* | wc -l)" = 2 ]; do
   [ "$SECONDS" -le "$timeout_s" ] || { cat "$scratch"/log-*; exit 1; }
   sleep 0.2
 done
 echo "After $SECONDS s, with a timeout of $timeout_s s:"
-for host in 0 1; do grep -o 'Rank [0-9] .*lost touch with rank[^:]*' "$scratch/log-$host" | tail -1; done
+for host in 0 1; do grep -o 'Rank [0-9] .*lost touch with[^:.]*' "$scratch/log-$host" | tail -1; done
