@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup flax-models demo test test-browser test-gpu bench stress lint
+.PHONY: setup flax-models demo test test-manual test-wheel test-git test-browser test-gpu bench stress lint
 
 setup: .venv/.installed
 
@@ -26,12 +26,17 @@ demo: setup
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+test-manual: setup
+	$(BIN)/pytest --numprocesses 2 tests/manual/run_pages.py
+
+test-wheel test-git: test-%: setup
+	$(BIN)/pytest --numprocesses 2 tests/installs/fresh_environments.py -k $*
+
 test-browser: setup
 	$(BIN)/pytest tests/browser/page_in_chromium.py
 
 test-gpu: setup
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	SHARDWRIGHT_TEST_KIND=h100 $(BIN)/pytest tests/test_models.py tests/test_runtime.py tests/test_capture.py tests/test_speedups.py tests/test_replicas.py tests/test_tensor_parallel.py tests/test_async.py
+	$(BIN)/pytest --gpu $(patsubst %,tests/test_%.py,runtime models speedups replicas tensor_parallel async)
 
 TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 

@@ -437,3 +437,11 @@ def test_a_plan_that_does_not_fit_is_not_run_in_silence():
     plan = replace(plan, estimate=replace(plan.estimate, fits=False), remedy="It would fit on 2.")
     with pytest.warns(UserWarning, match="run out of memory. It would fit on 2."):
         swt.parallelize(model, plan)
+
+
+@pytest.mark.parametrize("register", ["register_backward_hook", "register_full_backward_hook"])
+def test_a_modules_backward_hook_is_refused(register):
+    model = Net(lambda net, h: net.b(h))
+    getattr(model.b, register)(lambda *_: None)
+    with pytest.raises(CaptureError, match="b has a backward hook"):
+        swt.plan(model, batch(), devices="1xcpu")

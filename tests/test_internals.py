@@ -65,6 +65,13 @@ def test_hooks_on_a_gradient_are_seen():
         assert not internals.has_gradient_hooks(weight)
 
 
+def test_a_modules_backward_hooks_are_seen():
+    module = torch.nn.Identity()
+    with module.register_backward_hook(print):
+        assert internals.has_backward_hooks(module)
+    assert not internals.has_backward_hooks(module)
+
+
 def test_custom_functions_are_told_from_builtin_ones():
     class Same(torch.autograd.Function):
         @staticmethod

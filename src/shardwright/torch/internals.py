@@ -139,6 +139,10 @@ def has_gradient_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks)
+
+
 def shard_by_segment(dim: int, segments: int) -> Placement:
     """Each rank has its part of each of that many equal segments."""
     return Shard(dim) if segments == 1 else _StridedShard(dim, split_factor=segments)

@@ -16,7 +16,7 @@ from shardwright.torch.runtime.ranks import Ranks
 WINDOW_S = {"cpu": 0.4, "cuda": 1.0}  # a GPU's clock drops once it has been busy for a while
 LARGEST_SIDE = {"cpu": 1024, "cuda": 8192}
 VECTOR_BYTES = {"cpu": 2**26, "cuda": 2**28}  # three of them are more than the caches hold
-LONG_PRODUCT_S = 0.01
+LONG_PRODUCT_S = 0.03
 CHAIN = 200
 
 
@@ -107,8 +107,10 @@ def _product(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], obj
         left, right, result = torch.randn(3, side, side, dtype=dtype, device=device)
 
         def multiply(left: torch.Tensor = left, right: torch.Tensor = right, out: torch.Tensor = result) -> None:
-            torch.mm(left, right.t(), out=out)
+            # A linear layer's three passes. Some CPUs have a quick bf16 kernel for the first only.
+            for first, second in (left, right.t()), (left, right), (left.t(), right):
+                torch.mm(first, second, out=out)
 
         if side == LARGEST_SIDE[device.type] or min(time_s(multiply, 1, device) for _ in range(2)) > LONG_PRODUCT_S:
-            return multiply, Work(2 * side**3, 3 * result.nbytes, 1, dtype.itemsize == 2)
+            return multiply, Work(3 * 2 * side**3, 3 * 3 * result.nbytes, 3, dtype.itemsize == 2)
         side *= 2

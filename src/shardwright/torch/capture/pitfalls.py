@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.lines import model_line
-from shardwright.torch.internals import FakeTensor, custom_function, tree_leaves
+from shardwright.torch.internals import FakeTensor, custom_function, has_backward_hooks, tree_leaves
 from shardwright.torch.settings import plain_attributes
 
 _CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
@@ -94,7 +94,11 @@ def _require_grad(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Ten
 @contextmanager
 def refusing_side_effects(model: nn.Module) -> Iterator[None]:
     """Around the traced forward pass: Python runs once while capturing, and never again."""
-
+    for path, module in model.named_modules():
+        if has_backward_hooks(module):  # those of `register_backward_hook` leave no trace in the backward graph
+            raise CaptureError(
+                f"Cannot capture the model: {path or 'it'} has a backward hook, which would not run. Remove the hook."
+            )
     kinds = (random.Random, np.random.Generator, np.random.RandomState)
     members = (value for module in model.modules() for value in vars(module).values())
     own_generators = [value for value in members if isinstance(value, kinds)]
