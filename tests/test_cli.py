@@ -48,6 +48,16 @@ def with_unreduced_tie():
         reduction.Reduction.complete = lambda self: None
     return build()
 
+def with_rounding():
+    # Only the reference loses the 0.0009, and only in float32.
+    offset = 0 if "RANK" in os.environ else 2**14
+    return nn.Linear(1, 1), torch.full((2, 1), 1.0009), lambda model, x: model(x + offset - offset).mean() + 100
+
+def with_small_fault():
+    model, example, _ = build()
+    slip = 1 + 1e-3 * ("RANK" in os.environ)
+    return model, example, lambda model, tokens: (value := loss(model, tokens)) * slip + value.detach() * (1 - slip)
+
 def failing_on_rank_1():
     assert os.environ.get("RANK") != "1", "no luck"
     return build()
@@ -270,3 +280,11 @@ def test_a_config_that_says_untied_is_built_untied(cli, tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": tied}))
         values.append(json.loads(cli("inspect", tmp_path / "config.json", "--json")[1])["values"])
     assert values[1] - values[0] == 32 * 8
+
+
+def test_verify_tells_rounding_from_a_small_fault(cli, user_file):
+    code, out, _ = cli("verify", f"{user_file}:with_rounding", "--devices", "1xcpu")
+    assert code == 0 and "or rounding" in " ".join(out.split()) and "against float64, is 9.0e-04" in out
+    code, out, _ = cli("verify", f"{user_file}:with_small_fault", "--devices", "1xcpu", "--json")
+    found = json.loads(out)
+    assert code == 1 and found["rounding"] < 1e-5 < 9e-4 < found["worst_gradient"]["error"] < 2e-3

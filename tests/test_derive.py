@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 import zoo
 from safetensors.torch import save_file
 from torch import nn
@@ -206,3 +207,10 @@ def test_shard_writes_what_check_reads(cli, tmp_path, monkeypatch):
     result = json.loads(out)
     assert code == 0 and result["traffic"] == result["derived_traffic"] and result["traffic"]["bytes_per_device"]
     assert build.call_count == 1
+
+
+def test_a_layer_with_flaxs_layout_is_not_offered_a_transposed_spec(tmp_path):
+    transformers.GPT2Config(vocab_size=64, n_embd=256, n_layer=1, n_head=4).save_pretrained(tmp_path)
+    rules = [[["mlp", "c_fc", "kernel"], [None, "model"]], [[".*"], None]]
+    [dead] = [found for found in shardwright.check(tmp_path, rules, "model=2").findings if found.code == "dead-rule"]
+    assert dead.message.endswith('write [["mlp", "c_fc", "weight"], [null, "model"]].')

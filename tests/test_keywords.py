@@ -38,6 +38,7 @@ def test_inputs_are_named_after_what_takes_them(loss, example, names):
         (lambda model, batch: 0, {"x": X, "y": Y}, r"the loss takes \(model, batch\)"),
         (lambda model, *inputs: 0, (X, Y), r"takes \(\*inputs\)"),
         (lambda model, x, y: 0, (X,), r"has \(x\), but the loss takes \(model, x, y\)"),
+        (nn.functional.mse_loss, (X,), "mse_loss compares two tensors"),
         ("mse", {"x": X}, "The loss is a str"),
         (None, (X.numpy(),), "holds none"),
     ],

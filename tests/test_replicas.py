@@ -160,9 +160,16 @@ def whole_batch_on_every_rank():
     assert_same_step(split, twin, {"x": batch["x"][:1]}, loss)
     assert_close(split.evaluate(**batch), loss(twin, **batch))
     assert_close(split.predict(batch["x"]), twin(batch["x"]))
-    if dist.get_rank():  # once the script shares the data out itself, two equal shares are two shares
-        assert split.dp_rank == 1
-    assert_close(split.evaluate(**batch), 2 * loss(twin, **batch))
+    with pytest.warns(UserWarning, match="seed the data loader"):
+        assert_close(split.evaluate(batch["x"][dist.get_rank() :: 2]), loss(twin, **batch))
+    with pytest.raises(InputError, match="Unpack the batch"):
+        swt.parallelize(split.model, split.plan, loss=lambda model, x, y: 0).evaluate([batch["x"]] * 2)
+    assert split.dp_rank == dist.get_rank()  # as for a log, which changes nothing by now
+    assert_close(split.evaluate(**batch), loss(twin, **batch))
+
+    sharing = swt.parallelize(split.model, split.plan, loss=loss)
+    assert sharing.dp_rank < 2  # this script shares the data out itself, so two equal shares are two shares
+    assert_close(sharing.evaluate(**batch), 2 * loss(twin, **batch))
 
     mixing = nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3), nn.Tanh()).double()
     batch = {"x": torch.randn(6, 4).double()}

@@ -1,10 +1,12 @@
 """What `verify` found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardwright.core.plan import Plan
 from shardwright.core.timeline import Span, Timeline
+
+MOST_ROUNDING = 1e-2  # a larger error is never put down to rounding
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Verification:
     reference_loss: float
     tolerance: float
     ranks: tuple[RankResult, ...]
+    rounding: dict[str, float] = field(default_factory=dict)  # the reference's own errors, if they were measured
 
     @property
     def timeline(self) -> Timeline:
@@ -52,7 +55,13 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return max(self.loss_error, self.worst[1]) <= self.tolerance and not self.unequal_copies
+        """The split may round twice as much as the reference does, and in the other direction."""
+        errors = (error - 3 * self.rounding.get(name, 0.0) for r in self.ranks for name, error in r.errors.items())
+        return max(self.loss_error, *errors) <= self.tolerance and not self.unequal_copies
+
+    @property
+    def may_be_rounding(self) -> bool:
+        return self.tolerance < self.worst[1] <= MOST_ROUNDING
 
     def to_dict(self) -> dict[str, Any]:
         def finite(number: float) -> float | None:
@@ -67,6 +76,7 @@ class Verification:
                 "error": finite(self.loss_error),
             },
             "worst_gradient": {"parameter": self.worst[0], "error": finite(self.worst[1])},
+            "rounding": finite(self.rounding.get(self.worst[0], float("inf"))),
             "unequal_copies": self.unequal_copies,
             "loss_kind": self.plan.model.loss,
             "mixing": self.mixing,

@@ -72,7 +72,7 @@ def runners_up(plan: Plan) -> list[tuple[str, ...]]:
             ),
             str(other.microbatch),
             duration(other.step_s),
-            f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "",
+            f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "-",
             f"{other.utilisation:.0%}",
             size_text(other.peak_bytes) + "!" * (not other.fits),
         )

@@ -40,9 +40,12 @@ def findings(result: Verification) -> list[str]:
         f"Loss: {result.ranks[0].loss:.7g} split, {result.reference_loss:.7g} unsplit (error {result.loss_error:.1e}).",
         f"Worst gradient error: {error:.1e} in {name}.",
     ]
+    if name in result.rounding:
+        lines.append(f"The unsplit model's own error there, against float64, is {result.rounding[name]:.1e}.")
     if result.unequal_copies:
         lines.append(f"The ranks hold different gradients for {abridge(result.unequal_copies)}.")
     if not result.passed:
         return [*lines, f"FAILED: the split and the unsplit model differ (tolerance {result.tolerance:.0e})."]
+    excuse = " or rounding" if result.rounding else ""
     compared = counted(len({name for rank in result.ranks for name in rank.errors}), "parameter")
-    return [*lines, f"PASSED: the loss and the gradients of {compared} agree within {result.tolerance:.0e}."]
+    return [*lines, f"PASSED: the loss and the gradients of {compared} agree within {result.tolerance:.0e}{excuse}."]

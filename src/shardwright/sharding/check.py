@@ -28,7 +28,7 @@ def check_rules(
     seen = without_boxes(tree, rules, mesh)
     stored = {bare.name: tensor.name for bare, tensor in zip(seen, tree, strict=True)}
     matches = apply_rules(seen, rules, mesh)
-    total_bytes, findings = tree.size_bytes, list(dead_rules(matches, rules))
+    total_bytes, findings = tree.size_bytes, list(dead_rules(matches, rules, derived or {}))
     explained = {name for finding in findings for name in finding.tensors}
     groups = over_layers((match for match in matches if match.tensor.name not in explained), rules)
     findings += TensorFaults(groups, rules, mesh, total_bytes, derived or {})

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from shardwright.core.rules import Rule, Rules
-from shardwright.core.specs import names_in, padded
+from shardwright.core.specs import Spec, names_in, padded
 from shardwright.core.tree import ParamTree, Tensor
 from shardwright.sharding.matching import apply_rules
 from shardwright.sharding.wording import any_layer, unnumbered
@@ -24,8 +24,8 @@ class Correction(NamedTuple):
 
 
 class Corrector:
-    def __init__(self, tensors: Iterable[Tensor], rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, tensors: Iterable[Tensor], rules: Rules, derived: Mapping[str, Spec]) -> None:
+        self.rules, self.derived = rules, derived
         self.having: dict[str, list[Tensor]] = defaultdict(list)  # by component, whatever its numbers
         self.components: set[str] = set()
         for tensor in tensors:
@@ -79,6 +79,9 @@ class Corrector:
             if len(ranks) > 1:
                 return None
             spec = padded(spec, *ranks)
-            spec = (*spec[::-1][:2], *spec[:-2])  # Flax ends with inputs and outputs; PyTorch begins with outputs
+            # Flax ends with inputs and outputs, and PyTorch begins with outputs. A layer may keep Flax's layout,
+            # which shows in the derived specs.
+            if not all(self.derived.get(tensor.name) == spec for tensor in tensors):
+                spec = (*spec[::-1][:2], *spec[:-2])
         for_torch = any(changes.get(word) == leaf for word, leaf in _FLAX_LEAVES.items())
         return Correction(Rule(pattern, spec), tuple(tensor.name for tensor in tensors), for_torch)

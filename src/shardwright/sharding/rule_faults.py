@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from shardwright.core.findings import Finding
 from shardwright.core.names import abridge
 from shardwright.core.rules import Rules
-from shardwright.core.specs import names_in
+from shardwright.core.specs import Spec, names_in
 from shardwright.sharding.corrections import Corrector
 from shardwright.sharding.matching import Match, separator_for, window_matcher
 from shardwright.sharding.wording import cite, names, spelled
@@ -16,7 +16,7 @@ _FLAGS = re.compile(r"^(\(\?[a-z]+\))+")  # such as (?i), which is valid only at
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
 
 
-def dead_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
+def dead_rules(matches: Sequence[Match], rules: Rules, derived: Mapping[str, Spec]) -> Iterator[Finding]:
     """Also one `unmatched` finding for the tensors that they were meant for, which need no rules of their own."""
     live = {index for match in matches for index in match.matches}
     dead = [index for index in range(len(rules)) if index not in live]
@@ -28,7 +28,7 @@ def dead_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
         message = f"{len(dead)} of the rules name no {kind}: {unused}. Correct or remove them{purpose}."
         yield Finding("dead-rule", "warning", (), message)
         return
-    corrector = Corrector((match.tensor for match in matches), rules)
+    corrector = Corrector((match.tensor for match in matches), rules, derived)
     corrections = {index: found for index in dead if (found := corrector.correction(index))}
     for index in dead:
         if found := corrections.get(index):
@@ -41,7 +41,7 @@ def dead_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
     owner = {name: index for index, found in reversed(corrections.items()) for name in found.tensors}
     if missed := tuple(name for name in unmatched if name in owner):
         indices = sorted({owner[name] for name in missed})
-        cause = "These are PyTorch's names and the rules have Flax's, in which a kernel is the transpose of a weight. "
+        cause = "These are PyTorch's names and the rules have Flax's, whose kernel is a Linear's weight transposed. "
         message = (
             f"{abridge(missed, 2)}: no rule matches. {cause * any(corrections[at].for_torch for at in indices)}"
             f"Correct rule{'s' * (len(indices) > 1)} {', '.join(str(at + 1) for at in indices)}, as dead-rule says."

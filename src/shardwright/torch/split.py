@@ -20,7 +20,7 @@ from shardwright.report.progress import announcing
 from shardwright.report.trace import trace_json
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.layers import for_team
-from shardwright.torch.models.keywords import as_keywords
+from shardwright.torch.models.keywords import as_keywords, require_takes
 from shardwright.torch.outputs import capture_outputs
 from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.dealing import Dealer
@@ -87,9 +87,9 @@ class Split:
     def dp_rank(self) -> int:
         """Which replica this rank belongs to, and so which share of each batch it passes.
 
-        A script that never asks may pass the whole batch on every rank. Its rows are then dealt out to the replicas.
+        A script that has not asked by its first batch may pass whole ones on every rank, whose rows are dealt out.
         """
-        self._dealer.script_deals = True
+        self._dealer.rank_known = True
         return self._ranks.replica
 
     def forward_backward(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
@@ -216,6 +216,8 @@ class Split:
         named = as_keywords(self.model, loss, inputs)
         if twice := [name for name in named if name in batch]:
             raise InputError(f"The batch has {twice[0]} twice: by position and by name.")
+        if loss is not None:
+            require_takes(loss, named | dict(batch))
         return named | dict(batch)
 
 

@@ -41,14 +41,18 @@ def require_takes(loss: LossFunction, keywords: Mapping[str, Any]) -> None:
     try:
         inspect.signature(_function(loss), follow_wrapped=False).bind(None, **keywords)
     except TypeError:
+        packed = len(keywords) == 1 and isinstance(next(iter(keywords.values())), Mapping | tuple | list)
+        advice = "Unpack the batch, as in forward_backward(*batch) or (**batch)." if packed else _ADVICE
         raise InputError(
-            f"The batch has {_listed(keywords)}, but the loss takes {_listed(_parameters(loss))}. {_ADVICE}"
+            f"The batch has {_listed(keywords)}, but the loss takes {_listed(_parameters(loss))}. {advice}"
         ) from None
 
 
 def _function(loss: Any) -> Callable[..., Any]:
     if not callable(loss) or inspect.isbuiltin(loss):
         raise InputError(f"The loss is a {type(loss).__name__}. {_ADVICE}")
+    if getattr(loss, "__module__", "") == nn.functional.__name__:
+        raise InputError(f"{loss.__name__} compares two tensors. {_ADVICE}")
     return loss.forward if isinstance(loss, nn.Module) else loss
 
 

@@ -96,7 +96,7 @@ def _from_function(source: str, weights: bool) -> Loaded:
             made = function()
     if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], nn.Module)):
         raise InputError(f"{source} must return (model, example), or (model, example, loss).")
-    model, example, loss = made if len(made) == 3 else (*made, None)
+    model, example, loss = made[0], made[1], made[2] if len(made) == 3 else None
     return Loaded(model, as_keywords(model, loss, example), model_record(model, source), loss)
 
 

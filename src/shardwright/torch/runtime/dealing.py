@@ -1,5 +1,6 @@
 """The planner may choose replicas for a script that knows nothing of them, and gives every rank the whole batch."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +16,9 @@ class Dealer:
 
     def __init__(self, microbatcher: Microbatcher, ranks: Ranks, device: torch.device) -> None:
         self.microbatcher, self.ranks, self.device = microbatcher, ranks, device
-        self.script_deals = False  # it has asked for its replica's number, so even equal batches are shares
+        self.rank_known = False  # the script has asked for its replica's number
         self._needed = ranks.replicas > 1  # the same on every rank
+        self._begun = self._warned = False
 
     def share_of(self, keywords: Mapping[str, Any]) -> Mapping[str, Any]:
         if not self._needed:
@@ -25,9 +27,18 @@ class Dealer:
             batch = Batch.of(keywords) if has_examples(keywords) else None
             digest = batch.digest() if batch else -1
         with self.ranks.connected():
-            notes = self.ranks.gather([self.script_deals, digest])
-        self._needed = not notes[:, 0].any() and bool((notes[:, 1] == digest).all())
-        if not (self._needed and batch):
+            notes = self.ranks.gather([self.rank_known, digest])
+        known, equal = bool(notes[:, 0].any()), bool((notes[:, 1] == digest).all())
+        # A script that knew its replica before its first batch passes shares, even if they happen to be equal.
+        self._needed, self._begun = self._begun or not known, True
+        if not (known or equal or self._warned):
+            self._warned = True
+            warnings.warn(
+                f"The ranks passed different batches, which are taken as the shares of {self.ranks.replicas} replicas. "
+                "Choose shares by split.dp_rank or, to pass whole batches on every rank, seed the data loader alike.",
+                stacklevel=3,
+            )
+        if not (self._needed and equal and batch):
             return keywords
         plan = self.microbatcher.plan
         with self.ranks.all_or_none(), mixed_precision(plan.workload.precision, self.device):

@@ -9,9 +9,11 @@ from torch.distributed.tensor import DTensor
 from shardwright.torch.program import LossFunction
 from shardwright.torch.state import Batch, checksum, mixed_precision
 
+Parts = Sequence[tuple[Batch, float]]  # of a batch, each with the weight of its loss
+
 
 def run_unsplit(
-    model: nn.Module, loss: LossFunction, parts: Sequence[tuple[Batch, float]], device: torch.device, precision: str
+    model: nn.Module, loss: LossFunction, parts: Parts, device: torch.device, precision: str
 ) -> tuple[float, dict[str, torch.Tensor]]:
     """The model's own Python code under plain autograd, accumulating over the weighted parts."""
     model.to(device).zero_grad()

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
+from torch import nn
 
 from shardwright.core.plan import Plan
 from shardwright.formats.python import names_python
 from shardwright.torch.models.sources import Loaded, load
+from shardwright.torch.state import find_slots
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ def load_for(source: str, plan: Plan) -> Loaded:
     work = plan.workload
     lengths = (None, None) if names_python(source) else (work.seq, work.target_seq)
     return load(source, work.batch, *lengths, weights=True)
+
+
+def restore_weights(model: nn.Module, folder: Folder) -> None:
+    """Those of the reference, since the user's function need not be deterministic."""
+    slots = find_slots(model)
+    for name, tensor in load_file(folder.weights).items():
+        if not torch.equal(own := slots[name].get().detach(), tensor.to(own.device)):  # it may be expanded
+            own.copy_(tensor)
 
 
 @contextmanager

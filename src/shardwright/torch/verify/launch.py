@@ -22,8 +22,9 @@ from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.split import require_match
 from shardwright.torch.state import Batch, find_slots
 from shardwright.torch.team import Team
-from shardwright.torch.verify.compare import largest, run_unsplit, tolerance
+from shardwright.torch.verify.compare import Parts, largest, run_unsplit, tolerance
 from shardwright.torch.verify.job import Folder, full_precision, load_for
+from shardwright.torch.verify.rounding import own_rounding
 from shardwright.torch.verify.steady import steady
 
 
@@ -36,17 +37,21 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
         progress(f"Loading {source} with its weights")
         loaded = load_for(source, plan)
         progress("Running the unsplit model")
-        loss, mixing = _write_reference(loaded, plan, folder)
+        loss, mixing, parts = _write_reference(loaded, plan, folder)
         weights, limit = loaded.weights, tolerance(loaded.model, plan.workload.precision)
         del loaded
         torch.cuda.empty_cache()
         progress(f"Starting {plan.cluster.size} process{'es' * (plan.cluster.size > 1)}")
         ranks, threads = plan.cluster.size, plan.cluster.device(0).threads
         results = run_ranks("shardwright.torch.verify.rank", [directory, source], ranks, threads, progress)
-        return Verification(plan, weights, mixing, loss, limit, tuple(RankResult(**result) for result in results))
+        found = Verification(plan, weights, mixing, loss, limit, tuple(RankResult(**result) for result in results))
+        if found.may_be_rounding:
+            progress("Running the unsplit model in float64, to tell rounding from a fault")
+            return replace(found, rounding=own_rounding(source, plan, parts, folder))
+        return found
 
 
-def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None]:
+def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None, Parts]:
     model, loss = loaded.model, steady(loss_of_kind(plan.model.loss, loaded.loss))
     require_match(model, plan, plan.cluster.size)
     slots = find_slots(model)
@@ -87,7 +92,7 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float,
             f"Nothing to compare with: the unsplit loss is {value}, and its gradients are zero or not finite."
         )
     _save(gradients, folder.gradients)
-    return value, first.pipeline.program.graph.mixing if accumulates else None
+    return value, first.pipeline.program.graph.mixing if accumulates else None, parts
 
 
 def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:

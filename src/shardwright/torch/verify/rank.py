@@ -15,9 +15,9 @@ from shardwright.torch.api import parallelize
 from shardwright.torch.launcher import report_progress, serve
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import Batch, find_slots
+from shardwright.torch.state import Batch
 from shardwright.torch.verify.compare import gradient_digests, gradient_errors
-from shardwright.torch.verify.job import Folder, full_precision, load_for
+from shardwright.torch.verify.job import Folder, full_precision, load_for, restore_weights
 from shardwright.torch.verify.measure import measure
 from shardwright.torch.verify.steady import steady
 
@@ -52,10 +52,7 @@ def main(directory: str, source: str) -> dict[str, Any]:
     folder = Folder(Path(directory))
     plan = Plan.load(folder.plan)
     loaded = load_for(source, plan)
-    slots = find_slots(loaded.model)
-    for name, tensor in load_file(folder.weights).items():  # the user's function need not be deterministic
-        if not torch.equal(own := slots[name].get().detach(), tensor.to(own.device)):  # it may be expanded
-            own.copy_(tensor)
+    restore_weights(loaded.model, folder)
     tensors = load_file(folder.batch)
     example, loss = Batch.of(loaded.example), loss_of_kind(plan.model.loss, loaded.loss)
     positions = range(len(example.tensors))

@@ -106,7 +106,7 @@ class DrySplit(Split):
     def share_like(self, example: dict[str, Any]) -> dict[str, Any]:
         """As many rows as the plan gives a replica. Only a capture can tell which tensors have rows."""
         batch, rows = Batch.of(example).to(self.device), -(-self.plan.workload.batch // self.plan.dp)
-        self._dealer.script_deals = True
+        self._dealer.rank_known = True
         if batch.rows != rows:
             batch = batch.resized(2, batch.may_be_batched) if batch.rows == 1 else batch
             with mixed_precision(self.plan.workload.precision, self.device):
