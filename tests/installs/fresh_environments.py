@@ -1,4 +1,4 @@
-"""`make test-installs`: each extra, alone in a new environment, does its jobs and names what the others need."""
+"""`make test-wheel test-git`: each extra, alone in a new environment, does its jobs and names what the others need."""
 
 import json
 import os
