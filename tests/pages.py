@@ -1,6 +1,6 @@
 """Follows a page of the manual as a reader would: from top to bottom, in an empty folder.
 
-- A block after a paragraph that ends in "`name.ext`:" is saved as that file.
+- A block after a paragraph that ends in "`name.py`:", or `.json` or `.txt`, is saved as that file.
 - An `sh` block must succeed. In a `console` block each `$ ` line is run, and must print the lines under it, in order.
   There `...` stands for anything, and numbers and spacing may differ.
 - The other `python` blocks are joined into one script, which runs last.
@@ -30,7 +30,7 @@ def blocks(text):
     before = ""
     for token in MarkdownIt().parse(text):
         if token.type == "fence" and not before.startswith("<!-- not run: "):
-            file = re.search(r"`([\w./-]+\.\w+)`:$", before)
+            file = re.search(r"`([\w./-]+\.(?:py|json|txt))`:$", before)
             language = token.info.strip()
             yield file[1] if file and language != "console" else None, language, token.content
         if token.content:
