@@ -36,8 +36,8 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def git():
-    """What is committed."""
-    return f"git+{ROOT.as_uri()}"
+    """What is committed. After a name, the pip that comes with Python 3.11 takes a git URL only if it has a host."""
+    return ROOT.as_uri().replace("file://", "git+file://localhost")
 
 
 @pytest.mark.parametrize("extra", ["", "torch", "jax"], ids=["bare", "torch", "jax"])

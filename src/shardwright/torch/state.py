@@ -55,6 +55,11 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     return {slot.places[0].path: slot for slot in slots.values()}
 
 
+def first_names(slots: Mapping[str, Slot]) -> dict[str, str]:
+    """From each of a tensor's names to the one that it is known by."""
+    return {place.path: name for name, slot in slots.items() for place in slot.places}
+
+
 def model_fingerprint(model: nn.Module) -> str:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")

@@ -14,7 +14,7 @@ from shardwright.torch.capture.faking import faking
 from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
 from shardwright.torch.internals import FakeTensorMode, tree_leaves
 from shardwright.torch.program import Lengths, LossFunction
-from shardwright.torch.state import Batch, Slot, contained_tensors, find_slots
+from shardwright.torch.state import Batch, Slot, contained_tensors, find_slots, first_names
 
 Visit = tuple[str, list[tuple[int, ...]] | None]
 
@@ -41,7 +41,7 @@ def export(
     notes: list[str] = []
     reassigned: list[str] = []
     trained: set[str] = set()
-    first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
+    first_name = first_names(slots)
     contained = contained_tensors(model)
 
     class Loss(nn.Module):

@@ -17,7 +17,7 @@ from shardwright.torch.capture.lines import model_line
 from shardwright.torch.capture.nodes import add_source, size_argument
 from shardwright.torch.internals import assumptions, expression, tree_leaves
 from shardwright.torch.program import ALL_ROWS, ROWS, Facts, Mode, Signature, Sizes, Source, Spec
-from shardwright.torch.state import Batch, Slot
+from shardwright.torch.state import Batch, Slot, first_names
 
 
 def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Graph, Signature]:
@@ -32,7 +32,7 @@ def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Gra
     batched = [size in renaming for size in leading] if renaming else batch.may_be_batched
     copier = _Copier(renaming, sizes)
 
-    first_name = {place.path: name for name, slot in slots.items() for place in slot.places}
+    first_name = first_names(slots)
     positions = iter(range(len(inputs)))
     sources: dict[str, fx.Node] = {}
     operands = []
