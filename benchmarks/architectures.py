@@ -13,10 +13,10 @@ import transformers
 
 import shardwright.torch as swt
 from shardwright import ShardwrightError
+from shardwright.torch.batch import Batch
 from shardwright.torch.models import configs
 from shardwright.torch.models.examples import Example
 from shardwright.torch.models.losses import loss_of_kind
-from shardwright.torch.state import Batch
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit
 from shardwright.torch.verify.steady import steady
 

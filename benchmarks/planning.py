@@ -16,8 +16,8 @@ from t5_3b import CONFIG, graphs
 
 from shardwright.core.plan import ModelRecord
 from shardwright.core.workload import Workload
-from shardwright.cost.catalogue import parse_cluster
-from shardwright.search.pins import Pins
+from shardwright.cost.device_catalogue import parse_cluster
+from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
 
 EXPORT = """

@@ -15,18 +15,18 @@ import torch
 
 from shardwright.core.plan import ModelRecord
 from shardwright.core.workload import Workload
-from shardwright.cost.catalogue import parse_cluster
+from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.formats.stages import read_stages
-from shardwright.search.pins import Pins
+from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.costs import with_costs
+from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.models.configs import build
 from shardwright.torch.models.examples import Example
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.passes import with_passes
-from shardwright.torch.state import Batch
-from shardwright.torch.team import Team
 
 CONFIG = {"model_type": "t5", "d_model": 1024, "d_ff": 16384, "d_kv": 128, "num_heads": 32, "num_layers": 24}
 CONFIG |= {"decoder_start_token_id": 0}
@@ -37,7 +37,9 @@ SETTINGS = [(512, 4, 4), (320, 8, 8), (64, 4, 64)]  # length, target length, mic
 def graphs(seq, target_seq):
     with torch.device("meta"):
         model = build("t5-3b", CONFIG, pretrained=False)
-    program = with_passes(capture, {}, Team(1))(model, own_loss, Batch.of(Example(model, 2, seq, target_seq).batch))
+    program = with_passes(capture, {}, AxisGroup(1))(
+        model, own_loss, Batch.of(Example(model, 2, seq, target_seq).batch)
+    )
     return cache(lambda rows, tp: with_costs(program, rows, "cuda"))
 
 

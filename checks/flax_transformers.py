@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright.jax as swj
 from shardwright import Rules
-from shardwright.core.specs import parse_mesh
+from shardwright.core.partition_specs import parse_mesh
 
 COLUMNS, ROWS = P(None, "model"), P("model", None)
 

@@ -6,7 +6,7 @@ import pytest
 
 import shardwright
 from shardwright import Rules
-from shardwright.sharding.folding import fold_specs
+from shardwright.sharding.specs_to_rules import fold_specs
 
 
 def hit(check, code):

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from shardwright.core.cluster import Cluster
 from shardwright.core.files import format_json
 from shardwright.core.plan import FORMAT, Plan
-from shardwright.core.rules import Dialect
+from shardwright.core.sharding_rules import Dialect
 
 STRINGS = {"type": "array", "items": {"type": "string"}}
 RULES = {

@@ -14,8 +14,8 @@ from torch import nn
 import shardwright.torch as swt
 from shardwright import InputError
 from shardwright.core.schedule import Edge
+from shardwright.pipeline.async_schedule import Rounds
 from shardwright.pipeline.deadlock import check_schedule
-from shardwright.pipeline.rounds import Rounds
 from shardwright.pipeline.timeline import predicted_timeline
 from shardwright.torch.verify.measure import measure
 
@@ -211,7 +211,7 @@ def stream_for_long():
     )
     losses = split.stream([batch] * 30, MOMENTUM(split.parameters()))
     assert len(list(losses)) == 30
-    return len(split._stepper._blanks.lent[2**20])
+    return len(split._stepper._gradient_buffers.lent[2**20])
 
 
 def measure_as_verify_does():

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright.torch.capture.autocast import autocast_rules_of
-from shardwright.torch.devices import CudaMeaning
+from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import FakeTensorMode, KernelObserver
 
 CPU = torch.device("cpu")

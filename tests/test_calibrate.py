@@ -12,8 +12,8 @@ from rich.console import Console
 from shardwright.core.cluster import Link
 from shardwright.core.graph import Work
 from shardwright.cost.calibration import assemble, link_of, with_rate
-from shardwright.cost.cards import CARDS
-from shardwright.cost.catalogue import cluster_of, kind_of, parse_cluster
+from shardwright.cost.device_catalogue import cluster_of, kind_of, parse_cluster
+from shardwright.cost.gpu_data_sheets import CARDS
 from shardwright.cost.time import computing_s, transfer_s
 from shardwright.report.calibration import render_calibration
 from shardwright.torch.calibrate.devices import _products_to_time

@@ -7,9 +7,9 @@ import torch
 
 import shardwright.torch as swt
 from shardwright.core.errors import InputError
-from shardwright.cost import catalogue
-from shardwright.cost.cards import CARDS
-from shardwright.cost.catalogue import cluster_of, kind_of, parse_cluster
+from shardwright.cost import device_catalogue
+from shardwright.cost.device_catalogue import cluster_of, kind_of, parse_cluster
+from shardwright.cost.gpu_data_sheets import CARDS
 
 
 @pytest.mark.parametrize(
@@ -120,13 +120,13 @@ def test_bf16_gains_only_on_bf16_tensor_cores(kind, gains):
 @pytest.mark.parametrize(("flags", "slow"), [("avx avx2", True), ("avx2 avx512_bf16", False)])
 def test_bf16_is_slow_on_a_cpu_without_its_instructions(monkeypatch, tmp_path, flags, slow):
     (tmp_path / "cpuinfo").write_text(f"flags : {flags}\n")
-    monkeypatch.setattr(catalogue, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(device_catalogue, "CPU_INFO", tmp_path / "cpuinfo")
     device = parse_cluster("1xcpu").device(0)
     assert (device.half_flops_per_s < device.fp32_flops_per_s / 5) == slow
 
 
 def test_processes_share_a_containers_memory_and_not_its_hosts(monkeypatch, tmp_path):
-    monkeypatch.setattr(catalogue, "MEMORY_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(device_catalogue, "MEMORY_LIMIT", tmp_path / "memory.max")
     (tmp_path / "memory.max").write_text("1000\n")
     assert parse_cluster("2xcpu").device(0).memory_bytes == 500
     (tmp_path / "memory.max").write_text("max\n")

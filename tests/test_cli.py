@@ -12,13 +12,13 @@ import transformers
 import zoo
 
 from shardwright import Plan
-from shardwright.cost.catalogue import cluster_of, kind_of
+from shardwright.cost.device_catalogue import cluster_of, kind_of
 
 USER_MODEL = """
 import os
 import torch
 from torch import nn
-from shardwright.torch.runtime import reduction
+from shardwright.torch.runtime import parameter_collectives
 
 class Net(nn.Module):
     def __init__(self):
@@ -45,7 +45,7 @@ def with_batch_norm():
 
 def with_unreduced_tie():
     if "RANK" in os.environ:
-        reduction.Reduction.complete = lambda self: None
+        parameter_collectives.Reduction.complete = lambda self: None
     return build()
 
 def with_rounding():

@@ -38,12 +38,12 @@ WAYS = [
 
 
 def assert_clips_alike(split, twin, batch, loss=None):
-    for way in WAYS:
+    for strategy in WAYS:
         for norm_type in 2.0, 1.0, "inf":
             step(split, twin, batch, loss)
-            expected = way(twin, norm_type)
+            expected = strategy(twin, norm_type)
             assert expected > 0.01
-            assert_close(way(split, norm_type), expected)
+            assert_close(strategy(split, norm_type), expected)
             assert_same_gradients(split, twin, 1e-9)
 
 

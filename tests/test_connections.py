@@ -16,13 +16,13 @@ from traffic import calls_made
 import shardwright.torch as swt
 from shardwright import RankError
 from shardwright.core.dry_run import DryRun
-from shardwright.cost.catalogue import parse_cluster
-from shardwright.cost.nccl import GROUP_BYTES, PEER_BYTES
-from shardwright.pipeline.connections import Connections
+from shardwright.cost.device_catalogue import parse_cluster
+from shardwright.cost.nccl_memory import GROUP_BYTES, PEER_BYTES
+from shardwright.pipeline.process_groups import Connections
 from shardwright.report.summary import verdict
 from shardwright.torch.runtime import ranks
 from shardwright.torch.runtime.failures import cause, is_lost_touch
-from shardwright.torch.runtime.notes import FIRST_NOTE_BYTES, Notes
+from shardwright.torch.runtime.object_all_gather import FIRST_NOTE_BYTES, Notes
 
 # In the form that torch gives NCCL's errors.
 NCCL_ERROR = "NCCL error in: ProcessGroupNCCL.cpp:3690, {}, NCCL version 2.28.9\n{}\nLast error:\n{}"
@@ -148,8 +148,8 @@ def open_and_use(pp, dp):
         own.connect(connections)
     assert connections_used(call for call in used if call[1] != "destroy_process_group") == connections_used(opened)
     peers = {rank for call in opened if call[1] == "transfer" for rank in call[0]} - {own.rank}
-    groups = {tuple(call[0]) for call in opened if call[1] == "all_reduce"} | {own.pipeline}
-    assert (len(groups), len(peers)) == (connections.groups(own.device), len(connections.peers(own.device)))
+    groups = {tuple(call[0]) for call in opened if call[1] == "all_reduce"} | {own.pp_ranks}
+    assert (len(groups), len(peers)) == (connections.groups(own.pp_rank), len(connections.peers(own.pp_rank)))
     return [buffer.tolist() for buffer in model.buffers()]
 
 

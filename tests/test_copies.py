@@ -12,8 +12,8 @@ from torch import nn
 from traffic import calls_made
 
 from shardwright import RankError
-from shardwright.torch.runtime import copies, reduction
-from shardwright.torch.runtime.placements import local_part
+from shardwright.torch.runtime import divergence_check, parameter_collectives
+from shardwright.torch.runtime.dtensor_shards import local_part
 
 RULES = [(r"blocks\.1\.0\.weight", ("model", None)), (".*", None)]
 
@@ -119,13 +119,13 @@ def scripts_that_diverge():
     step()
     model[7].weight.data.mul_(1 + rank)  # which no version counts
     with diverging("7.weight"):
-        for _ in range(20 // copies.SAMPLED_WEIGHTS):
+        for _ in range(20 // divergence_check.SAMPLED_WEIGHTS):
             step()
 
     model, step = many_large_weights()
     step()
     model[7].weight.data[5, 5] += rank
-    with mock.patch.object(copies, "SWEEP_CALLS", 3), diverging("7.weight"):
+    with mock.patch.object(divergence_check, "SWEEP_CALLS", 3), diverging("7.weight"):
         step(), step(), step()
 
 
@@ -137,7 +137,7 @@ def round_differently():
     split, twin = split_and_twin(Tied(), tokens(), tp=2, rules=RULES)
     noise = 1 + 1e-6 * dist.get_rank()
     split._weights.working("blocks.0.0.bias").register_hook(lambda gradient: gradient * noise)
-    with mock.patch.object(reduction, "DETERMINISTIC_PLATFORMS", ()):
+    with mock.patch.object(parameter_collectives, "DETERMINISTIC_PLATFORMS", ()):
         split.forward_backward(**tokens())
         backward(twin, tokens())
         assert_same_gradients(split, twin)

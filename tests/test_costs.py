@@ -6,10 +6,10 @@ import zoo
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright.torch as swt
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.costs import with_costs
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.state import Batch
 from shardwright.torch.verify.measure import peak_tensor_bytes
 
 

@@ -17,22 +17,22 @@ from torch import nn
 import shardwright
 from shardwright import Rules
 from shardwright.core.cluster import Link
-from shardwright.core.specs import Roles, parse_mesh
-from shardwright.core.tree import ParamTree, Tensor
-from shardwright.cost.catalogue import parse_cluster
+from shardwright.core.param_tree import ParamTree, Tensor
+from shardwright.core.partition_specs import Roles, parse_mesh
+from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.formats.objects import read_object
 from shardwright.report.check import render_check
-from shardwright.sharding import selection
+from shardwright.sharding import ilp_solver
 from shardwright.sharding.derive import Deriver
-from shardwright.sharding.folding import fold_specs
-from shardwright.sharding.following import Follower
-from shardwright.sharding.regions import Regions
-from shardwright.sharding.selection import Setting
+from shardwright.sharding.dimension_groups import Regions
+from shardwright.sharding.ilp_solver import Setting
+from shardwright.sharding.op_propagation import Follower
+from shardwright.sharding.specs_to_rules import fold_specs
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.relating import relate
 from shardwright.torch.models import configs
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.state import Batch
 
 COLUMNS, ROWS = ("model", None), (None, "model")  # of a linear layer's weight, as Megatron names them
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 400, "n_head": 25, "vocab_size": 5001, "n_positions": 16}
@@ -150,7 +150,7 @@ def test_names_count_for_nothing_and_unknown_ops_are_reported():
     derived = deriver(related(Nameless(), {"x": torch.ones(2, 5, 64)}), "model=2")
     _, check = derived.derive()
     assert [check.specs[f"{name}.weight"] for name in ("a", "b", "c1", "c2")] == [COLUMNS, ROWS] * 2
-    assert derived.selection.slicings["a.weight"].segments == (64,) and check.traffic.collectives == {"all-reduce": 3}
+    assert derived.selection.shards["a.weight"].segments == (64,) and check.traffic.collectives == {"all-reduce": 3}
     assert "fft_rfft (1)" in check.notes[0]
 
 
@@ -166,7 +166,7 @@ def test_only_attention_has_heads():
         "4 heads cannot be split over model=8. Use model=1, 2 or 4"
         in deriver(described, "model=8").derive()[1].notes[0]
     )
-    assert deriver(described, "model=2").selection.slicings["self_attn.in_proj_weight"].segments == (64,)
+    assert deriver(described, "model=2").selection.shards["self_attn.in_proj_weight"].segments == (64,)
 
 
 def test_an_axis_that_divides_nothing_is_explained():
@@ -230,7 +230,7 @@ def test_products_are_priced_at_their_own_precision(dtype, autocast):
     device, link = parse_cluster("2xh100").device(0), Link(1e30, 1e-30)
 
     def saved_s(optimizer):
-        options, _, _ = selection._options(Regions(Follower(graph, 2)), Setting(device, link, optimizer))
+        options, _, _ = ilp_solver._options(Regions(Follower(graph, 2)), Setting(device, link, optimizer))
         return -min(option.time_s for option in options)
 
     flops = 3 * 2 * 2 * 8 * 512 * 4096 * 16384

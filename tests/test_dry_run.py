@@ -99,7 +99,7 @@ def test_it_counts_what_a_real_run_takes(workers, pins):
     plan = swt.plan(*small(), devices="2xcpu", microbatch=2, **pins)
     # Each of gloo's two threads lets go of a collective's tensor just after it has woken the caller. In some runs of
     # the same plan the real peak is therefore higher, by exactly such a tensor: here, a microbatch's activations.
-    late_bytes = 2 * small()[1]["x"][:2].nbytes * (plan.width > 1)
+    late_bytes = 2 * small()[1]["x"][:2].nbytes * (plan.mesh.degree("dp", "tp") > 1)
     for rank, real in enumerate(workers.run(2, real_peak, plan)):
         assert -0.01 * real <= real - run_dry(small, plan, rank).peak_bytes <= 0.01 * real + late_bytes
 

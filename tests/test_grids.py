@@ -13,16 +13,17 @@ import shardwright.torch as swt
 from shardwright import InputError
 from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
-from shardwright.cost.catalogue import parse_cluster
-from shardwright.pipeline.repeats import NotRepeatingError
-from shardwright.search.grids import Grid, find_grids
-from shardwright.search.pins import Pins
+from shardwright.cost.device_catalogue import parse_cluster
+from shardwright.pipeline.repeated_layers import NotRepeatingError
+from shardwright.search.mesh_candidates import Grid, candidate_meshes
+from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import CPU
 from shardwright.torch.capture.stacks import find_stacks
+from shardwright.torch.model_state import model_record
 from shardwright.torch.models.configs import build
-from shardwright.torch.parts import Parts
-from shardwright.torch.state import Batch, model_record
+from shardwright.torch.planning_graphs import PlanningGraphs
 
 A100S = parse_cluster("4xa100")
 LLAMA = {"model_type": "llama", "num_hidden_layers": 12, "hidden_size": 2048, "intermediate_size": 5632}
@@ -30,7 +31,7 @@ T5 = {"model_type": "t5", "num_layers": 5, "num_decoder_layers": 5, "decoder_sta
 
 
 def grids(devices, batch=64, optimizer="adamw", **pins):
-    return find_grids(parse_cluster(devices), Workload(batch, optimizer), Pins(**pins))
+    return candidate_meshes(parse_cluster(devices), Workload(batch, optimizer), Pins(**pins))
 
 
 def test_grids_follow_the_pins_and_keep_teams_in_a_node():
@@ -51,7 +52,7 @@ def test_a_collective_uses_every_way_out_of_a_node_that_its_members_have():
 
 
 def parts_of(model, batch, stacks, cluster=A100S):
-    return Parts(model, stacks, None, Batch.of(batch), CPU, cluster, Workload(64), Pins())
+    return PlanningGraphs(model, stacks, None, Batch.of(batch), CPU, cluster, Workload(64), Pins())
 
 
 @cache

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright.core.verification import RankResult, Verification
+from shardwright.torch.batch import Batch
 from shardwright.torch.kernels import cross_entropy
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.state import Batch
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit, tolerance
 from shardwright.torch.verify.rounding import own_roundings
 

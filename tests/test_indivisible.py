@@ -6,8 +6,8 @@ from oracle import assert_close, assert_same_step, split_and_twin
 from torch import nn
 from torch.nn import functional as F
 
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.state import Batch
 
 
 def llava():

@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright
 import shardwright.jax as swj
 from shardwright import InputError
-from shardwright.core.specs import shard_shape
+from shardwright.core.partition_specs import shard_shape
 from shardwright.formats.checkpoint import Checkpoint
 
 jax.config.update("jax_num_cpu_devices", 8)

@@ -235,9 +235,11 @@ def test_a_split_passes_through_ops_that_keep_its_dimension(between):
     assert derived_specs(loss, *MLP_CASE[1:]) == PAIRED
     graph, _ = trace(loss, *MLP_CASE[1:], {})
     for op in graph.ops:
-        for way in op.ways:
-            sizes = {graph.values[at].shape[dim] for at, dim in zip(op.ends, way.dims, strict=True) if dim is not None}
-            assert len(sizes) == 1 or way.scales or way.starts, op
+        for strategy in op.strategies:
+            sizes = {
+                graph.values[at].shape[dim] for at, dim in zip(op.ends, strategy.dims, strict=True) if dim is not None
+            }
+            assert len(sizes) == 1 or strategy.scales or strategy.starts, op
     check = swj.check(loss, *MLP_CASE[1:], PAIRED, mesh="model=4")
     assert set(check.traffic.collectives) <= {"all-reduce", "all-gather"} and check.traffic.bytes_per_device < 12_000
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardwright.core.errors import InputError
-from shardwright.cost.catalogue import cluster_of, usable_bytes
+from shardwright.cost.device_catalogue import cluster_of, usable_bytes
 from shardwright.torch.api import find_cluster
 from shardwright.torch.calibrate import unknown
 from shardwright.torch.profile import device_to_profile

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright import InputError
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.state import Batch
 
 
 def tagger():

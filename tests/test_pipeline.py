@@ -12,21 +12,21 @@ from shardwright.core.graph import Parameter
 from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
 from shardwright.cost.time import COLLECTIVE_EFFICIENCY, transfer_s, work_s
-from shardwright.pipeline import tables
-from shardwright.pipeline.anchors import assign, list_modules
+from shardwright.pipeline import cost_tables
+from shardwright.pipeline.balancer import Balancer, Outlook
 from shardwright.pipeline.baselines import even_cuts, parameter_cuts
+from shardwright.pipeline.cost_tables import Band, Units, time_tables
 from shardwright.pipeline.cuts import assign_contiguous, possible_cuts
-from shardwright.pipeline.layouts import Balancer, Outlook
+from shardwright.pipeline.module_assignment import assign, list_modules
 from shardwright.pipeline.partition import partition
-from shardwright.pipeline.problem import Problem
-from shardwright.pipeline.tables import Band, Units, time_tables
+from shardwright.pipeline.performance_model import PerformanceModel
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 @pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (2, 1), (4, 2), (4, 9)])
 def test_a_uniform_pipeline_matches_the_closed_forms(schedule, stages, microbatches):
     graph = graph_of([layer(index, result_bytes=0) for index in range(stages)])
-    problem = Problem(graph, cluster(stages), Workload(microbatches), 1)
+    problem = PerformanceModel(graph, cluster(stages), Workload(microbatches), 1)
     estimate = estimate_of(problem, range(1, stages), range(stages), schedule=schedule)
     assert estimate.step_s == pytest.approx(3 * (microbatches + stages - 1))
     in_flight = [microbatches if schedule == "gpipe" else min(stages - s, microbatches) for s in range(stages)]
@@ -35,7 +35,7 @@ def test_a_uniform_pipeline_matches_the_closed_forms(schedule, stages, microbatc
 
 def test_transfers_and_ties_take_time():
     graph = graph_of([layer(0), layer(1), layer(2, inputs=(0, 1))])
-    problem = Problem(graph, cluster(3, link_bytes_per_s=10), Workload(1, "sgd"), 1)
+    problem = PerformanceModel(graph, cluster(3, link_bytes_per_s=10), Workload(1, "sgd"), 1)
     estimate = estimate_of(problem, (1, 2), range(3), schedule="1f1b")
     assert estimate.forward_bytes_between_devices == 30  # the skip goes straight to the last stage
     assert estimate.step_s == pytest.approx(9 + 4)
@@ -48,7 +48,7 @@ def test_transfers_and_ties_take_time():
 def test_dynamic_programming_equals_brute_force(seed):
     draw = random.Random(seed)
     graph, stages = random_graph(draw), draw.randint(2, 4)
-    problem = Problem(graph, cluster(stages, link_bytes_per_s=draw.choice([1, 10])), Workload(8, "sgd"), 1)
+    problem = PerformanceModel(graph, cluster(stages, link_bytes_per_s=draw.choice([1, 10])), Workload(8, "sgd"), 1)
     device, link = problem.cluster.device(0), problem.cluster.within_node
 
     def slowest_stage_s(cuts):
@@ -70,7 +70,10 @@ def test_the_planner_equals_brute_force_under_the_simulator(seed):
     graph, stages = random_graph(draw), draw.randint(2, 3)
     devices = cluster(stages, memory_bytes=draw.choice([4000, 10**9]), link_bytes_per_s=5)
     pins = {"schedule": draw.choice(["1f1b", "gpipe"])}
-    plan, problem = plan_of(graph, devices, 6, split="contiguous", **pins), Problem(graph, devices, Workload(6), 1)
+    plan, problem = (
+        plan_of(graph, devices, 6, split="contiguous", **pins),
+        PerformanceModel(graph, devices, Workload(6), 1),
+    )
     estimates = [estimate_of(problem, cuts, range(stages), **pins) for cuts in all_splits(graph, stages)]
     fitting = [estimate.step_s for estimate in estimates if estimate.fits]
     assert plan.estimate.fits == bool(fitting)
@@ -131,9 +134,9 @@ def test_bad_stages_are_explained(modules, message):
 
 def test_a_long_pipeline_is_balanced_in_little_memory(monkeypatch):
     """Whole tables would take 200 x 401 x 401 x 8 bytes, twice."""
-    monkeypatch.setattr(tables, "MOST_BAND_ENTRIES", 100_000)
+    monkeypatch.setattr(cost_tables, "MOST_BAND_ENTRIES", 100_000)
     graph = graph_of([layer(index, flops=(1, 1, 1, 3)[index % 4]) for index in range(400)])
-    problem = Problem(graph, cluster(200), Workload(8, "sgd"), 1)
+    problem = PerformanceModel(graph, cluster(200), Workload(8, "sgd"), 1)
     tracemalloc.start()
     [(_, layout)] = Balancer(problem, problem.cuts).patterned(range(200), Outlook(None, False, 0))
     peak_bytes = tracemalloc.get_traced_memory()[1]
@@ -145,5 +148,7 @@ def test_a_parameter_that_no_op_uses_weighs_on_the_stage_that_holds_it():
     graph = graph_of([layer(index) for index in range(3)])
     first, *rest = graph.parameters.items()
     graph = replace(graph, parameters=dict([first, ("tower", Parameter((5000,), 5000)), *rest]))
-    resident, _, _ = tables.memory_tables(Units(graph, [1, 2]), Problem(graph, cluster(2), Workload(8, "sgd"), 1))
+    resident, _, _ = cost_tables.memory_tables(
+        Units(graph, [1, 2]), PerformanceModel(graph, cluster(2), Workload(8, "sgd"), 1)
+    )
     assert (resident[0, 1], resident[1, 3]) == (2 * 5100, 2 * 200)

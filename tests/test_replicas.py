@@ -26,7 +26,7 @@ from torch.distributed.tensor import DTensor
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.schedule import Pace
-from shardwright.torch.runtime import reduction
+from shardwright.torch.runtime import parameter_collectives
 
 
 def same_step(split, twin, batch, rows, loss=None, tolerance=1e-4, **accumulation):
@@ -54,7 +54,7 @@ def test_uneven_labels_and_ties_on_two_replicas_of_two_devices(workers):
 
 
 def train(state, make_optimizer):
-    small, reduction.SMALL_BYTES = reduction.SMALL_BYTES, 300  # so that some sums start early
+    small, parameter_collectives.SMALL_BYTES = parameter_collectives.SMALL_BYTES, 300  # so that some sums start early
     model = Tied().double()
     model.head.weight, model.scale = nn.Parameter(model.head.weight.clone()), nn.Parameter(torch.ones(()).double())
     model.blocks.register_forward_hook(lambda _, inputs, output: output * model.scale)
@@ -68,7 +68,7 @@ def train(state, make_optimizer):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad(set_to_none=step != 1)
-    reduction.SMALL_BYTES = small
+    parameter_collectives.SMALL_BYTES = small
     again = swt.parallelize(model, swt.plan(model, tokens(), devices=f"3x{KIND}", pp=3))
     assert again.evaluate(**tokens()).item() == pytest.approx(twin(**tokens()).item(), rel=1e-7)
 
@@ -230,7 +230,7 @@ def shares_with_schedules_of_their_own():
     plan = planned_once(model, batch, loss=loss, dp=2, microbatch=1, schedule="zero-bubble", stages=stages)
     paced = tuple(replace(stage, pace=Pace(1, 1, 1, in_flight=4, deferred=1)) for stage in plan.stages)
     split = swt.parallelize(model, replace(plan, stages=paced), loss=loss)
-    with mock.patch.object(reduction, "SMALL_BYTES", 0):
+    with mock.patch.object(parameter_collectives, "SMALL_BYTES", 0):
         for rows in [2, 2], [1, 3]:
             same_step(split, twin, batch, rows, loss)
 
@@ -307,7 +307,7 @@ def test_every_rank_gets_the_models_outputs(workers):
 
 
 def uneven_shares_after_a_step(few_replicas):
-    with mock.patch("shardwright.torch.runtime.shards.FEW_REPLICAS", few_replicas):
+    with mock.patch("shardwright.torch.runtime.dtensor_parameters.FEW_REPLICAS", few_replicas):
         torch.manual_seed(0)
         model, batch = torch.nn.Linear(4, 5), {"input": torch.randn(4, 4)}
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright
 from shardwright import InputError, Rules
-from shardwright.sharding.folding import fold_specs
+from shardwright.sharding.specs_to_rules import fold_specs
 
 MESH = "data=2,model=4"
 SHAPES = {f"h/{layer}/{name}/kernel": (8, 16) for layer in range(2) for name in ("up", "down")} | {"norm/scale": (8,)}
@@ -76,7 +76,7 @@ MESH_AXES = st.sampled_from([None, "data", "model", ("data", "model")])
 def test_logical_axes_resolve_as_in_flax(axes, rules):
     from flax.linen import logical_to_mesh_axes
 
-    tree = shardwright.ParamTree((shardwright.core.tree.Tensor("w", (8,) * len(axes), axes=tuple(axes)),))
+    tree = shardwright.ParamTree((shardwright.core.param_tree.Tensor("w", (8,) * len(axes), axes=tuple(axes)),))
     assert specs(Rules.from_logical(rules), tree)["w"] == tuple(logical_to_mesh_axes(tuple(axes), rules))
 
 

@@ -295,10 +295,10 @@ def test_a_rank_that_never_comes_is_given_up_on(workers):
 
 
 def test_giving_up_fits_within_the_timeout():
-    ranks = Ranks(torch.device("cpu"), 1, 1, timeout_s=20)
+    ranks = Ranks(torch.device("cpu"), None, timeout_s=20)
     assert 17 < ranks.groups.timeout.total_seconds() + ranks.asking_s < 20
     with pytest.raises(InputError, match="timeout_s must be"):
-        Ranks(torch.device("cpu"), 1, 1, timeout_s=0)
+        Ranks(torch.device("cpu"), None, timeout_s=0)
 
 
 def let_go_at_different_times():
@@ -307,13 +307,13 @@ def let_go_at_different_times():
             return bool(dist.get_backend(group))
 
     cpu, rank = torch.device("cpu"), dist.get_rank()
-    held = [Ranks(cpu, 1, 1, 600)]
+    held = [Ranks(cpu, None, 600)]
     group = held[0].control
     for letting_go in range(2):
         assert exists(group)
         if rank == letting_go:
             held.clear()
-        Ranks(cpu, 1, 1, 600)
+        Ranks(cpu, None, 600)
     assert not exists(group)
 
 

@@ -10,16 +10,16 @@ from toys import cluster, estimate_of, graph_of, layer
 from shardwright import InputError
 from shardwright.core.schedule import Compute, Edge, Pace, ScheduleName, Transfer
 from shardwright.core.workload import Workload
+from shardwright.pipeline.balancer import looped, v_shaped
 from shardwright.pipeline.deadlock import check_schedule
-from shardwright.pipeline.layouts import looped, v_shaped
-from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.schedules import build_schedule
 
 
 def uniform_step_s(devices, placement, microbatches, schedule):
     """Each of a stage's three passes takes a second."""
     graph = graph_of([layer(index, result_bytes=0) for index in range(len(placement))])
-    problem = Problem(graph, cluster(devices), Workload(microbatches), 1)
+    problem = PerformanceModel(graph, cluster(devices), Workload(microbatches), 1)
     return estimate_of(problem, range(1, len(placement)), placement, schedule=schedule).step_s
 
 

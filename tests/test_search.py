@@ -9,29 +9,29 @@ from toys import cluster, estimate_of, graph_of, layer, plan_of
 
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Call, Graph, Op, Parameter, Work
+from shardwright.core.placement import Shard
 from shardwright.core.plan import ModelRecord
-from shardwright.core.relations import Slicing
 from shardwright.core.workload import Workload
-from shardwright.cost import nccl
-from shardwright.cost.catalogue import parse_cluster
-from shardwright.cost.fusion import fuse
-from shardwright.pipeline.copies import choose_copies
+from shardwright.cost import nccl_memory
+from shardwright.cost.compile_fusion import fuse
+from shardwright.cost.device_catalogue import parse_cluster
+from shardwright.pipeline.balancer import Layout
 from shardwright.pipeline.cuts import assign_contiguous
-from shardwright.pipeline.layouts import Layout
 from shardwright.pipeline.partition import partition
-from shardwright.pipeline.problem import Problem
-from shardwright.search.judge import Judge
-from shardwright.search.pins import Pins
+from shardwright.pipeline.performance_model import PerformanceModel
+from shardwright.pipeline.rematerialization import choose_copies
+from shardwright.search.evaluator import Evaluator
+from shardwright.search.local_search import Refiner, tidy
+from shardwright.search.out_of_memory_advice import _larger_clusters
+from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
-from shardwright.search.refine import Refiner, tidy
-from shardwright.search.remedy import _larger_clusters
 
 
 @pytest.fixture(autouse=True)
 def small_nccl_buffers(monkeypatch):
     """To the scale of the toy GPUs, which have kilobytes."""
-    monkeypatch.setattr(nccl, "GROUP_BYTES", 10)
-    monkeypatch.setattr(nccl, "PEER_BYTES", 10)
+    monkeypatch.setattr(nccl_memory, "GROUP_BYTES", 10)
+    monkeypatch.setattr(nccl_memory, "PEER_BYTES", 10)
 
 
 def small_problem(seed, layers):
@@ -47,7 +47,7 @@ def small_problem(seed, layers):
     if draw.random() < 0.5:
         first = replace(devices.devices[0], count=1)
         devices = replace(devices, devices=(first, replace(first, fp32_flops_per_s=2.5)))
-    return Problem(graph, devices, Workload(draw.choice([3, 6])), 1)
+    return PerformanceModel(graph, devices, Workload(draw.choice([3, 6])), 1)
 
 
 def brute_force_s(problem):
@@ -139,8 +139,8 @@ def heavy_plan(devices, optimizer="adamw", **pins):
             raise InputError("There are two heads.")
         graph = graph_of([layer(at) for at in range(10)])
         parameters = dict.fromkeys(graph.parameters, Parameter((250, 100), 100_000 // tp))
-        slicings = dict.fromkeys(parameters, Slicing(0, (250,))) if tp > 1 else {}
-        return replace(graph, parameters=parameters, parts=tp, slicings=slicings)
+        shards = dict.fromkeys(parameters, Shard(0, (250,))) if tp > 1 else {}
+        return replace(graph, parameters=parameters, tp=tp, shards=shards)
 
     return make_plan(graph_at, ModelRecord("toy", ""), devices, Workload(8, optimizer), Pins(microbatch=1, **pins))
 
@@ -182,12 +182,12 @@ def test_a_chain_of_elementwise_ops_is_priced_as_one_pass():
 
 
 def test_no_more_moves_are_listed_than_the_budget_pays_for():
-    problem = Problem(graph_of([layer(index) for index in range(200)]), cluster(100), Workload(2), 1)
-    judge = Judge(Pins())
-    start = judge.quickly(problem, Layout(tuple(range(2, 200, 2)), tuple(range(100))))
-    until = judge.spent + 1000
-    assert Refiner(judge, problem, problem.cuts, True, until).refine(start) is start
-    assert until <= judge.spent < until + 100
+    problem = PerformanceModel(graph_of([layer(index) for index in range(200)]), cluster(100), Workload(2), 1)
+    evaluator = Evaluator(Pins())
+    start = evaluator.quickly(problem, Layout(tuple(range(2, 200, 2)), tuple(range(100))))
+    until = evaluator.spent + 1000
+    assert Refiner(evaluator, problem, problem.cuts, True, until).refine(start) is start
+    assert until <= evaluator.spent < until + 100
 
 
 def test_a_remedy_for_a_large_cluster_tries_a_few_round_counts():

@@ -213,14 +213,14 @@ def test_profiling_needs_no_weights_and_times_each_distinct_block_once(timings, 
 
 
 def test_cpu_devices_get_the_threads_of_their_ranks(monkeypatch):
-    from shardwright.cost import catalogue
+    from shardwright.cost import device_catalogue
 
-    monkeypatch.setattr(catalogue, "usable_cores", lambda: 8)
+    monkeypatch.setattr(device_catalogue, "usable_cores", lambda: 8)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    one_thread = catalogue.cluster_of(2, "cpu").device(0).fp32_flops_per_s
+    one_thread = device_catalogue.cluster_of(2, "cpu").device(0).fp32_flops_per_s
 
     def speed(count):
-        return catalogue.cluster_of(count, "cpu").device(0).fp32_flops_per_s / one_thread
+        return device_catalogue.cluster_of(count, "cpu").device(0).fp32_flops_per_s / one_thread
 
     assert (speed(1), speed(16)) == (8, 0.5)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")

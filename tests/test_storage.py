@@ -27,8 +27,8 @@ import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.plan import Stage
 from shardwright.formats.python import import_object
-from shardwright.torch.state import model_record
-from shardwright.torch.storage import filling
+from shardwright.torch.model_state import model_record
+from shardwright.torch.storage import weight_loading
 
 
 def on_meta(kind, folder, **changes):
@@ -50,10 +50,12 @@ def plan_by_modules(model, cut=None, dp=1, devices=2):
 
 
 def load_and_save(kind, folder, cut):
-    model, read, read_tensor = on_meta(kind, folder / "in"), [], filling.read_tensor
-    filling.read_tensor = lambda checkpoint, tensor: read.append(tensor.size_bytes) or read_tensor(checkpoint, tensor)
+    model, read, read_tensor = on_meta(kind, folder / "in"), [], weight_loading.read_tensor
+    weight_loading.read_tensor = lambda checkpoint, tensor: (
+        read.append(tensor.size_bytes) or read_tensor(checkpoint, tensor)
+    )
     split = swt.parallelize(model, plan_by_modules(model, cut), weights=folder / "in")
-    filling.read_tensor = read_tensor
+    weight_loading.read_tensor = read_tensor
     expected = kind.from_pretrained(folder / "in")
     assert sum(read) == sum(parameter.nbytes for parameter in split.parameters())
     assert_close(

@@ -59,7 +59,7 @@ def same_gradients(family, pins):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, zoo.lora, zoo.qwen3])
-def test_gradients_on_a_team_of_two(workers, family):
+def test_gradients_under_tp_of_two(workers, family):
     assert max(workers.run(2, same_gradients, family, {})) < 0.56
 
 
@@ -108,7 +108,7 @@ def train_with_replicas(family, state):
 
 
 @pytest.mark.parametrize(("family", "state"), [(zoo.gpt2, "sharded"), (zoo.phi3, "sharded")])
-def test_teams_have_replicas(workers, family, state):
+def test_tp_with_replicas(workers, family, state):
     workers.run(4, train_with_replicas, family, state)
 
 

@@ -6,10 +6,10 @@ from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Call, Graph, Op, Parameter, Work
 from shardwright.core.plan import ModelRecord
 from shardwright.core.workload import Workload
+from shardwright.pipeline.balancer import Layout
 from shardwright.pipeline.cuts import possible_cuts
-from shardwright.pipeline.layouts import Layout
-from shardwright.search.judge import Judge
-from shardwright.search.pins import Pins
+from shardwright.search.evaluator import Evaluator
+from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
 
 
@@ -59,7 +59,7 @@ def random_graph(draw):
                 "defers": bool(names),
             }
             ops.append(
-                Op(part, calls, inputs, names, recomputable=part == "mask", differentiable=part != "mask", **costs)
+                Op(part, calls, inputs, names, rematerialized=part == "mask", differentiable=part != "mask", **costs)
             )
     return Graph(tuple(ops), len(ops) - 1, parameters)
 
@@ -81,5 +81,5 @@ def plan_of(graph, devices, batch, **pins):
 
 
 def estimate_of(problem, cuts, placement, **pins):
-    judge, layout = Judge(Pins(**pins)), Layout(tuple(cuts), tuple(placement))
-    return judge.thoroughly(judge.stage(problem, layout), layout).estimate
+    evaluator, layout = Evaluator(Pins(**pins)), Layout(tuple(cuts), tuple(placement))
+    return evaluator.thoroughly(evaluator.stage(problem, layout), layout).estimate

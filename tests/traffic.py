@@ -8,7 +8,9 @@ from collections import deque
 from contextlib import contextmanager
 from functools import wraps
 
-COLLECTIVES = "all_reduce", "broadcast", "all_gather", "all_gather_into_tensor", "all_gather_single"
+GATHERS = "all_gather", "all_gather_into_tensor", "all_gather_single"
+REDUCE_SCATTERS = "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"
+COLLECTIVES = "all_reduce", "broadcast", "all_to_all", "all_to_all_single", *GATHERS, *REDUCE_SCATTERS
 CALLS = []  # this process's, since its job began
 
 
@@ -51,7 +53,7 @@ def note_calls():
     note("batch_isend_irecv", transfer)
     note("new_group", lambda name, arguments: (list(range(dist.get_world_size())), name, arguments.get("ranks")))
 
-    from shardwright.torch.runtime.groups import Groups
+    from shardwright.torch.runtime.process_groups import Groups
 
     hang_up = Groups.hang_up
     Groups.hang_up = lambda groups: calls.append(None) or hang_up(groups)

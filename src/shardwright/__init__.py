@@ -5,11 +5,11 @@ sharding rules in JAX.
 """
 
 from shardwright.api import check, convert, inspect, shard
+from shardwright.core.check_findings import Check, Finding
 from shardwright.core.errors import CaptureError, InputError, RankError, ShardwrightError
-from shardwright.core.findings import Check, Finding
+from shardwright.core.param_tree import ParamTree
 from shardwright.core.plan import Plan
-from shardwright.core.rules import Rules
-from shardwright.core.tree import ParamTree
+from shardwright.core.sharding_rules import Rules
 
 __all__ = [
     "CaptureError",

@@ -8,12 +8,12 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardwright.core.check_findings import Check
 from shardwright.core.errors import ShardwrightError
 from shardwright.core.files import PathLike, require_free
-from shardwright.core.findings import Check
-from shardwright.core.rules import Rules
-from shardwright.core.specs import Mesh, Roles, parse_mesh
-from shardwright.core.tree import ParamTree
+from shardwright.core.param_tree import ParamTree
+from shardwright.core.partition_specs import Mesh, Roles, parse_mesh
+from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import EXAMPLES_PER_DEVICE, Optimizer, require_choice, require_counts
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _deriver(
 
     cluster, usual_rows = cluster_for(mesh, devices), EXAMPLES_PER_DEVICE * prod(mesh.values())
     progress(f"Capturing {source} without weights")
-    from shardwright.torch.relations import load_relations  # takes seconds, so bad input is refused first
+    from shardwright.torch.model_relations import load_relations  # takes seconds, so bad input is refused first
 
     graph, tree = load_relations(os.fspath(source), example.batch, usual_rows, example.seq, example.target_seq)
     return Deriver(graph, tree, mesh, Roles.of(mesh), cluster, optimizer)

@@ -13,8 +13,8 @@ from shardwright.cli.options import Batch, Seq, TargetSeq
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
 from shardwright.core.workload import EXAMPLES_PER_DEVICE, Workload
-from shardwright.cost.cards import CARDS
-from shardwright.cost.catalogue import parse_cluster
+from shardwright.cost.device_catalogue import parse_cluster
+from shardwright.cost.gpu_data_sheets import CARDS
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     from shardwright.formats.python import names_python
     from shardwright.formats.rules import read_rules
     from shardwright.formats.stages import read_stages
-    from shardwright.search.grids import find_grids
-    from shardwright.search.pins import Pins
+    from shardwright.search.mesh_candidates import candidate_meshes
+    from shardwright.search.pinned_options import Pins
 
     if flags.devices is None:
         raise InputError("Say which devices to plan for, as in --devices 2xcpu or --devices 8xh100.")
@@ -85,8 +85,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     pins = Pins(**{name: given[name] for name in inspect.signature(Pins).parameters if name in given})
 
     progress("Loading torch")
-    from shardwright.torch import state
     from shardwright.torch.api import find_cluster, plan_model
+    from shardwright.torch.batch import Batch
     from shardwright.torch.models.sources import load
 
     cluster = find_cluster(flags.devices)
@@ -94,12 +94,12 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     work.setdefault("batch", EXAMPLES_PER_DEVICE * cluster.size)
     workload = Workload(**work)
     if not names_python(source):
-        find_grids(cluster, workload, pins)
+        candidate_meshes(cluster, workload, pins)
     progress(f"Building {source} without weights")
     loaded = load(source, 2, flags.seq, flags.target_seq, weights=False)
     workload = replace(workload, seq=loaded.lengths.get("seq"), target_seq=loaded.lengths.get("target_seq"))
     if names_python(source) and flags.batch is None:
-        workload = replace(workload, batch=state.Batch.of(loaded.example).rows)
+        workload = replace(workload, batch=Batch.of(loaded.example).rows)
     progress(f"Capturing{' and timing' if flags.profile else ''} the model, and searching")
     return plan_model(
         loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile)
@@ -113,8 +113,8 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
         return plan
     if plan.edits == {"parameters", "anything"}:
         raise InputError(f"{path}: a stage's parameters follow from its modules. Edit those, and leave these alone.")
-    from shardwright.search.grids import find_grids
-    from shardwright.search.pins import Pins
+    from shardwright.search.mesh_candidates import candidate_meshes
+    from shardwright.search.pinned_options import Pins
 
     state: Any = "sharded" if plan.sharded else "replicated"
     pins = Pins(
@@ -126,7 +126,7 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
         schedule=plan.schedule,
         stages=plan.stages,
     )
-    find_grids(plan.cluster, plan.workload, pins)
+    candidate_meshes(plan.cluster, plan.workload, pins)
     if plan.model.config is None and (plan.workload.seq or plan.workload.target_seq):
         raise InputError(f"{path}: the lengths come from your own example. Leave seq and target_seq null.")
     if plan.model.config is None and model is None:
@@ -140,6 +140,6 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
     loaded = load_planned(plan, model)
     loss = loss_of_kind("custom", loaded.loss) if plan.model.loss == "custom" else None
     if plan.tp > 1:
-        pins = replace(pins, rules=plan.slicings({name: p.shape for name, p in loaded.model.named_parameters()}))
+        pins = replace(pins, rules=plan.shards({name: p.shape for name, p in loaded.model.named_parameters()}))
     again = plan_model(loaded.model, loaded.example, loss, loaded.record, plan.cluster, plan.workload, pins)
     return replace(again, microbatch_pinned=plan.microbatch_pinned)

@@ -17,7 +17,7 @@ class DryRun:
     @property
     def device(self) -> int:
         """The rank's place along the pipeline."""
-        return self.rank // self.plan.width
+        return self.plan.mesh.coordinate(self.rank, "pp")
 
     @property
     def predicted_bytes(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardwright.core.cluster import Arithmetic
 from shardwright.core.errors import InputError
-from shardwright.core.relations import Slicing
+from shardwright.core.placement import Shard
 
 
 class Call(NamedTuple):
@@ -48,7 +48,7 @@ class Op:
     parameters: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()  # tensors that the forward pass changes, and that this op reads or writes
     repeatable: bool = False  # neither random nor changing any state
-    recomputable: bool = False  # repeatable, and needs only the batch and copied parameters: each stage makes its own
+    rematerialized: bool = False  # repeatable, and needs only the batch and copied parameters: each stage makes its own
     sendable: bool = True  # a tensor whose shape every rank can work out from the batch
     differentiable: bool = False
     defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
@@ -96,8 +96,8 @@ class Graph:
     mixing: str | None = None  # why microbatching changes the result, if it does
     unpooled: str | None = None  # what the loss works out from the whole batch in a way that replicas cannot
     copied: tuple[str, ...] = ()  # small parameters that every device has
-    parts: int = 1  # this is one device's part of a model whose layers so many share
-    slicings: Mapping[str, Slicing] = field(default_factory=dict)  # how they do
+    tp: int = 1  # this is what one rank of a tensor-parallel group of that size runs
+    shards: Mapping[str, Shard] = field(default_factory=dict)  # of the parameters that the group shards
     example_tokens: int = 0  # in one row of the batch, if it has text
     example_flops: float = 0.0  # of one row's forward and backward pass through the unsplit model
 

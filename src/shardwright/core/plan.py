@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Literal
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike, format_json, read_json, validate, write_text
+from shardwright.core.mesh import Mesh
 from shardwright.core.names import size_text, starred
-from shardwright.core.relations import Slicing
+from shardwright.core.placement import Shard
 from shardwright.core.schedule import Pace, ScheduleName, is_asynchronous
 from shardwright.core.workload import Workload, require_counts
 
@@ -149,7 +150,7 @@ class Plan:
     alternatives: tuple[Alternative, ...]  # the best of what else was tried in this layout
     runners_up: tuple[RunnerUp, ...]
     copied: tuple[str, ...]  # small parameters that every device has, so that what comes from them is not sent
-    splits: dict[str, Slicing]  # of the parameters, over `tp`. In a name, `*` stands for any layer's number.
+    splits: dict[str, Shard]  # of the parameters, over `tp`. In a name, `*` stands for any layer's number.
     stages: tuple[Stage, ...]  # in dependency order
     flows: tuple[Flow, ...]
     cluster: Cluster
@@ -173,9 +174,8 @@ class Plan:
         return 1 + max(stage.device for stage in self.stages)
 
     @property
-    def width(self) -> int:
-        """The number of ranks at each place along the pipeline. They are neighbours, team after team."""
-        return self.dp * self.tp
+    def mesh(self) -> Mesh:
+        return Mesh(pp=self.pp, dp=self.dp, tp=self.tp)
 
     @property
     def microbatches(self) -> int:
@@ -184,7 +184,7 @@ class Plan:
     @property
     def pipeline(self) -> Cluster:
         """One replica's devices."""
-        return self.cluster.along_pipeline(self.width)
+        return self.cluster.along_pipeline(self.dp * self.tp)
 
     @property
     def fullest(self) -> int:
@@ -192,15 +192,13 @@ class Plan:
         peaks, pipeline = self.estimate.peak_bytes, self.pipeline
         return max(range(len(peaks)), key=lambda at: peaks[at] / pipeline.device(at).memory_bytes)
 
-    def slicings(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Slicing]:
+    def shards(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shard]:
         """How each of these parameters is split over `tp`, if it is."""
         found = {name: its for name in shapes if (its := self.splits.get(name) or self.splits.get(starred(name)))}
-        for name, slicing in found.items():
-            size = shapes[name][slicing.dim] if slicing.dim < len(shapes[name]) else 0
-            even = not any(segment % self.tp for segment in slicing.segments) or slicing.segments == (size,)
-            if not (
-                even and size and size % sum(slicing.segments) == 0 and all(slicing.spans(size, self.tp - 1, self.tp))
-            ):
+        for name, shard in found.items():
+            size = shapes[name][shard.dim] if shard.dim < len(shapes[name]) else 0
+            even = not any(segment % self.tp for segment in shard.segments) or shard.segments == (size,)
+            if not (even and size and size % sum(shard.segments) == 0 and all(shard.spans(size, self.tp - 1, self.tp))):
                 raise InputError(f"The plan's split of {name} does not fit its shape {list(shapes[name])}. Plan again.")
         return found
 

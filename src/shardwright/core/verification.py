@@ -56,7 +56,7 @@ class Verification:
     @property
     def timeline(self) -> Timeline:
         """Of one measured step, without the optimizer."""
-        return [Span(*span) for rank in self.ranks[:: self.plan.width] for span in rank.spans]
+        return [Span(*span) for rank in self.plan.mesh.along("pp", self.ranks) for span in rank.spans]
 
     @property
     def loss_error(self) -> float:
@@ -122,7 +122,7 @@ class Verification:
             "step_s": {"predicted": self.plan.estimate.step_s, "measured": max(rank.step_s for rank in self.ranks)},
             "peak_bytes": {
                 "predicted": [device.tensor_bytes for device in self.plan.estimate.devices],
-                "measured": [r.peak_bytes for r in self.ranks[:: self.plan.width]],
+                "measured": [r.peak_bytes for r in self.plan.mesh.along("pp", self.ranks)],
             },
             "device": self.ranks[0].device,
             "backend": self.ranks[0].backend,

@@ -9,8 +9,8 @@ from statistics import median
 from shardwright.core.calibration import Calibration
 from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Work
-from shardwright.cost.cards import CARDS
-from shardwright.cost.catalogue import cluster_of
+from shardwright.cost.device_catalogue import cluster_of
+from shardwright.cost.gpu_data_sheets import CARDS
 from shardwright.cost.time import computing_s
 
 NOISE = 1.2  # devices whose rates are within this factor count as equal

@@ -31,10 +31,10 @@ def state_bytes(parameter: Parameter, optimizer: Optimizer) -> int:
     return parameter.size_bytes * (rows + columns) // (rows * columns)
 
 
-def resident_bytes(parameter: Parameter, optimizer: Optimizer, shards: int = 1) -> int:
+def resident_bytes(parameter: Parameter, optimizer: Optimizer, state_shards: int = 1) -> int:
     """A parameter with its cast, its gradient and its share of the state."""
     own_bytes = parameter.size_bytes + parameter.cast_bytes + gradient_bytes(parameter)
-    return own_bytes + state_bytes(parameter, optimizer) // shards
+    return own_bytes + state_bytes(parameter, optimizer) // state_shards
 
 
 def scratch_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str) -> int:
@@ -45,10 +45,10 @@ def scratch_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platfor
     return sum(sizes) if updates_all_at_once(optimizer, platform) else 2 * max(sizes, default=0)
 
 
-def update_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str, shards: int = 1) -> int:
+def update_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str, state_shards: int = 1) -> int:
     """What the end of a step needs beyond the resident bytes. Gradients that return to 16 bits make room for it."""
     narrowed = [each.size_bytes for each in parameters if gradient_bytes(each) > each.size_bytes]
-    return max([scratch_bytes(parameters, optimizer, platform) // shards - sum(narrowed), *narrowed])
+    return max([scratch_bytes(parameters, optimizer, platform) // state_shards - sum(narrowed), *narrowed])
 
 
 def updates_all_at_once(optimizer: Optimizer, platform: str) -> bool:
@@ -56,13 +56,17 @@ def updates_all_at_once(optimizer: Optimizer, platform: str) -> bool:
     return platform == "cuda" and optimizer != "adafactor"
 
 
-def update_s(parameter: Parameter, optimizer: Optimizer, device: Device, shards: int = 1, split: bool = False) -> float:
-    """`shards` replicas share the work. They, or a team that has `split` the model, make the parameter a DTensor."""
+def update_s(
+    parameter: Parameter, optimizer: Optimizer, device: Device, state_shards: int = 1, split: bool = False
+) -> float:
+    """With ZeRO-1 the work is in `state_shards` parts. That, or a `split` over tp, makes the parameter a DTensor."""
     if not parameter.trained:
         return 0.0
     kernels, passes = _KERNELS_AND_PASSES[optimizer]
     launches = 1 if updates_all_at_once(optimizer, device.platform) else kernels
-    dispatch_s = DTENSOR_KERNELS * launches * device.op_overhead_s * (split or shards > 1)
+    dispatch_s = DTENSOR_KERNELS * launches * device.op_overhead_s * (split or state_shards > 1)
     if parameter.measured_update_s is not None:
-        return parameter.measured_update_s / shards + dispatch_s
-    return work_s(Work(moved_bytes=passes * parameter.size_bytes // shards, kernels=launches), device) + dispatch_s
+        return parameter.measured_update_s / state_shards + dispatch_s
+    return (
+        work_s(Work(moved_bytes=passes * parameter.size_bytes // state_shards, kernels=launches), device) + dispatch_s
+    )

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardwright.core.files import format_json
-from shardwright.core.rules import Rules
-from shardwright.core.specs import Spec
-from shardwright.core.tree import nest
+from shardwright.core.param_tree import nest
+from shardwright.core.partition_specs import Spec
+from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import require_choice
-from shardwright.sharding.folding import fold_specs
+from shardwright.sharding.specs_to_rules import fold_specs
 
 RuleForm = Literal["rules", "flat", "nested", "python"]
 

@@ -11,7 +11,7 @@ from shardwright.core.dtypes import DTYPES
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike, replacing, require_free
 from shardwright.core.names import abridge
-from shardwright.core.tree import ParamTree
+from shardwright.core.param_tree import ParamTree
 from shardwright.formats.checkpoint import Checkpoint
 
 _BLOCK_BYTES = 2**24

@@ -6,7 +6,7 @@ from shardwright.core.dtypes import DTYPES
 from shardwright.core.errors import InputError
 from shardwright.core.files import format_json
 from shardwright.core.names import natural
-from shardwright.core.tree import ParamTree, Tensor, nest
+from shardwright.core.param_tree import ParamTree, Tensor, nest
 from shardwright.core.workload import require_choice
 
 ShapeForm = Literal["nested", "flat", "listing"]

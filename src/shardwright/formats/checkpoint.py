@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.core.errors import InputError, ShardwrightError, summary
 from shardwright.core.names import abridge
-from shardwright.core.tree import ParamTree, Tensor
+from shardwright.core.param_tree import ParamTree, Tensor
 
 if TYPE_CHECKING:  # reading shapes must not wait for NumPy to load
     from numpy.typing import NDArray

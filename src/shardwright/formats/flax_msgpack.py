@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardwright.core.dtypes import DTYPES
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING
-from shardwright.core.tree import MAX_NAME_LENGTH, Tensor, checked_tree, require_shape
+from shardwright.core.param_tree import MAX_NAME_LENGTH, Tensor, checked_tree, require_shape
 from shardwright.formats.checkpoint import Checkpoint, Stored, Window, in_one_piece, left_out, mapped, raw_dtype
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError, summary
 from shardwright.core.files import read_json
-from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
 from shardwright.formats.checkpoint import beside
 
 _FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")

@@ -3,7 +3,7 @@
 import re
 
 from shardwright.core.dtypes import dtype_named
-from shardwright.core.tree import MAX_NAME_LENGTH, Tensor
+from shardwright.core.param_tree import MAX_NAME_LENGTH, Tensor
 from shardwright.formats.shape_trees import SHAPE, sizes_in
 
 _GAP = r"[\s:,;|=]*(?:->\s*)?"

@@ -9,7 +9,7 @@ from typing import Any
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json
 from shardwright.core.names import fold
-from shardwright.core.tree import MAX_NAME_LENGTH, MAX_PATH_LENGTH, ParamTree, Tensor, checked_tree
+from shardwright.core.param_tree import MAX_NAME_LENGTH, MAX_PATH_LENGTH, ParamTree, Tensor, checked_tree
 from shardwright.formats.listing_lines import looks_like_tensor, tensor_on, total_on
 from shardwright.formats.shape_trees import parse_printed, tensors_in
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
-from shardwright.core.tree import Tensor, checked_tree
+from shardwright.core.param_tree import Tensor, checked_tree
 from shardwright.formats.checkpoint import Checkpoint, Stored, Window, in_one_piece, left_out, mapped
 from shardwright.formats.zips import locate
 

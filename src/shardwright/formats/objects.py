@@ -7,7 +7,7 @@ from typing import Any
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING
-from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
 from shardwright.formats.checkpoint import left_out
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.core.errors import InputError, MissingExtraError, summary
 from shardwright.core.files import read_json
-from shardwright.core.tree import Tensor, checked_tree
+from shardwright.core.param_tree import Tensor, checked_tree
 from shardwright.formats.checkpoint import Checkpoint, Window, beside, in_one_piece, left_out, raw_dtype
 
 if TYPE_CHECKING:

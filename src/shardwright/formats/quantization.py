@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwright.core.errors import InputError
 from shardwright.core.files import read_json
-from shardwright.core.tree import ParamTree, Quantization, Tensor
+from shardwright.core.param_tree import ParamTree, Quantization, Tensor
 
 # What GPTQ and AWQ, compressed-tensors, ExLlama, HQQ, AQLM and Marlin call a layer's packed weight.
 _PACKED = ("qweight", "weight_packed", "q_weight", "W_q", "codes", "B")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.core.errors import InputError
-from shardwright.core.rules import Rules
+from shardwright.core.sharding_rules import Rules
 from shardwright.formats.python import blaming, import_object, names_python
 
 

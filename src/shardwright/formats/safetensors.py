@@ -7,7 +7,7 @@ from typing import Any
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_TEXT_BYTES, parse_json
-from shardwright.core.tree import Tensor, checked_tree
+from shardwright.core.param_tree import Tensor, checked_tree
 from shardwright.formats.checkpoint import Checkpoint, Contents, Stored, in_one_piece, mapped, require_length
 from shardwright.formats.checksums import SAFETENSORS_KEY, Checked
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
-from shardwright.core.tree import Tensor, require_shape
+from shardwright.core.param_tree import Tensor, require_shape
 
 # No size has a leading zero, so that `(1,024, 768)` is not taken for three.
 SHAPE = r"(?:torch\.Size\(|TensorShape\()?[\[(]\s*((?:(?!0[0-9])[0-9]{1,19}\s*(?:[,x]\s*|(?=[\])])))*)[\])]\)?"

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json, read_small
 from shardwright.core.names import abridge
-from shardwright.core.tree import checked_tree
+from shardwright.core.param_tree import checked_tree
 from shardwright.formats import hub, leveldb
 from shardwright.formats.checkpoint import Checkpoint, beside, reading
 from shardwright.formats.orbax import orbax_items, read_orbax

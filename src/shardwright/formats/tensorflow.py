@@ -8,7 +8,7 @@ from pathlib import Path
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import read_small
-from shardwright.core.tree import Tensor, checked_tree
+from shardwright.core.param_tree import Tensor, checked_tree
 from shardwright.formats.checkpoint import Checkpoint, Piece, Stored, mapped, require_length, require_tiling
 from shardwright.formats.leveldb import Message, table_entries
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardwright.core.dtypes import dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json, read_small
-from shardwright.core.tree import Tensor, checked_tree, require_shape
+from shardwright.core.param_tree import Tensor, checked_tree, require_shape
 from shardwright.formats.checkpoint import (
     Checkpoint,
     Piece,

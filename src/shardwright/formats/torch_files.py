@@ -9,7 +9,7 @@ from zipfile import ZipFile
 from shardwright.core.dtypes import DTYPES, dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING, MAX_TEXT_BYTES
-from shardwright.core.tree import Tensor, checked_tree, require_shape
+from shardwright.core.param_tree import Tensor, checked_tree, require_shape
 from shardwright.formats.checkpoint import Checkpoint, Contents, Stored, in_one_piece, left_out, mapped, require_length
 from shardwright.formats.pickles import DICT, LIST, Object, read_pickle
 from shardwright.formats.zips import Opener, locate

@@ -12,9 +12,9 @@ from shardwright.core.errors import MissingExtraError
 if find_spec("jax") is None:
     raise MissingExtraError("jax", "jax")
 
-from shardwright.jax.deriving import check, derive
-from shardwright.jax.loading import load
-from shardwright.jax.optimizers import optimizer_shardings
+from shardwright.jax.checkpoint_loading import load
+from shardwright.jax.derive_rules import check, derive
+from shardwright.jax.optax_shardings import optimizer_shardings
 from shardwright.jax.specs import partition_specs, shardings
 
 __all__ = ["check", "derive", "load", "optimizer_shardings", "partition_specs", "shardings"]

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from shardwright.core.check_findings import Check
 from shardwright.core.errors import InputError
-from shardwright.core.findings import Check
-from shardwright.core.rules import Rules
-from shardwright.core.specs import axes_of, parse_mesh
-from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
+from shardwright.core.partition_specs import axes_of, parse_mesh
+from shardwright.core.sharding_rules import Rules
 from shardwright.formats.objects import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
-from shardwright.sharding.matching import apply_rules, without_boxes
-from shardwright.sharding.selection import REPLICATED_SHARE
+from shardwright.sharding.ilp_solver import REPLICATED_SHARE
+from shardwright.sharding.rule_matching import apply_rules, without_boxes
 
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = is_boxed) -> list[tuple[str, Any]]:

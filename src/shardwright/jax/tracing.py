@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
+from shardwright.core.dimension_relations import Relations
 from shardwright.core.errors import InputError, summary
-from shardwright.core.relations import Relations
-from shardwright.core.specs import Mesh
-from shardwright.core.tree import ParamTree, Tensor, checked_tree
+from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
+from shardwright.core.partition_specs import Mesh
 from shardwright.formats.objects import describe
-from shardwright.jax.relations import relations_of
+from shardwright.jax.jaxpr_relations import relations_of
 from shardwright.jax.specs import named_leaves
 
 LossFunction = Callable[[Any, Any], Any]

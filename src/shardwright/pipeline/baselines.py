@@ -1,8 +1,8 @@
 """The splits that people make by hand, to compare with. Each is `None` if the model has too few blocks."""
 
 from shardwright.core.graph import Graph
+from shardwright.pipeline.cost_tables import Band, Units
 from shardwright.pipeline.cuts import block_cuts
-from shardwright.pipeline.tables import Band, Units
 
 
 def even_cuts(graph: Graph, stages: int) -> list[int] | None:

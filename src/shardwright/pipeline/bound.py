@@ -1,10 +1,10 @@
 """A step time that no split can beat, at one microbatch size."""
 
 from shardwright.cost.time import step_overhead_s
-from shardwright.pipeline.problem import Problem
+from shardwright.pipeline.performance_model import PerformanceModel
 
 
-def lower_bound_s(problem: Problem, recomputes_all: bool) -> float:
+def lower_bound_s(problem: PerformanceModel, recomputes_all: bool) -> float:
     """The larger of all the work spread perfectly, and one microbatch's way to the loss and back."""
     graph, kinds = problem.graph, problem.cluster.devices
     works_s, trips_s = [], []

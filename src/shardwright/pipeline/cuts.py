@@ -17,12 +17,12 @@ def _possible(graph: Graph, spans: dict[Call, tuple[int, int]]) -> list[int]:
     barriers = [0] * (len(graph.ops) + 1)  # +1 where a span that must stay whole opens, -1 after it
     first_use: dict[str, int] = {}
     for index, op in enumerate(graph.ops):
-        unsendable = [i for i in op.inputs if not (graph.ops[i].sendable or graph.ops[i].recomputable)]
+        unsendable = [i for i in op.inputs if not (graph.ops[i].sendable or graph.ops[i].rematerialized)]
         for start in (*unsendable, *(first_use.setdefault(name, index) for name in op.updates)):
             barriers[start + 1] += 1
             barriers[index + 1] -= 1
     blocked = list(accumulate(barriers))
-    first = next((index for index, op in enumerate(graph.ops) if not op.recomputable), 0)
+    first = next((index for index, op in enumerate(graph.ops) if not op.rematerialized), 0)
     return sorted({start for start, _ in spans.values() if start > first and not blocked[start]})
 
 
@@ -43,7 +43,7 @@ def _blocks(graph: Graph, stages: int) -> tuple[list[int], list[int]]:
     depth = {call: level for calls in {op.calls for op in graph.ops} for level, call in enumerate(calls)}
     allowed = set(possible)
     openings = sorted((start, depth[call]) for call, (start, _) in spans.items() if start in allowed)
-    weighty = {op.calls for op in graph.ops if op.parameters and op.calls and not op.recomputable}
+    weighty = {op.calls for op in graph.ops if op.parameters and op.calls and not op.rematerialized}
     numbered = [[call for call in calls if call.path.rpartition(".")[2].isdigit()] for calls in weighty]
     levels = [
         {calls[min(level, len(calls) - 1)] for calls in numbered if calls}
@@ -64,14 +64,14 @@ def _blocks(graph: Graph, stages: int) -> tuple[list[int], list[int]]:
 
 
 def assign_contiguous(graph: Graph, cuts: Sequence[int]) -> Assignment:
-    return tuple(None if op.recomputable else bisect_right(cuts, index) for index, op in enumerate(graph.ops))
+    return tuple(None if op.rematerialized else bisect_right(cuts, index) for index, op in enumerate(graph.ops))
 
 
 def _spans(graph: Graph) -> dict[Call, tuple[int, int]]:
     """The first and the last op of each call, recomputable ones aside."""
     spans: dict[Call, tuple[int, int]] = {}
     for index, op in enumerate(graph.ops):
-        if not op.recomputable:
+        if not op.rematerialized:
             for call in op.calls:
                 spans[call] = (spans.get(call, (index,))[0], index)
     return spans

@@ -32,7 +32,7 @@ def partition(graph: Graph, assignment: Assignment, placement: Sequence[int]) ->
     crossings: dict[tuple[int, int], list[int]] = defaultdict(list)
     first_holder: dict[tuple[int, int], int] = {}
     for stage, indices in enumerate(own):
-        members.append(with_recomputed(graph, indices))
+        members.append(with_rematerialized(graph, indices))
         for value in sorted(operands(graph, members[-1])):
             source = assignment[value]
             assert source is not None
@@ -50,11 +50,11 @@ def operands(graph: Graph, ops: Sequence[int]) -> set[int]:
     return {operand for index in ops for operand in graph.ops[index].inputs}.difference(ops)
 
 
-def with_recomputed(graph: Graph, ops: Sequence[int]) -> tuple[int, ...]:
+def with_rematerialized(graph: Graph, ops: Sequence[int]) -> tuple[int, ...]:
     """The ops and the recomputable ones that they need, in order."""
     members = set(ops)
     pending: Iterable[int] = ops
-    while pending := {i for index in pending for i in graph.ops[index].inputs if graph.ops[i].recomputable} - members:
+    while pending := {i for index in pending for i in graph.ops[index].inputs if graph.ops[i].rematerialized} - members:
         members.update(pending)
     return tuple(sorted(members))
 

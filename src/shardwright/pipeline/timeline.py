@@ -7,7 +7,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
 from shardwright.core.schedule import Compute, Edge, Pace, Schedule, is_asynchronous
 from shardwright.core.timeline import Span
-from shardwright.pipeline.rounds import Rounds
+from shardwright.pipeline.async_schedule import Rounds
 from shardwright.pipeline.schedules import build_schedule
 
 MOST_PASSES = 5_000_000

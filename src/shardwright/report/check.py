@@ -4,7 +4,7 @@ from collections import Counter
 
 from rich.text import Text
 
-from shardwright.core.findings import Check, Traffic
+from shardwright.core.check_findings import Check, Traffic
 from shardwright.core.names import size_text
 from shardwright.report.text import counted, plain
 

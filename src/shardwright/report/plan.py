@@ -117,4 +117,5 @@ def _verdict(plan: Plan) -> list[Text]:
 
 
 def _rows_note(plan: Plan) -> list[str]:
-    return [f"Each row stands for {plan.width:,} devices (tp x dp), and gives the figures of one."] * (plan.width > 1)
+    width = plan.mesh.degree("dp", "tp")
+    return [f"Each row stands for {width:,} devices (tp x dp), and gives the figures of one."] if width > 1 else []

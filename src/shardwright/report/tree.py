@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from shardwright.core.names import fold, natural, size_text
-from shardwright.core.tree import ParamTree, Quantization, Tensor
+from shardwright.core.param_tree import ParamTree, Quantization, Tensor
 from shardwright.report.text import counted, printable
 
 

@@ -27,7 +27,7 @@ def comparisons(result: Verification) -> list[tuple[str, str, str]]:
     """What it is, as predicted and as measured. Memory is that of tensors, without NCCL's buffers."""
     estimate = result.plan.estimate
     tensor_bytes = [device.tensor_bytes for device in estimate.devices]
-    peaks = enumerate(zip(tensor_bytes, result.ranks[:: result.plan.width], strict=True))
+    peaks = enumerate(zip(tensor_bytes, result.plan.mesh.along("pp", result.ranks), strict=True))
     return [
         ("step time", duration(estimate.step_s), duration(max(rank.step_s for rank in result.ranks))),
         *((f"peak memory, device {at}", size_text(peak), size_text(rank.peak_bytes)) for at, (peak, rank) in peaks),

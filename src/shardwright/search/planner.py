@@ -8,20 +8,20 @@ from dataclasses import replace
 from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph
 from shardwright.core.names import starred
+from shardwright.core.placement import Shard
 from shardwright.core.plan import Flow, ModelRecord, Plan, RunnerUp, Stage
-from shardwright.core.relations import Slicing
 from shardwright.core.schedule import Edge, is_asynchronous
 from shardwright.core.workload import Workload
-from shardwright.pipeline.anchors import list_modules
 from shardwright.pipeline.bound import lower_bound_s
 from shardwright.pipeline.cuts import assign_contiguous
+from shardwright.pipeline.module_assignment import list_modules
 from shardwright.pipeline.partition import Partition
-from shardwright.pipeline.staging import Staging
-from shardwright.search.contest import Contest, Finalist, GraphAt
-from shardwright.search.judge import Judge
-from shardwright.search.pins import Pins
-from shardwright.search.pipelines import BASELINES, by_hand
-from shardwright.search.remedy import find_remedy
+from shardwright.pipeline.partition_costs import PartitionCosts
+from shardwright.search.evaluator import Evaluator
+from shardwright.search.mesh_search import Finalist, GraphAt, MeshSearch
+from shardwright.search.out_of_memory_advice import find_remedy
+from shardwright.search.pinned_options import Pins
+from shardwright.search.pipeline_search import BASELINES, by_hand
 
 KEPT_ALTERNATIVES = 6
 
@@ -34,25 +34,25 @@ def make_plan(
     pins: Pins,
     sketched_at: GraphAt | None = None,
 ) -> Plan:
-    contest = Contest(graph_at, sketched_at or graph_at, cluster, workload, pins)
-    winner, *others = contest.run()
+    search = MeshSearch(graph_at, sketched_at or graph_at, cluster, workload, pins)
+    winner, *others = search.run()
     plan = _write_down(winner, others, model, cluster)
     return (
-        plan if plan.estimate.fits else replace(plan, remedy=find_remedy(contest.sketched_at, cluster, workload, pins))
+        plan if plan.estimate.fits else replace(plan, remedy=find_remedy(search.sketched_at, cluster, workload, pins))
     )
 
 
 def _write_down(winner: Finalist, others: Sequence[Finalist], model: ModelRecord, cluster: Cluster) -> Plan:
-    grid, best, judge = winner
-    problem, (cuts, placement), pins = best.problem, best.layout, judge.pins
+    grid, best, evaluator = winner
+    problem, (cuts, placement), pins = best.problem, best.layout, evaluator.pins
     graph, staging, own = problem.graph, best.staging, best.as_alternative("given" if pins.stages else None)
     if pins.stages is None:
         modules = list_modules(graph, assign_contiguous(graph, cuts), len(placement))
     else:
         modules = [piece.modules for piece in pins.stages]
-    usual = Judge(Pins(schedule="gpipe" if pins.schedule == "gpipe" else "1f1b", recompute=pins.recompute))
+    usual = Evaluator(Pins(schedule="gpipe" if pins.schedule == "gpipe" else "1f1b", recompute=pins.recompute))
     by_others = {name: by_hand(usual, problem, name, range(problem.cluster.size)) for name in BASELINES}
-    tried = [other for kind, other in judge.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
+    tried = [other for kind, other in evaluator.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
     tried.sort(key=lambda other: (not other.fits, other.step_s))
     sources = _sources(graph, staging.split)
     stale = [staging.rounds.staleness if is_asynchronous(best.pacing.schedule) else 0] * len(placement)
@@ -63,7 +63,7 @@ def _write_down(winner: Finalist, others: Sequence[Finalist], model: ModelRecord
         workload=problem.workload,
         tp=grid.tp,
         dp=problem.dp,
-        sharded=problem.shards > 1,
+        sharded=problem.state_shards > 1,
         microbatch=problem.microbatch,
         microbatch_pinned=pins.microbatch is not None,
         schedule=best.pacing.schedule,
@@ -88,7 +88,7 @@ def _runner_up(finalist: Finalist) -> RunnerUp:
     estimate = best.estimate
     return RunnerUp(
         *grid,
-        sharded=best.problem.shards > 1,
+        sharded=best.problem.state_shards > 1,
         microbatch=best.problem.microbatch,
         schedule=best.pacing.schedule,
         recomputes=any(best.pacing.runs),
@@ -100,14 +100,14 @@ def _runner_up(finalist: Finalist) -> RunnerUp:
     )
 
 
-def _over_layers(graph: Graph) -> dict[str, Slicing]:
-    kinds: dict[str, set[Slicing | None]] = defaultdict(set)
+def _over_layers(graph: Graph) -> dict[str, Shard]:
+    kinds: dict[str, set[Shard | None]] = defaultdict(set)
     for name in graph.parameters:
-        kinds[starred(name)].add(graph.slicings.get(name))
-    return {starred(name) if len(kinds[starred(name)]) == 1 else name: its for name, its in graph.slicings.items()}
+        kinds[starred(name)].add(graph.shards.get(name))
+    return {starred(name) if len(kinds[starred(name)]) == 1 else name: its for name, its in graph.shards.items()}
 
 
-def _flow(staging: Staging, edge: Edge) -> Flow:
+def _flow(staging: PartitionCosts, edge: Edge) -> Flow:
     there, back = (edge.source, edge.target), (edge.target, edge.source)
     backward_s = staging.traffic_s[back] if edge.differentiable else None
     return Flow(*there, staging.traffic_bytes[there], staging.traffic_bytes[back], staging.traffic_s[there], backward_s)
@@ -115,7 +115,7 @@ def _flow(staging: Staging, edge: Edge) -> Flow:
 
 def _sources(graph: Graph, split: Partition) -> list[tuple[int, ...]]:
     """As the model was written, with each op where it stands. Ops after the last parameter, such as the loss, aside."""
-    starts = [next(index for index in ops if not graph.ops[index].recomputable) for ops in split.ops]
+    starts = [next(index for index in ops if not graph.ops[index].rematerialized) for ops in split.ops]
     stage_of = [max(bisect_right(starts, index) - 1, 0) for index in range(len(graph.ops))]
     feeding: set[int] = set()
     sources: list[set[int]] = [set() for _ in starts]

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
-from shardwright.core.findings import Check
+from shardwright.core.check_findings import Check
 from shardwright.core.graph import Parameter
-from shardwright.core.rules import Rules
-from shardwright.core.specs import Mesh, Spec, axes_of, padded, shard_shape
-from shardwright.core.tree import ParamTree, Tensor
+from shardwright.core.param_tree import ParamTree, Tensor
+from shardwright.core.partition_specs import Mesh, Spec, axes_of, padded, shard_shape
+from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import Optimizer, require_choice
 from shardwright.cost.optimizer import state_bytes
-from shardwright.sharding.matching import apply_rules, without_boxes
+from shardwright.sharding.finding_text import over_layers
 from shardwright.sharding.rule_faults import dead_rules, loose_searches, loose_windows, shadowed_rules
+from shardwright.sharding.rule_matching import apply_rules, without_boxes
 from shardwright.sharding.tensor_faults import TensorFaults, tied_apart
-from shardwright.sharding.wording import over_layers
 
 _LOOSE = {"window": loose_windows, "search": loose_searches}
 

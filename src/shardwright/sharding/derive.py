@@ -7,30 +7,30 @@ from functools import cache, cached_property
 from itertools import chain
 from math import gcd, prod
 
+from shardwright.core.check_findings import Check
 from shardwright.core.cluster import Cluster
+from shardwright.core.dimension_relations import Relations
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
-from shardwright.core.findings import Check
 from shardwright.core.graph import Parameter
 from shardwright.core.names import abridge, size_text
-from shardwright.core.relations import Relations
-from shardwright.core.rules import Rules
-from shardwright.core.specs import Mesh, Roles, Spec, parse_axes, ways
-from shardwright.core.tree import ParamTree
+from shardwright.core.param_tree import ParamTree
+from shardwright.core.partition_specs import Mesh, Roles, Spec, degree, parse_axes
+from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import Optimizer, require_choice
-from shardwright.cost.catalogue import parse_cluster
+from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.optimizer import resident_bytes
 from shardwright.sharding.check import check_rules
-from shardwright.sharding.folding import fold_specs
-from shardwright.sharding.following import Follower
+from shardwright.sharding.collective_traffic import batch_shares, price
+from shardwright.sharding.dimension_groups import Regions
+from shardwright.sharding.finding_text import sized
 from shardwright.sharding.fsdp import quiet_dims, with_fsdp
-from shardwright.sharding.matching import apply_rules
+from shardwright.sharding.ilp_solver import REPLICATED_SHARE, Selection, Setting, select
 from shardwright.sharding.model_faults import heads_message, model_faults, unsplit_heads
-from shardwright.sharding.pricing import batch_shares, price
-from shardwright.sharding.regions import Regions
-from shardwright.sharding.selection import REPLICATED_SHARE, Selection, Setting, select
+from shardwright.sharding.op_propagation import Follower
+from shardwright.sharding.rule_matching import apply_rules
+from shardwright.sharding.specs_to_rules import fold_specs
 from shardwright.sharding.tensor_faults import may_be_misaligned
-from shardwright.sharding.wording import sized
 
 FEW_RULES = 12
 
@@ -62,9 +62,9 @@ class Deriver:
         self.optimizer = optimizer
         self.graph, self.tree, self.mesh, self.roles, self.cluster = graph, tree, mesh, roles, cluster
         self.model_axes = tuple(axis for axis in roles.model if mesh[axis] > 1)
-        self.parts = ways(self.model_axes, mesh)
+        self.parts = degree(self.model_axes, mesh)
         self.regions = cache(lambda parts: Regions(Follower(graph, parts)))
-        self.batch_share = batch_shares(graph, ways(roles.data + roles.fsdp, mesh))
+        self.batch_share = batch_shares(graph, degree(roles.data + roles.fsdp, mesh))
 
     @cached_property
     def selection(self) -> Selection:
@@ -74,18 +74,18 @@ class Deriver:
         values = [self.graph.values[value] for value in self.graph.parameters.values()]
         training_bytes = sum(resident_bytes(Parameter(each.shape, each.size_bytes), self.optimizer) for each in values)
         weights_share = sum(each.size_bytes for each in values) / max(training_bytes, 1)
-        room_bytes = weights_share * device.memory_bytes * ways(self.roles.fsdp, self.mesh)
+        room_bytes = weights_share * device.memory_bytes * degree(self.roles.fsdp, self.mesh)
         return select(self.regions(self.parts), Setting(device, link, self.optimizer, room_bytes, self.batch_share))
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
         axes = parse_axes(self.model_axes)
-        split = {name: (*(None,) * slicing.dim, axes) for name, slicing in self.selection.slicings.items()}
+        split = {name: (*(None,) * shard.dim, axes) for name, shard in self.selection.shards.items()}
         split |= {tensor.name: split[tensor.tied_to] for tensor in self.tree if tensor.tied_to in split}
         fsdp = tuple(axis for axis in self.roles.fsdp if self.mesh[axis] > 1)
         if not (fsdp and self.graph.compiled):
             return with_fsdp(self.tree, split, fsdp, self.mesh)
-        quiet = quiet_dims(self.graph, ways(fsdp, self.mesh) * self.parts)
+        quiet = quiet_dims(self.graph, degree(fsdp, self.mesh) * self.parts)
         return min(
             (with_fsdp(self.tree, split, fsdp, self.mesh, allowed) for allowed in (quiet, None)),
             key=lambda specs: price(self.regions, self.graph, specs, self.mesh, self.roles, {}).bytes_per_device,
@@ -93,7 +93,7 @@ class Deriver:
 
     def derive(self) -> tuple[Rules, Check]:
         shapes = {name: self.graph.values[value].shape for name, value in self.graph.parameters.items()}
-        fused = any(not slicing.is_plain(shapes[name]) for name, slicing in self.selection.slicings.items())
+        fused = any(not shard.is_plain(shapes[name]) for name, shard in self.selection.shards.items())
         rules = replace(_folded(self.specs, self.tree), by_segment=fused and not self.graph.compiled)
         check = self.check(rules)
         findings = tuple(finding for finding in check.findings if finding.code != "large-replicated")
@@ -149,7 +149,7 @@ class Deriver:
             size = max(self.graph.values[self.graph.parameters[name]].shape)
             padded = size + -size % self.parts
             yield f"{name} stays whole over {over}, which does not divide {size}. Pad that to {padded} to split it."
-        explained = {*self.selection.slicings, *self.selection.unpadded, *chain.from_iterable(unsplit.values())}
+        explained = {*self.selection.shards, *self.selection.unpadded, *chain.from_iterable(unsplit.values())}
         values = {name: self.graph.values[value] for name, value in self.graph.parameters.items()}
         whole = {name: each for name, each in values.items() if name not in explained and len(each.shape) > 1}
         share = sum(each.size_bytes for each in whole.values()) / sum(each.size_bytes for each in values.values())
@@ -181,7 +181,7 @@ def _folded(specs: Mapping[str, Spec], tree: ParamTree) -> Rules:
 
 def unknown_ops(graph: Relations) -> list[str]:
     """A note on those that a split could reach."""
-    learned = Follower(graph, 1).learned if any(op.ways is None for op in graph.ops) else set()
-    counts = Counter(op.kind for op in graph.ops if op.ways is None and not learned.isdisjoint(op.operands))
+    learned = Follower(graph, 1).learned if any(op.strategies is None for op in graph.ops) else set()
+    counts = Counter(op.kind for op in graph.ops if op.strategies is None and not learned.isdisjoint(op.operands))
     listed = ", ".join(f"{kind} ({count})" for kind, count in counts.most_common())
     return [f"These ops have no rule for their dimensions, so they get whole tensors: {listed}."] * bool(counts)

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from shardwright.core.relations import Relations
-from shardwright.core.specs import Mesh, Spec, names_in, padded, parse_axes, ways
-from shardwright.core.tree import ParamTree
-from shardwright.sharding.selection import REPLICATED_SHARE
+from shardwright.core.dimension_relations import Relations
+from shardwright.core.param_tree import ParamTree
+from shardwright.core.partition_specs import Mesh, Spec, degree, names_in, padded, parse_axes
+from shardwright.sharding.ilp_solver import REPLICATED_SHARE
 
 
 def with_fsdp(
@@ -21,7 +21,7 @@ def with_fsdp(
     `allowed` has the only dimensions that may be split, for some of the tensors.
     """
     vector_bytes = sum(tensor.size_bytes for tensor in tree if len(tensor.shape) == 1 and not tensor.tied_to)
-    least_rank = 1 if vector_bytes * ways(axes, mesh) > REPLICATED_SHARE * tree.size_bytes * 2 else 2
+    least_rank = 1 if vector_bytes * degree(axes, mesh) > REPLICATED_SHARE * tree.size_bytes * 2 else 2
     result = {}
     for tensor in tree:
         spec = list(padded(specs.get(tensor.name, ()), len(tensor.shape)))
@@ -30,7 +30,7 @@ def with_fsdp(
                 fitting = [
                     (spec[dim] is None, size, -dim)
                     for dim, size in enumerate(tensor.shape)
-                    if size > 1 and size % (ways(spec[dim], mesh) * ways(axis, mesh)) == 0
+                    if size > 1 and size % (degree(spec[dim], mesh) * degree(axis, mesh)) == 0
                     if not allowed or dim in allowed.get(tensor.name, [dim])
                 ]
                 if fitting:
@@ -52,7 +52,9 @@ def quiet_dims(graph: Relations, parts: int) -> dict[str, list[int]]:
     for op in graph.ops:
         arrays = [value for value in op.operands if graph.values[value].shape]
         if op.lookup and op.operands[0] in source:
-            tables[source[op.operands[0]]] = [way.dims[0] or 0 for way in op.ways or () if way.sums]
+            tables[source[op.operands[0]]] = [
+                strategy.dims[0] or 0 for strategy in op.strategies or () if strategy.sums
+            ]
         elif op.flops:
             multiplied.update(source[value] for value in arrays if value in source)
         elif len(arrays) == 1 and arrays[0] in source:

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import gcd
 
-from shardwright.core.findings import Check, Finding
+from shardwright.core.check_findings import Check, Finding
+from shardwright.core.dimension_relations import Relations
 from shardwright.core.names import abridge
-from shardwright.core.relations import Relations
-from shardwright.core.rules import Rules
-from shardwright.core.specs import Roles, names_in, ways
-from shardwright.core.tree import ParamTree
-from shardwright.sharding.matching import apply_rules
-from shardwright.sharding.regions import Regions
-from shardwright.sharding.wording import either, sized
+from shardwright.core.param_tree import ParamTree
+from shardwright.core.partition_specs import Roles, degree, names_in
+from shardwright.core.sharding_rules import Rules
+from shardwright.sharding.dimension_groups import Regions
+from shardwright.sharding.finding_text import either, sized
+from shardwright.sharding.rule_matching import apply_rules
 
 
 def model_faults(
@@ -25,7 +25,7 @@ def model_faults(
     for name, value in graph.parameters.items():
         for dim, entry in enumerate(specs.get(name, ())[: len(graph.values[value].shape)]):
             if axes := tuple(axis for axis in names_in(entry) if axis in roles.model and mesh[axis] > 1):
-                regions, over = regions_at(ways(axes, mesh)), sized(axes, mesh)
+                regions, over = regions_at(degree(axes, mesh)), sized(axes, mesh)
                 if heads := regions.cut_heads(value, dim):
                     found["split-head", heads, over].append(name)
                 if (pieces := regions.pieces(value, dim)) > 1 and not (rules.by_segment or name in packed):

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from shardwright.core.findings import Finding
+from shardwright.core.check_findings import Finding
 from shardwright.core.names import abridge
-from shardwright.core.rules import Rules
-from shardwright.core.specs import Spec, names_in
-from shardwright.sharding.corrections import Corrector
-from shardwright.sharding.matching import Match, components_fitting, separator_for, window_matches
-from shardwright.sharding.patterns import Pattern
-from shardwright.sharding.wording import cite, names, spelled
+from shardwright.core.partition_specs import Spec, names_in
+from shardwright.core.sharding_rules import Rules
+from shardwright.sharding.finding_text import cite, names, spelled
+from shardwright.sharding.rule_matching import Match, components_fitting, separator_for, window_matches
+from shardwright.sharding.rule_regex import Pattern
+from shardwright.sharding.rule_suggestions import Corrector
 
 _FLAGS = re.compile(r"^(\(\?[a-z]+\))+")  # such as (?i), which is valid only at the very start
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from math import gcd
 
+from shardwright.core.check_findings import Finding, Severity
 from shardwright.core.errors import suggestion
-from shardwright.core.findings import Finding, Severity
 from shardwright.core.names import abridge, size_text
-from shardwright.core.rules import Rules
-from shardwright.core.specs import DATA_AXES, Mesh, Spec, axes_of, names_in, padded, parse_axes, ways
-from shardwright.sharding.matching import Match
-from shardwright.sharding.wording import cite, either, names, remedy, sized, spelled, subject, unnumbered
+from shardwright.core.partition_specs import DATA_AXES, Mesh, Spec, axes_of, degree, names_in, padded, parse_axes
+from shardwright.core.sharding_rules import Rules
+from shardwright.sharding.finding_text import cite, either, names, remedy, sized, spelled, subject, unnumbered
+from shardwright.sharding.rule_matching import Match
 
 # Replicated layers are worth a warning if each is this large and together they are this share of the model.
 LARGE_BYTES, LARGE_SHARE = 2**20, 0.01
@@ -103,7 +103,7 @@ class TensorFaults:
 
     def _indivisible(self, group: Group) -> Faults:
         for dim, (size, axes) in enumerate(zip(group[0].tensor.shape, self._meant(group[0]), strict=False)):
-            if size % (parts := ways(axes, self.mesh)):
+            if size % (parts := degree(axes, self.mesh)):
                 dividers = [axis for axis in names_in(axes) if self.mesh.get(axis, 1) > 1]
                 over = sized(dividers, self.mesh)
                 problem = f"{self._cite(group)} splits dimension {dim}, but {size} is not a multiple of {over}."
@@ -143,7 +143,7 @@ class TensorFaults:
         return shifted if behind_ones or (on_window and self._divides(shape, shifted)) else spec
 
     def _divides(self, shape: Shape, spec: Spec) -> bool:
-        return all(size % ways(axes, self.mesh) == 0 for size, axes in zip(shape, spec, strict=False))
+        return all(size % degree(axes, self.mesh) == 0 for size, axes in zip(shape, spec, strict=False))
 
     def _working_sizes(self, axis: str) -> list[int]:
         """The first few sizes at which the axis divides all that it splits, if the other axes stay as they are."""
@@ -151,7 +151,7 @@ class TensorFaults:
         for match, *_ in self.groups:
             for size, axes in zip(match.tensor.shape, self._meant(match), strict=False):
                 if axis in names_in(axes):
-                    left, rest = divmod(size, ways(axes, self.mesh) // self.mesh[axis])
+                    left, rest = divmod(size, degree(axes, self.mesh) // self.mesh[axis])
                     if rest:
                         return []
                     common = gcd(common, left)

@@ -17,27 +17,28 @@ from shardwright.core.files import PathLike
 from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.workload import Optimizer, Precision, Workload
-from shardwright.cost.catalogue import cluster_of, parse_cluster
+from shardwright.cost.device_catalogue import cluster_of, parse_cluster
 from shardwright.formats.rules import read_rules
 from shardwright.formats.stages import parse_stages, read_stages
-from shardwright.pipeline.pacing import Recompute
-from shardwright.pipeline.repeats import NotRepeatingError
+from shardwright.pipeline.memory_fitting import Recompute
+from shardwright.pipeline.repeated_layers import NotRepeatingError
 from shardwright.report.progress import announcing
-from shardwright.search.grids import find_grids
-from shardwright.search.pins import Pins, SplitName, State
+from shardwright.search.mesh_candidates import candidate_meshes
+from shardwright.search.pinned_options import Pins, SplitName, State
 from shardwright.search.planner import make_plan
+from shardwright.torch.batch import Batch
 from shardwright.torch.calibrate.local import local_cluster
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.capture.autocast import autocast_rules_of
 from shardwright.torch.capture.stacks import find_stacks
-from shardwright.torch.devices import values_on
+from shardwright.torch.device_redirection import values_on
+from shardwright.torch.model_state import mixed_precision, model_record
 from shardwright.torch.models.keywords import as_keywords, require_takes
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.parts import Parts
+from shardwright.torch.planning_graphs import PlanningGraphs
 from shardwright.torch.profile import device_to_profile
 from shardwright.torch.program import LossFunction
 from shardwright.torch.split import Split
-from shardwright.torch.state import Batch, mixed_precision, model_record
 
 
 def plan(
@@ -143,7 +144,7 @@ def plan_model(
     pins: Pins,
     profile: bool = False,
 ) -> Plan:
-    find_grids(cluster, workload, pins)  # refuses what it can before any time goes into capturing
+    candidate_meshes(cluster, workload, pins)  # refuses what it can before any time goes into capturing
     if loss is not None:
         require_takes(loss, example)
     device = device_to_profile(cluster) if profile else CPU
@@ -153,7 +154,9 @@ def plan_model(
         batch = batch.resized(2, batch.may_be_batched)
 
     def plan_with(stacks: Mapping[str, int]) -> Plan:
-        parts = Parts(model, stacks, loss, batch, device, cluster, workload, pins, made_up=record.config is not None)
+        parts = PlanningGraphs(
+            model, stacks, loss, batch, device, cluster, workload, pins, made_up=record.config is not None
+        )
         about = replace(record, loss=parts.loss_kind, mixing=parts.whole.graph.mixing)
         return make_plan(parts.profiled if profile else parts.graph, about, cluster, workload, parts.pins, parts.graph)
 

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from shardwright.core.graph import Call, Graph
+from shardwright.torch.batch import Batch
+from shardwright.torch.collectives import AxisGroup, Redistribute
 from shardwright.torch.guards import Guards
-from shardwright.torch.state import Batch
-from shardwright.torch.team import Team
 
 LossFunction = Callable[..., torch.Tensor]
 Lengths = Collection[tuple[int, int]]  # sizes of a batch that may change: a tensor's position, and a dimension
@@ -84,8 +84,8 @@ class Facts:
     kernel: Literal["plain", "with context"] | None = None  # it is one of ours, and may take the stage's context first
     pools: str | None = None  # if the loss needs it for the whole batch beforehand: sum, mean, max, min or other
     through: tuple[Any, ...] | None = None  # the view ops through which it writes into its first argument
-    exchanges: Team | None = None  # it is one of this team's collectives
-    apart: Team | None = None  # it is random, and each rank of this team has its own part of the tensor
+    redistribute: Redistribute | None = None  # it takes a tensor to another placement
+    random_per_rank: AxisGroup | None = None  # it is random, and each rank of this group has its own shard
 
     @property
     def parameter(self) -> str | None:

@@ -15,28 +15,29 @@ from shardwright.core.files import PathLike, write_text
 from shardwright.core.plan import Plan
 from shardwright.core.schedule import is_asynchronous
 from shardwright.core.timeline import Span
-from shardwright.pipeline.anchors import require_known
-from shardwright.pipeline.connections import Connections
+from shardwright.pipeline.module_assignment import require_known
+from shardwright.pipeline.process_groups import Connections
 from shardwright.report.progress import announcing
 from shardwright.report.trace import trace_json
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
+from shardwright.torch.model_state import evaluating, find_slots, require_planned
 from shardwright.torch.models.keywords import as_keywords, require_takes
-from shardwright.torch.outputs import capture_outputs
+from shardwright.torch.output_capture import capture_outputs
 from shardwright.torch.passes import with_passes
 from shardwright.torch.program import Lengths, LossFunction, Program
-from shardwright.torch.runtime.agreement import Request
-from shardwright.torch.runtime.dealing import Dealer
+from shardwright.torch.runtime.async_stream import Stream
+from shardwright.torch.runtime.batch_agreement import Request
+from shardwright.torch.runtime.batch_sharding import BatchSharder
+from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
-from shardwright.torch.runtime.originals import Originals
 from shardwright.torch.runtime.ranks import Ranks
-from shardwright.torch.runtime.recording import Recorder
+from shardwright.torch.runtime.replaced_parameters import Originals
 from shardwright.torch.runtime.step import Stepper
-from shardwright.torch.runtime.stream import Stream
-from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.state import Batch, evaluating, find_slots, require_planned
+from shardwright.torch.runtime.timeline_recorder import Recorder
 from shardwright.torch.storage import checkpoints
-from shardwright.torch.storage.filling import fill
-from shardwright.torch.storage.pretrained import save_pretrained
+from shardwright.torch.storage.save_pretrained import save_pretrained
+from shardwright.torch.storage.weight_loading import fill
 
 
 class Split:
@@ -58,7 +59,7 @@ class Split:
         timeout_s: float,
     ) -> None:
         self.model, self.plan, self.device, self._loss = model, plan, device, loss
-        self._ranks = ranks = self._ranks_class(device, plan.dp, plan.tp, timeout_s)
+        self._ranks = ranks = self._ranks_class(device, plan.mesh, timeout_s)
         self.rank, self.backend, self.dp_size = ranks.rank, ranks.backend, plan.dp
         with ranks.connected():
             _require_one_plan(ranks.share((_what_runs(plan), source is None)))
@@ -80,18 +81,18 @@ class Split:
         here = partial(self._capture, device)
         self._losses, self._outputs = (
             Microbatcher(
-                model, loss, plan, ranks.device, with_passes(each, weights.slicings, ranks.team), weights.working
+                model, loss, plan, ranks.pp_rank, with_passes(each, weights.shards, ranks.tp_group), weights.working
             )
             for each in (here, partial(capture_outputs, here))
         )
-        self._dealer = Dealer(self._losses, ranks, device)
+        self._batch_sharder = BatchSharder(self._losses, ranks, device)
         self._stand_in = nn.Parameter(torch.empty(0, device=device))
 
     @property
     def dp_rank(self) -> int:
         """Which replica this rank belongs to, and so which share of each batch it passes."""
-        self._dealer.rank_known = True
-        return self._ranks.replica
+        self._batch_sharder.rank_known = True
+        return self._ranks.dp_rank
 
     def forward_backward(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
         """Adds the batch's gradients to this rank's parameters, and returns its loss on every rank.
@@ -104,7 +105,7 @@ class Split:
             self._stepper.require_drained("forward_backward")
             return self._named(self._loss, inputs, batch)
 
-        return self._stepper.run(Request("forward_backward", read, self._losses, self._dealer, backward=True))[0]
+        return self._stepper.run(Request("forward_backward", read, self._losses, self._batch_sharder, backward=True))[0]
 
     def stream(
         self,
@@ -125,13 +126,13 @@ class Split:
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise InputError("ReduceLROnPlateau needs a metric. Step it yourself, inside the loop.")
         named = (as_keywords(self.model, self._loss, batch) for batch in batches)
-        return Stream(self._stepper, self._dealer, optimizer).run(named, scheduler, max_grad_norm)
+        return Stream(self._stepper, self._batch_sharder, optimizer).run(named, scheduler, max_grad_norm)
 
     def evaluate(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
         """The batch's loss in eval mode, on every rank. Gradients and modes are left as they were."""
         read = partial(self._named, self._loss, inputs, batch)
         with evaluating(self.model):
-            return self._stepper.run(Request("evaluate", read, self._losses, self._dealer, backward=False))[0]
+            return self._stepper.run(Request("evaluate", read, self._losses, self._batch_sharder, backward=False))[0]
 
     def predict(self, /, *inputs: Any, **batch: Any) -> Mapping[str, torch.Tensor] | torch.Tensor:
         """`model(...)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""
@@ -173,14 +174,14 @@ class Split:
         Afterwards the list holds the first replica's spans, and rank 0 has written them to `path` as a Perfetto trace.
         """
         spans: list[Span] = []
-        self._stepper.recorder = recorder = Recorder(self._ranks.device, self.device)
+        self._stepper.recorder = recorder = Recorder(self._ranks.pp_rank, self.device)
         try:
             yield spans
         finally:
             self._stepper.recorder = None
         self._ranks.require_same_call("record")
         with self._ranks.connected():
-            spans += [span for own in self._ranks.share(recorder.spans())[:: self.plan.width] for span in own]
+            spans += [span for own in self.plan.mesh.along("pp", self._ranks.share(recorder.spans())) for span in own]
         with self._ranks.all_or_none():
             if path is not None and self.rank == 0:
                 write_text(path, trace_json(spans, "measured"))
@@ -211,7 +212,7 @@ class Split:
 
     def _expect_shares(self) -> None:
         """For our own checks, whose shares are often equal."""
-        self._dealer.enabled = False
+        self._batch_sharder.enabled = False
 
     @staticmethod
     def _capture(device: torch.device, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths) -> Program:

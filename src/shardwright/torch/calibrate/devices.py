@@ -9,8 +9,8 @@ import torch
 from shardwright.core.cluster import Device
 from shardwright.core.graph import Work
 from shardwright.cost.calibration import with_rate
-from shardwright.cost.cards import Card
-from shardwright.cost.catalogue import cluster_of, recognise, usable_bytes
+from shardwright.cost.device_catalogue import cluster_of, recognise, usable_bytes
+from shardwright.cost.gpu_data_sheets import Card
 from shardwright.torch.capture.formulas import arithmetic
 from shardwright.torch.runtime.ranks import Ranks
 

@@ -7,7 +7,7 @@ import torch
 from shardwright.core.calibration import Calibration
 from shardwright.core.errors import InputError
 from shardwright.core.files import validate
-from shardwright.cost.catalogue import cluster_of, usable_cores
+from shardwright.cost.device_catalogue import cluster_of, usable_cores
 from shardwright.torch.launcher import MAX_RANKS, run_ranks
 
 

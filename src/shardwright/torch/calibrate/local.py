@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from shardwright.core.cluster import MAX_DEVICES, Cluster, Device
 from shardwright.core.errors import InputError
-from shardwright.cost.cards import CARDS, PLAIN_NODE, Node
-from shardwright.cost.catalogue import device_of, links_of, recognise, usable_bytes
+from shardwright.cost.device_catalogue import device_of, links_of, recognise, usable_bytes
+from shardwright.cost.gpu_data_sheets import CARDS, PLAIN_NODE, Node
 from shardwright.torch.calibrate.unknown import NotMeasuredError, measured_once
 
 STAND_IN = "t4"  # the slowest kind, so that a card which cannot be measured is promised little

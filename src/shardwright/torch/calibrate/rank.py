@@ -11,7 +11,7 @@ import torch
 from shardwright.core.calibration import Calibration
 from shardwright.core.errors import RankError
 from shardwright.cost.calibration import assemble
-from shardwright.pipeline.connections import Connections
+from shardwright.pipeline.process_groups import Connections
 from shardwright.torch.calibrate.devices import measure_device
 from shardwright.torch.calibrate.links import measure_link, pairs_between, pairs_within
 from shardwright.torch.launcher import report_progress, serve
@@ -28,7 +28,7 @@ def calibrate_job(progress: Callable[[str], None]) -> Calibration:
         torch.cuda.set_device(device)
         card = str(torch.cuda.get_device_properties(device).uuid)
     progress("Waiting for the other ranks")
-    ranks = Ranks(device, 1, 1, TIMEOUT_S)
+    ranks = Ranks(device, None, TIMEOUT_S)
     with ranks.connected():
         places = ranks.share(place := (os.environ.get("GROUP_RANK"), card))
     if len({other is None for _, other in places}) > 1:

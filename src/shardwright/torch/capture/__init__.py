@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture.constants import Constants
 from shardwright.torch.capture.describe import describe
 from shardwright.torch.capture.export import export
@@ -19,8 +20,8 @@ from shardwright.torch.capture.simplify import simplify
 from shardwright.torch.capture.weighting import weigh_loss
 from shardwright.torch.capture.writes import isolate_writes
 from shardwright.torch.internals import tree_leaves
+from shardwright.torch.model_state import Slot, find_slots
 from shardwright.torch.program import Lengths, LossFunction, Program
-from shardwright.torch.state import Batch, Slot, find_slots
 
 # Fake CPU tensors serve to plan for any cluster. Without CUDA, autograd aborts the process on fake CUDA tensors.
 CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardwright.torch.internals import is_tracing, tree_leaves, tree_map
-from shardwright.torch.state import find_slots
+from shardwright.torch.model_state import find_slots
 
 # Guards ask these of the tensor itself, and a stand-in would answer for another.
 _IDENTIFYING = (torch.Tensor.data_ptr, torch.Tensor.requires_grad.__get__)  # type: ignore[attr-defined]

@@ -16,9 +16,9 @@ from shardwright.torch.capture.formulas import (
     Operand,
     attention_cost,
     chunked_loss_cost,
-    exchange_cost,
     kernel_cost,
     product_cost,
+    redistribute_cost,
 )
 from shardwright.torch.capture.metering import metered_cost
 from shardwright.torch.capture.nodes import chunked_loss, is_random, op_name, producer
@@ -31,11 +31,11 @@ MASK_KERNELS = 20  # to build a dense mask from positions and padding
 
 
 def with_costs(
-    program: Program, rows: int, platform: str, team: Link | None = None, patterns: Mapping[Mask, Pattern] = {}
+    program: Program, rows: int, platform: str, tp_link: Link | None = None, patterns: Mapping[Mask, Pattern] = {}
 ) -> Graph:
     """The graph of a microbatch of `rows` examples, with the kernels that `platform` would choose.
 
-    `team` is the link among the devices that share a layer, if several do. A mask without a pattern is dense.
+    `tp_link` is the link among the devices that share a layer, if several do. A mask without a pattern is dense.
     """
     sizes = sizes_at(program, rows)
     graph = program.graph
@@ -66,11 +66,11 @@ def with_costs(
         literals = repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
         key = (node.target, literals, tuple(operands), facts(node).mode, op.differentiable, op.defers)
         if key not in costs:
-            exchanging = facts(node).exchanges
+            redistribute = facts(node).redistribute
             costs[key] = (
-                exchange_cost(op.kind, operands[0], result, op.differentiable, exchanging.parts, team, platform)
-                if team and exchanging
-                else _cost(node, operands, result, op.differentiable, platform, team)
+                redistribute_cost(redistribute, operands[0], result, op.differentiable, tp_link, platform)
+                if tp_link and redistribute
+                else _cost(node, operands, result, op.differentiable, platform, tp_link)
             )
         cost = costs[key]
         saved = [node.all_input_nodes[which] if which >= 0 else node for which in cost.saves]
@@ -116,7 +116,7 @@ def sizes_at(program: Program, rows: int) -> Sizes:
 
 
 def _cost(
-    node: fx.Node, operands: Sequence[Any], result: Any, differentiable: bool, platform: str, team: Link | None
+    node: fx.Node, operands: Sequence[Any], result: Any, differentiable: bool, platform: str, tp_link: Link | None
 ) -> Cost:
     name = op_name(node)
     by_node = dict(zip(node.all_input_nodes, operands, strict=True))
@@ -129,7 +129,7 @@ def _cost(
         cost = kernel_cost(operands, result, 2 * prod(result.shape) * operands[0].shape[-1], 2 * differentiable)
         return replace(cost, backward=cost.forward, weight=cost.forward) if product else cost
     if name == "linear_cross_entropy":
-        return chunked_loss_cost(chunked_loss(node), operands[0], operands[1], team)
+        return chunked_loss_cost(chunked_loss(node), operands[0], operands[1], tp_link)
     if name == "cast":  # it is made once a step, and so counts as a weight
         return Cost(Work(kernels=1))
     if name == "attention_bias":

@@ -21,8 +21,8 @@ from shardwright.torch.capture.nodes import (
     where,
 )
 from shardwright.torch.capture.products import find_product
+from shardwright.torch.model_state import Slot
 from shardwright.torch.program import Mixing, Signature, facts
-from shardwright.torch.state import Slot
 
 
 def describe(
@@ -95,12 +95,12 @@ def describe_ops(
                 parameters=_sources(node, "parameter"),
                 updates=known.updates,
                 repeatable=is_repeatable(node),
-                recomputable=node in plain,
+                rematerialized=node in plain,
                 sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
                 differentiable=node in differentiable,
                 defers=known.product is not None,
                 reads_batch=bool(_sources(node, "input")),
-                fusible=not known.exchanges and (known.view or is_fusible(node)),
+                fusible=not known.redistribute and (known.view or is_fusible(node)),
                 view=known.view,
             )
         )

@@ -11,15 +11,16 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from shardwright.core.errors import CaptureError
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture.autocast import CastingExperts
 from shardwright.torch.capture.constants import Constants
 from shardwright.torch.capture.faking import faking
 from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
 from shardwright.torch.capture.python.effects import Effects, undo
-from shardwright.torch.devices import CudaMeaning
+from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import FakeTensorMode, tree_leaves
+from shardwright.torch.model_state import Slot, find_slots, first_names
 from shardwright.torch.program import Lengths, LossFunction
-from shardwright.torch.state import Batch, Slot, find_slots, first_names
 
 Visit = tuple[str, list[tuple[int, ...]] | None]
 

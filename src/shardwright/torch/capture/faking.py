@@ -15,7 +15,7 @@ from torch import nn
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.torch.capture.lines import model_line
 from shardwright.torch.internals import FakeTensorMode, unvalidated_distributions
-from shardwright.torch.state import Slot
+from shardwright.torch.model_state import Slot
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 

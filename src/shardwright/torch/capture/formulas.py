@@ -9,7 +9,9 @@ import torch
 
 from shardwright.core.cluster import Arithmetic, Link
 from shardwright.core.graph import Work
+from shardwright.core.placement import Redistribution
 from shardwright.cost.time import MESSAGE_KERNELS, collective_s
+from shardwright.torch.collectives import Redistribute
 from shardwright.torch.kernels.cross_entropy import ChunkedLoss, tokens_per_chunk
 
 CHUNK_KERNELS = 35  # for each chunk of a loss. Most of them work on a few numbers for each token.
@@ -42,18 +44,23 @@ def arithmetic(dtype: torch.dtype) -> Arithmetic:
     return "bf16" if dtype == torch.bfloat16 else "fp16" if dtype == torch.float16 else "fp32"
 
 
-def exchange_cost(
-    name: str, operand: Operand, result: Operand, differentiable: bool, parts: int, link: Link, platform: str
+def redistribute_cost(
+    op: Redistribute, operand: Operand, result: Operand, differentiable: bool, link: Link, platform: str
 ) -> Cost:
-    """Each of a team's ops sends in one of its passes, and at most copies in the other."""
-    size_bytes, sums = max(operand.size_bytes, result.size_bytes), name in ("add_up", "share")
-    waiting_s = collective_s("all-reduce" if sums else "all-gather", size_bytes, parts, link)
-    by_hand = platform == "cpu"  # as with a transfer, a CPU posts the messages and copies the bytes itself
-    copies = 2 * (name != "add_up") + 4 * by_hand
-    sending = Work(0, copies * size_bytes, 3 + 2 * MESSAGE_KERNELS * by_hand, waiting_s=waiting_s)
-    other = Work(0, 2 * size_bytes // parts * (not sums), 1)
-    forward, backward = (sending, other) if name in ("add_up", "gather") else (other, sending)
-    return Cost(forward, backward, scratch_bytes=size_bytes * (name != "add_up")) if differentiable else Cost(forward)
+    ranks, overwrites = op.group.size, op.move.collective == "all-reduce"
+    size_bytes = max(operand.size_bytes, result.size_bytes) * (ranks if op.move.collective == "all-to-all" else 1)
+
+    def work(move: Redistribution) -> Work:
+        if move.collective is None:
+            return Work(0, 0 if move.source == move.target else 2 * size_bytes // ranks, 1)
+        copies, kernels = 0 if overwrites else 2, 3
+        if platform == "cpu":  # as with a transfer, a CPU posts the messages and copies the bytes itself
+            copies, kernels = copies + 4, kernels + 2 * MESSAGE_KERNELS
+        return Work(0, copies * size_bytes, kernels, waiting_s=collective_s(move.collective, size_bytes, ranks, link))
+
+    if not differentiable:
+        return Cost(work(op.move))
+    return Cost(work(op.move), work(op.move.backward), scratch_bytes=0 if overwrites else size_bytes)
 
 
 def kernel_cost(operands: Sequence[Any], result: Any, flops: int, backward_ratio: float) -> Cost:
@@ -138,7 +145,9 @@ def chunked_loss_cost(loss: ChunkedLoss, hidden: Operand, weight: Operand, link:
     product_flops = 2 * tokens * width * classes
     product_bytes = hidden.size_bytes + chunks * matrix_bytes + tokens * classes * itemsize
     transforms = TRANSFORM_PASSES * itemsize if loss.transform else 0
-    waiting_s = chunks * collective_s("all-gather", 0, loss.team.parts, link) if link and loss.team.parts > 1 else 0.0
+    waiting_s = (
+        chunks * collective_s("all-gather", 0, loss.tp_group.size, link) if link and loss.tp_group.size > 1 else 0.0
+    )
 
     def work(products: int, bytes_per_logit: int, adding_bytes: int) -> Work:
         unfused_bytes = tokens * classes * bytes_per_logit + chunks * adding_bytes

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture.families import CLASS_LOSSES, CONVOLUTIONS, ELEMENTWISE_LOSSES, EXPANDS, names
 from shardwright.torch.capture.nodes import is_elementwise, op_name, operations, spec, where
 from shardwright.torch.capture.rows import RowFlow, Rows
 from shardwright.torch.internals import arguments
 from shardwright.torch.program import ROWS, facts
-from shardwright.torch.state import Batch
 
 # These give every example all of an operand that has no rows.
 _BROADCASTING = (CLASS_LOSSES | CONVOLUTIONS | ELEMENTWISE_LOSSES) | names(

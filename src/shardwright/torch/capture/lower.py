@@ -13,12 +13,13 @@ from torch.export.graph_signature import InputKind
 
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.core.graph import Call
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture.export import Trace
 from shardwright.torch.capture.lines import model_line
 from shardwright.torch.capture.nodes import add_source, size_argument
 from shardwright.torch.internals import assumptions, expression, tree_leaves
+from shardwright.torch.model_state import Slot, first_names
 from shardwright.torch.program import ALL_ROWS, ROWS, Facts, Mode, Signature, Sizes, Source, Spec
-from shardwright.torch.state import Batch, Slot, first_names
 
 
 def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Graph, Signature]:

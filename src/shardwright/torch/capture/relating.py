@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from shardwright.core.relations import Relation, Relations, Value
+from shardwright.core.dimension_relations import Relation, Relations, Value
 from shardwright.torch.capture.costs import sizes_at
 from shardwright.torch.capture.formulas import arithmetic
 from shardwright.torch.capture.nodes import spec
-from shardwright.torch.capture.ways import Ends
+from shardwright.torch.capture.strategies import Ends
 from shardwright.torch.program import ROWS, Program, facts
 
 
@@ -51,13 +51,13 @@ def relate(program: Program, rows: int) -> Related:
         results = [node] if node in position else [user for user in node.users if _is_one_of_several(user)]
         results = [result for result in results if result in position]
         ends = Ends(node, operands, results, traced, program.signature.traced)
-        ways = () if facts(node).updates else ends.ways()
+        strategies = () if facts(node).updates else ends.strategies()
         if not wanted_whole.isdisjoint(operands):
-            ways = ways and ()
+            strategies = strategies and ()
         flops = 2 * ends.summed * prod(sizes.shape(spec(node).shape)) if ends.summed else 0
         dtype = arithmetic(spec(node).dtype) if flops else "fp32"  # under autocast, the operands may still be fp32
         read, written = (tuple(position[each] for each in group) for group in (operands, results))
-        relations.append(Relation(ends.name, read, written, ways, flops, ends.name == "embedding", dtype=dtype))
+        relations.append(Relation(ends.name, read, written, strategies, flops, ends.name == "embedding", dtype=dtype))
     batched = program.signature.batched
     inputs = [position[node] for node, source in sources.items() if source.kind == "input" and batched[source.key]]
     fixed = frozenset(name for op in graph.ops for name in op.updates)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.pipeline.repeats import KEPT_LAYERS, NotRepeatingError, renumbered
+from shardwright.pipeline.repeated_layers import KEPT_LAYERS, NotRepeatingError, renumbered
 from shardwright.torch.capture.export import Visit
 from shardwright.torch.internals import with_children
-from shardwright.torch.state import SCALARS
+from shardwright.torch.model_state import SCALARS
 
 FEWEST_LAYERS = 3 * KEPT_LAYERS  # of a stack that is worth it
 

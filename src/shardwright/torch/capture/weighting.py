@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture.families import (
     CLASS_LOSSES,
     COPIES,
@@ -39,7 +40,6 @@ from shardwright.torch.capture.nodes import (
 from shardwright.torch.capture.rows import Pooled, RowFlow, Rows
 from shardwright.torch.internals import arguments
 from shardwright.torch.program import ALL_ROWS, MEAN, ROWS, SUM, Mixing, Signature, Source, Spec, facts
-from shardwright.torch.state import Batch
 
 aten = torch.ops.aten
 _POOLS = dict.fromkeys(("sum", "nansum", "count_nonzero", "count_labels"), "sum") | {"mean": "mean"}

@@ -16,7 +16,7 @@ from shardwright.torch.codegen.cut import Cut, is_dropout
 from shardwright.torch.codegen.text import Literals, comment, identifier
 from shardwright.torch.internals import arguments, python_expression
 from shardwright.torch.program import ROWS, Mode, facts
-from shardwright.torch.runtime.functions import is_spare
+from shardwright.torch.runtime.stage_codegen import is_spare
 
 aten = torch.ops.aten
 _INFIX = {
@@ -174,7 +174,7 @@ def _place(op: Op) -> str | None:
 def _words(op: Op) -> str:
     """The module's name for a module that is one op, and otherwise what the op does, in which module."""
     parts = op.module.removesuffix(".weight").removesuffix(".bias").split(".")
-    module = "" if op.recomputable or parts[-1].isdigit() else parts[-1]
+    module = "" if op.rematerialized or parts[-1].isdigit() else parts[-1]
     kind = {"scaled_dot_product_attention": "attention", "getitem": "part"}.get(op.kind, op.kind)
     names_it = module and (op.parameters or kind.replace("_", "") in module.lower().replace("_", "") or module in kind)
     return module if names_it else f"{module} {kind}"

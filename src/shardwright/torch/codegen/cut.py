@@ -9,17 +9,18 @@ from torch import fx
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.plan import Plan
 from shardwright.export.blocks import block_of
-from shardwright.pipeline.anchors import assign
-from shardwright.pipeline.copies import with_copies
+from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.partition import operands, partition
+from shardwright.pipeline.rematerialization import with_copies
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.nodes import op_name, spec
 from shardwright.torch.codegen.text import identifier
 from shardwright.torch.internals import arguments, leaf_paths
+from shardwright.torch.model_state import Slot, evaluating, find_slots
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded
 from shardwright.torch.program import ROWS, Program, Spec, facts
-from shardwright.torch.state import Batch, Slot, evaluating, find_slots
 
 Port = tuple[str, int]  # ("input", a position in the batch), or ("op", an index)
 

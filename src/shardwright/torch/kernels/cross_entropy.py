@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardwright.core.relations import Slicing
+from shardwright.core.placement import REPLICATE, Shard
+from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.kernels import vocabulary
 from shardwright.torch.kernels.accumulation import keep_gradient_in, summing_dtype
-from shardwright.torch.kernels.products import Context, add_weight_gradients, adds_own_gradient, cast_for_step
-from shardwright.torch.team import Team
+from shardwright.torch.kernels.weight_gradients import Context, add_weight_gradients, adds_own_gradient, cast_for_step
 
 FEWEST_TOKENS, MOST_TOKENS = 256, 2048
 
@@ -37,7 +37,7 @@ class ChunkedLoss:
     stretch: tuple[int, int, int]  # where this rank's classes start and stop, and how many there are in all
     transform: Callable[..., Tensor] | None  # of the logits, entry by entry, such as a scale or a soft cap
     token_gradients: Callable[..., Tensor] | None  # of the program's loss with respect to this op's result, if known
-    team: Team = field(default_factory=lambda: Team(1))
+    tp_group: AxisGroup = field(default_factory=lambda: AxisGroup(1))
 
     def linear_cross_entropy(
         self,
@@ -152,7 +152,7 @@ class _Softmax:
     def __init__(self, call: _Call, dtype: torch.dtype) -> None:
         loss, target = call.loss, call.target.long()
         start, stop, classes = loss.stretch
-        self.dtype, self.team = dtype, loss.team
+        self.dtype, self.tp_group = dtype, loss.tp_group
         self.ignored = target == loss.ignore_index
         absent = self.ignored | vocabulary.elsewhere(target, *loss.stretch)
         self.own_target = vocabulary.own_tokens(target, absent, start).unsqueeze(1)
@@ -173,8 +173,10 @@ class _Softmax:
         if self.on_each_class is not None:
             dot += work @ self.on_each_class + largest.double() * self.on_each_class.sum()
         log_sum = work.exp_().sum(1).double().log() + largest
-        if (parts := self.team.parts) > 1:
-            everyone = self.team.join(torch.stack([log_sum, dot]).unsqueeze(0), Slicing(0, (parts,)), parts)
+        if (parts := self.tp_group.size) > 1:
+            everyone = self.tp_group.redistribute(
+                torch.stack([log_sum, dot])[None], Shard(0, (parts,)), REPLICATE, parts
+            )
             log_sum, dot = everyone[:, 0].logsumexp(0), everyone[:, 1].sum(0)
         if self.upstream is not None:
             upstream = self.upstream[chunk]

@@ -13,13 +13,13 @@ from torch import nn
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import ModelRecord, Plan
 from shardwright.formats.python import blaming, import_object, names_python
-from shardwright.torch.devices import CudaMeaning
+from shardwright.torch.device_redirection import CudaMeaning
+from shardwright.torch.model_state import model_record, require_planned
 from shardwright.torch.models import configs
 from shardwright.torch.models.examples import Example
 from shardwright.torch.models.keywords import as_keywords
 from shardwright.torch.models.seeding import seeded
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import model_record, require_planned
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from shardwright.torch.capture.costs import sizes_at
 from shardwright.torch.capture.families import CLASS_LOSSES, EXPANDS, MOVES, QUOTIENTS, RESHAPES, names
 from shardwright.torch.capture.nodes import add, from_batch_alone, is_elementwise, op_name, size_argument, spec
 from shardwright.torch.capture.products import Linear, linear_layer
-from shardwright.torch.capture.ways import Ends
+from shardwright.torch.capture.strategies import Ends
 from shardwright.torch.capture.weighting import count_labels
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.cross_entropy import ChunkedLoss
@@ -38,7 +38,7 @@ class Head(NamedTuple):
 
 def chunk_losses(program: Program) -> Program:
     pairs = zip(program.nodes, program.graph.ops, strict=True)
-    losses = [node for node, op in pairs if op.kind in CLASS_LOSSES and not op.recomputable]
+    losses = [node for node, op in pairs if op.kind in CLASS_LOSSES and not op.rematerialized]
     if not losses:
         return program
     known = program.signature.traced
@@ -84,8 +84,12 @@ class _Finder(NamedTuple):
         """The logits before the step, and their classes' dimension. `None` if the step cannot be moved or chunked."""
         shape, tensors = spec(step).shape, [operand for operand in step.all_input_nodes if facts(operand).spec]
         if op_name(step) in _REARRANGES:
-            ways = Ends(step, tensors, [step], self.sizes, self.known).ways() or ()
-            dims = [way.dims[0] for way in ways if way.dims[-1] == dim and len(set(way.scales)) < 2 and not way.starts]
+            strategies = Ends(step, tensors, [step], self.sizes, self.known).strategies() or ()
+            dims = [
+                strategy.dims[0]
+                for strategy in strategies
+                if strategy.dims[-1] == dim and len(set(strategy.scales)) < 2 and not strategy.starts
+            ]
             whole = dims and dims[0] is not None and spec(tensors[0]).shape[dims[0]] == shape[dim]
             return (tensors[0], dims[0]) if whole else None  # type: ignore[return-value]
         per_token = [tensor for tensor in tensors if not _same_for_all_tokens(tensor, dim - len(shape))]

@@ -7,7 +7,7 @@ from torch import fx
 
 from shardwright.torch.capture.families import GROUPED_PRODUCTS, MOVES
 from shardwright.torch.capture.nodes import add, op_name, spec
-from shardwright.torch.kernels import products
+from shardwright.torch.kernels import weight_gradients
 from shardwright.torch.passes.editing import Draft
 from shardwright.torch.program import Mode, Program, facts
 
@@ -46,7 +46,7 @@ def _cast_once_a_step(draft: Draft, cast: fx.Node) -> None:
     with draft.graph.inserting_before(cast):
         kept = spec(parameter)._replace(dtype=dtype)
         new = partial(add, draft.graph, like=facts(cast), view=True)
-        result = new(products.cast, (parameter, dtype), spec=kept, kernel="with context")
+        result = new(weight_gradients.cast, (parameter, dtype), spec=kept, kernel="with context")
         if is_view:
             viewed = spec(view)._replace(dtype=dtype)
             result = new(view.target, (result, *view.args[1:]), kwargs=view.kwargs, spec=viewed)

@@ -16,16 +16,16 @@ from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph, Op, Parameter
 from shardwright.core.workload import Workload
-from shardwright.cost.cards import CARDS
-from shardwright.cost.catalogue import kind_of
+from shardwright.cost.device_catalogue import kind_of
+from shardwright.cost.gpu_data_sheets import CARDS
 from shardwright.cost.time import computing_s
 from shardwright.pipeline.cuts import block_bounds
+from shardwright.torch.batch import Batch
 from shardwright.torch.profile.blocks import Bench
 from shardwright.torch.profile.cache import Timings
 from shardwright.torch.profile.clock import Clock
 from shardwright.torch.profile.updates import time_update
 from shardwright.torch.program import Program
-from shardwright.torch.state import Batch
 
 VISITS = 3
 
@@ -57,7 +57,7 @@ def profiled(
     kind, bounds = cluster.devices[0], block_bounds(graph)
     blocks: dict[int, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
-        if not op.recomputable:
+        if not op.rematerialized:
             blocks[bisect_right(bounds, index)].append(index)
     share_bytes = sum(parameter.size_bytes for parameter in graph.parameters.values()) // cluster.size
     clock = Clock(device, share_bytes)

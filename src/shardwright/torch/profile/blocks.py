@@ -10,12 +10,13 @@ from torch import fx, nn
 
 from shardwright.core.errors import InputError, summary
 from shardwright.core.graph import Graph
-from shardwright.pipeline.partition import operands, with_recomputed
-from shardwright.torch.kernels.products import Context
+from shardwright.pipeline.partition import operands, with_rematerialized
+from shardwright.torch.batch import Batch
+from shardwright.torch.kernels.weight_gradients import Context
+from shardwright.torch.model_state import find_slots
 from shardwright.torch.profile.clock import Clock
 from shardwright.torch.program import Program, Source, facts
-from shardwright.torch.runtime.functions import Functions
-from shardwright.torch.state import Batch, find_slots
+from shardwright.torch.runtime.stage_codegen import Functions
 
 
 class Bench:
@@ -90,8 +91,10 @@ class Bench:
 
     def _input(self, op: int) -> Any:
         """Masks and positions are the batch's own."""
-        if self.graph.ops[op].recomputable:
-            function = Functions(self.program, False).build(with_recomputed(self.graph, [op]), [], [op], defers=False)
+        if self.graph.ops[op].rematerialized:
+            function = Functions(self.program, False).build(
+                with_rematerialized(self.graph, [op]), [], [op], defers=False
+            )
             return function.run(None, *map(self._source, function.sources))[0]
         spec = facts(self.program.nodes[op]).spec
         assert spec is not None

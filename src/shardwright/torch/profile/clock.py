@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from shardwright.core.versions import installed_version
-from shardwright.cost.catalogue import usable_cores
+from shardwright.cost.device_catalogue import usable_cores
 
 CACHE_BYTES = 2**26  # more than a core's or a card's caches hold
 ROUNDS = 5

@@ -15,14 +15,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
 from shardwright.core.schedule import Action, Compute, Transfer
-from shardwright.torch.kernels.products import Context
-from shardwright.torch.runtime.blanks import Blanks
+from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.runtime.failures import LostPeerError, cause, is_lost_touch
+from shardwright.torch.runtime.gradient_buffers import GradientBuffers
 from shardwright.torch.runtime.microbatches import Microbatch
+from shardwright.torch.runtime.parameter_collectives import Reduction
 from shardwright.torch.runtime.ranks import Ranks
-from shardwright.torch.runtime.recording import Spanning
-from shardwright.torch.runtime.reduction import Reduction
 from shardwright.torch.runtime.stages import Crossing
+from shardwright.torch.runtime.timeline_recorder import Spanning
 
 Tensors = dict[int, torch.Tensor]  # by the op that made them
 Arrivals = list[tuple[Crossing, torch.Tensor]]
@@ -43,7 +43,7 @@ class Executor:
         microbatches: Sequence[Microbatch],
         stages: Sequence[Stage],
         ranks: Ranks,
-        blanks: Blanks,
+        gradient_buffers: GradientBuffers,
         device: torch.device,
         seed: int | None,
         backward: bool,
@@ -56,7 +56,7 @@ class Executor:
         self.context = Context(
             operator.call,
             torch.empty(0, device=device, dtype=torch.float32, requires_grad=backward),
-            blanks.like,
+            gradient_buffers.like,
             () if seed is None else (torch.default_generator, *cards),
             partial(torch.autocast, device.type, *casting, cache_enabled=False),
             {},
@@ -170,7 +170,7 @@ class Executor:
 
     def _transfer(self, action: Transfer) -> None:
         microbatch, ranks = self.microbatches[action.microbatch], self.ranks
-        sender, receiver = (ranks.rank_of(self.stages[stage].device) for stage in action[1:3])
+        sender, receiver = (ranks.pp_ranks[self.stages[stage].device] for stage in action[1:3])
         values = microbatch.pipeline.crossings.get(action[:3], [])
         shapes = [microbatch.sizes.shape(value.spec.shape) for value in values]
         requests = []
@@ -223,8 +223,8 @@ class Executor:
         except RuntimeError as error:
             if not is_lost_touch(error):
                 raise
-            own, other = sorted(transfer[1:3], key=lambda stage: self.stages[stage].device != self.ranks.device)
-            peer = self.ranks.rank_of(self.stages[other].device)
+            own, other = sorted(transfer[1:3], key=lambda stage: self.stages[stage].device != self.ranks.pp_rank)
+            peer = self.ranks.pp_ranks[self.stages[other].device]
             raise LostPeerError(
                 f"Rank {self.ranks.rank} (stage {own}) lost touch with rank {peer} (stage {other}) in the "
                 f"{transfer.phase} pass of microbatch {transfer.microbatch}: it died or timed out. {cause(error)}"
@@ -232,7 +232,7 @@ class Executor:
 
     def _reseed(self, action: Compute) -> None:
         """Each replica, stage and microbatch has a stream of its own, whatever the schedule and the placement."""
-        key = f"{self.seed} {self.ranks.replica} {action.stage} {action.microbatch}".encode()
+        key = f"{self.seed} {self.ranks.dp_rank} {action.stage} {action.microbatch}".encode()
         for generator in self.context.generators:
             generator.manual_seed(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()))
 

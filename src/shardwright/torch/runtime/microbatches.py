@@ -14,14 +14,15 @@ from shardwright.core.errors import InputError
 from shardwright.core.graph import require_replicable
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan
+from shardwright.torch.batch import Batch
 from shardwright.torch.guards import Line, Read
 from shardwright.torch.kernels.attention import Mask, Pattern
-from shardwright.torch.kernels.products import Context
+from shardwright.torch.kernels.weight_gradients import Context
+from shardwright.torch.model_state import find_slots
 from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts
-from shardwright.torch.runtime.functions import Function
-from shardwright.torch.runtime.recompute import recomputed
-from shardwright.torch.runtime.stages import Pipeline
-from shardwright.torch.state import Batch, find_slots
+from shardwright.torch.runtime.activation_checkpointing import recomputed
+from shardwright.torch.runtime.stage_codegen import Function
+from shardwright.torch.runtime.stages import LocalPipeline
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
@@ -30,7 +31,7 @@ CHANGES_BEFORE_WARNING = 5
 
 @dataclass
 class Microbatch:
-    pipeline: Pipeline
+    pipeline: LocalPipeline
     batch: Batch
     sizes: Sizes
     tensor_of: Callable[[str], torch.Tensor]  # the model's
@@ -109,7 +110,7 @@ class Cutting:
     needs_all_rows: bool  # it holds only if all the replicas together have as many rows as was assumed
 
     @property
-    def pipelines(self) -> list[Pipeline]:
+    def pipelines(self) -> list[LocalPipeline]:
         return list(dict.fromkeys(microbatch.pipeline for microbatch in self.microbatches))
 
     def pools(self) -> tuple[tuple[str, Any], ...]:
@@ -151,9 +152,9 @@ class Microbatcher:
         self.first_sizes: dict[tuple[int, int], int] = {}
         self.lengths: set[tuple[int, int]] = set()
         self.conditions: Any = None
-        self.changed: Callable[[Pipeline], Read | None]  # a value that outdates it, asked once for each batch
+        self.changed: Callable[[LocalPipeline], Read | None]  # a value that outdates it, asked once for each batch
         self.changes: Counter[tuple[str, Line]] = Counter()
-        self.captured: list[tuple[Any, Pipeline]] = []  # the most recently used first
+        self.captured: list[tuple[Any, LocalPipeline]] = []  # the most recently used first
 
     def cut(self, batch: Batch, all_rows: int | None = None) -> Cutting:
         """`all_rows` is the number of examples on all the replicas, if others have some."""
@@ -228,6 +229,8 @@ class Microbatcher:
         changed = [name for name, slot in find_slots(self.model).items() if slot != self.slots.get(name)]
         if changed:
             raise InputError(f"{abridge(changed)}: added or replaced since parallelize. Plan and parallelize again.")
-        pipeline = Pipeline(self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.device)
+        pipeline = LocalPipeline(
+            self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.device
+        )
         self.captured = [(self.conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
         return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.tensor_of)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 
 from shardwright.core.errors import InputError, RankError
-from shardwright.pipeline.connections import Connections
+from shardwright.core.mesh import Group, Mesh
+from shardwright.pipeline.process_groups import Connections
+from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.runtime.failures import LostPeerError, cause, is_lost_touch
-from shardwright.torch.runtime.groups import Groups, Members, as_bytes, connect_collectives, destroy_unused
 from shardwright.torch.runtime.joining import join_job
-from shardwright.torch.runtime.notes import Notes
+from shardwright.torch.runtime.object_all_gather import Notes
+from shardwright.torch.runtime.process_groups import Groups, as_bytes, connect_collectives, destroy_unused
 from shardwright.torch.runtime.waiting import reporting_wait
-from shardwright.torch.team import Team
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
@@ -55,7 +56,8 @@ class Ranks:
 
     connections: Connections  # once connected
 
-    def __init__(self, device: torch.device, replicas: int, parts: int, timeout_s: float) -> None:
+    def __init__(self, device: torch.device, mesh: Mesh | None, timeout_s: float) -> None:
+        """Without a mesh, the job is one pipeline."""
         if not 0 < timeout_s < 1e9:
             raise InputError(f"timeout_s must be a positive, finite number of seconds, not {timeout_s}.")
         # Giving up takes time too, which must fit within the timeout.
@@ -65,13 +67,10 @@ class Ranks:
             join_job(device, timedelta(seconds=timeout_s))
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.everyone = tuple(range(self.size))
-        # Ranks that have the most to send to each other are neighbours: first a team, and then its replicas.
-        self.parts, self.part = parts, self.rank % parts
-        self.replicas, (self.device, self.replica) = replicas, divmod(self.rank // parts, replicas)
-        self.twins = self.on_devices([self.device])
-        self.mates = tuple(range(self.rank - self.part, self.rank - self.part + parts))
-        self.pipeline = self.everyone[self.rank % (replicas * parts) :: replicas * parts]  # this rank's, by device
-        self.team = Team(1)
+        self.mesh = mesh = mesh or Mesh(pp=self.size)
+        self.pp_rank, self.dp_rank, self.tp_rank = (mesh.coordinate(self.rank, axis) for axis in ("pp", "dp", "tp"))
+        self.pp_ranks, self.dp_ranks, self.tp_ranks = (mesh.group(self.rank, axis) for axis in ("pp", "dp", "tp"))
+        self.tp_group = AxisGroup()
         self.groups = Groups(timeout)
         self.failure: str | None = None
         self.backend = "gloo"
@@ -83,44 +82,37 @@ class Ranks:
         self.backend = backend_for(self.share(card_of(device)))
         self.wire = device if self.backend == "nccl" else HOST
 
-    def rank_of(self, device: int, replica: int | None = None) -> int:
-        """The rank with this one's part at a device along the pipeline, by default in this one's replica."""
-        return (device * self.replicas + (self.replica if replica is None else replica)) * self.parts + self.part
-
-    def on_devices(self, devices: Iterable[int], part: int | None = None) -> tuple[int, ...]:
-        shift = 0 if part is None else part - self.part
-        return tuple(self.rank_of(at, replica) + shift for at in sorted(devices) for replica in range(self.replicas))
-
     def connect(self, connections: Connections, sharded: bool = False) -> None:
         """Makes every group that tensors travel in, and opens every connection. The job must have that layout.
 
         No group is made anywhere else, so all ranks make the same ones in the same order.
         """
-        self.connections, width = connections, self.replicas * self.parts
-        places = [(device,) for device in range(connections.pp)]
-        # Each group that has collectives, and whether all-gathers are among them.
-        gathers = {self.everyone[first : first + self.parts]: True for first in range(0, self.size, self.parts)}
-        for devices in *places, *connections.ties:
-            gathers |= {self.on_devices(devices, part): sharded and devices in places for part in range(self.parts)}
-        for members in *gathers, *(self.everyone[first::width] for first in range(width)):
+        self.connections, mesh = connections, self.mesh
+        # Each group that has collectives, and whether it holds shards.
+        has_shards = dict.fromkeys(mesh.groups("tp"), True) | dict.fromkeys(mesh.groups("dp"), sharded)
+        has_shards |= {members: False for tie in connections.ties for members in mesh.groups("dp", pp=tie)}
+        for members in *has_shards, *mesh.groups("pp"):
             if len(members) > 1:
                 self._make_group(members)
-        for members in gathers:
+        for members in has_shards:
             if len(members) > 1 and self.rank in members:
-                connect_collectives(self.group(members), self.backend, self.wire, gathers[members])
+                connect_collectives(self.axis_group(members), self.backend, has_shards[members])
         message = torch.zeros(1, device=self.wire)  # NCCL connects all of a peer's channels for any size, but one way
-        for peer in connections.peers(self.device):
-            for call in (dist.isend, dist.irecv) if self.device < peer else (dist.irecv, dist.isend):
-                for request in self.post(call, [message], self.rank_of(peer)):
+        for peer in connections.peers(self.pp_rank):
+            for call in (dist.isend, dist.irecv) if self.pp_rank < peer else (dist.irecv, dist.isend):
+                for request in self.post(call, [message], self.pp_ranks[peer]):
                     request.wait()
-        if self.parts > 1:
-            self.team = Team(self.parts, self.part, self.group(self.mates), self.wire)
+        if mesh.tp > 1:
+            self.tp_group = self.axis_group(self.tp_ranks)
 
-    def group(self, members: Members) -> Any:
+    def axis_group(self, members: Group) -> AxisGroup:
+        return AxisGroup(len(members), members.index(self.rank), self.group(members), self.wire)
+
+    def group(self, members: Group) -> Any:
         """One that `connect` has made."""
         return self.groups.table[self.backend, members]
 
-    def _make_group(self, members: Members) -> Any:
+    def _make_group(self, members: Group) -> Any:
         return self.groups.make(self.backend, members)
 
     def share(self, item: T, recurring: bool = False) -> list[T]:
@@ -139,7 +131,7 @@ class Ranks:
 
         They go as a batch. For single calls NCCL would connect each pair of ranks anew, in memory that no plan counts.
         """
-        group = self.group(self.pipeline)
+        group = self.group(self.pp_ranks)
         calls = [dist.P2POp(call, as_bytes(tensor), peer, group) for tensor in tensors if tensor.numel()]
         return dist.batch_isend_irecv(calls) if calls else []
 

@@ -11,13 +11,13 @@ from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan, Stage
 from shardwright.core.schedule import Phase
-from shardwright.pipeline.anchors import assign
-from shardwright.pipeline.copies import with_copies
+from shardwright.pipeline.activation_checkpointing import split_stage, stage_blocks
 from shardwright.pipeline.cuts import block_bounds
+from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.partition import partition
-from shardwright.pipeline.segments import split_stage, stage_blocks
+from shardwright.pipeline.rematerialization import with_copies
 from shardwright.torch.program import Program, Spec, facts
-from shardwright.torch.runtime.functions import Function, Functions
+from shardwright.torch.runtime.stage_codegen import Function, Functions
 
 
 class Crossing(NamedTuple):
@@ -41,7 +41,7 @@ class LocalStage(NamedTuple):
     results: tuple[int, ...]
 
 
-class Pipeline:
+class LocalPipeline:
     """One program under one plan, as one rank sees it."""
 
     def __init__(self, program: Program, plan: Plan, device: int) -> None:

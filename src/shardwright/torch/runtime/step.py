@@ -13,19 +13,19 @@ from shardwright.core.plan import Plan
 from shardwright.core.schedule import Action, Edge, Schedule
 from shardwright.pipeline.deadlock import check_schedule
 from shardwright.pipeline.schedules import build_schedule
+from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.program import facts
-from shardwright.torch.runtime.agreement import Agreement, Request
-from shardwright.torch.runtime.blanks import Blanks
-from shardwright.torch.runtime.clipping import Clipper
-from shardwright.torch.runtime.copies import Copies
+from shardwright.torch.runtime.batch_agreement import Agreement, Request
+from shardwright.torch.runtime.broadcasts import gather_numbers, relay
+from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.executor import Executor
+from shardwright.torch.runtime.gradient_buffers import GradientBuffers
+from shardwright.torch.runtime.gradient_clipping import Clipper
+from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatch
-from shardwright.torch.runtime.recording import Recorder, Spanning, unrecorded
-from shardwright.torch.runtime.reduction import Reduction
-from shardwright.torch.runtime.routing import gather_numbers, relay
-from shardwright.torch.runtime.shares import Share, from_bits, in_one_order
-from shardwright.torch.runtime.weights import Weights
-from shardwright.torch.state import mixed_precision
+from shardwright.torch.runtime.parameter_collectives import Reduction
+from shardwright.torch.runtime.step_metadata import Share, from_bits, in_one_order
+from shardwright.torch.runtime.timeline_recorder import Recorder, Spanning, unrecorded
 
 
 class Step(NamedTuple):
@@ -41,10 +41,10 @@ class Stepper:
         self.plan, self.weights, self.ranks, self.device = plan, weights, weights.ranks, device
         self.recorder: Recorder | None = None
         self.streaming = False
-        self.clipper, self.copies = Clipper(weights, device), Copies(weights)
-        self._agreement, self._blanks = Agreement(weights, self.copies, device), Blanks()
-        self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, self.ranks.device))
-        own = [stage.parameters for stage in plan.stages if stage.device == self.ranks.device]
+        self.clipper, self.copies = Clipper(weights, device), DivergenceCheck(weights)
+        self._agreement, self._gradient_buffers = Agreement(weights, self.copies, device), GradientBuffers()
+        self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, self.ranks.pp_rank))
+        own = [stage.parameters for stage in plan.stages if stage.device == self.ranks.pp_rank]
         self._finishing_order = list(dict.fromkeys(name for names in own for name in names))[::-1]
 
     def run(self, request: Request) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -70,7 +70,7 @@ class Stepper:
         if backward:
             self.clipper.make_current()
         with mixed_precision(self.plan.workload.precision, self.device):
-            executor = Executor(microbatches, stages, self.ranks, self._blanks, self.device, seed, backward)
+            executor = Executor(microbatches, stages, self.ranks, self._gradient_buffers, self.device, seed, backward)
         return Step(executor, edges, shares)
 
     def require_drained(self, call: str) -> None:
@@ -81,7 +81,7 @@ class Stepper:
         return self.recorder.begin() if self.recorder else unrecorded
 
     def own(self, actions: Sequence[Action]) -> list[Action]:
-        return Schedule(tuple(stage.device for stage in self.plan.stages), (), tuple(actions)).on(self.ranks.device)
+        return Schedule(tuple(stage.device for stage in self.plan.stages), (), tuple(actions)).on(self.ranks.pp_rank)
 
     def reduction(self, step: Step) -> Reduction:
         bits = reduce(or_, (share.trained for share in step.shares)) if step.executor.backward else 0
@@ -93,12 +93,12 @@ class Stepper:
         ranks, weights, shares = self.ranks, self.weights, step.shares
         with span("ties") if reduction.names else nullcontext():
             reduction.complete()
-        first = next(replica for replica in range(ranks.replicas) if shares[replica].rows)
+        first = next(replica for replica in range(ranks.mesh.dp) if shares[replica].rows)
         for device, bits in shares[first].updated:  # as with torch's DDP, the first replica's buffers count
             for name in from_bits(bits, weights.slots):
                 weights.spread(name, device, first)
         losses = gather_numbers(ranks, step.executor.loss())
-        return losses[:: ranks.parts].sum().to(self.device, shares[first].loss_dtype)
+        return losses[:: ranks.mesh.tp].sum().to(self.device, shares[first].loss_dtype)
 
     def _execute(self, executor: Executor, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
         """All of a step's activations are made in here."""

@@ -13,10 +13,10 @@ from shardwright.core.selftest import Comparison
 from shardwright.core.verification import relative_error
 from shardwright.core.workload import Precision
 from shardwright.torch.api import parallelize, plan
+from shardwright.torch.batch import Batch
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.selftest.models import RULES, small_batch, small_model
 from shardwright.torch.split import Split
-from shardwright.torch.state import Batch
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit, tolerance
 from shardwright.torch.verify.job import full_precision
 

@@ -11,8 +11,8 @@ from torch import nn
 from shardwright.core.selftest import OURS, PLAIN, Timing
 from shardwright.torch.api import parallelize, plan
 from shardwright.torch.internals import tree_leaves
+from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.selftest.models import from_config
-from shardwright.torch.state import mixed_precision
 from shardwright.torch.verify.measure import median_step_s, peak_bytes
 
 CONTENDERS = (OURS, PLAIN, f"{PLAIN}, compiled", f"{OURS}, compiled")

@@ -15,7 +15,7 @@ from shardwright.core.names import abridge
 from shardwright.formats import hub
 from shardwright.formats.sources import open_values
 from shardwright.formats.training import is_training_checkpoint, pretrained_files, saved_later
-from shardwright.torch.state import Slot
+from shardwright.torch.model_state import Slot
 from shardwright.torch.storage import library
 from shardwright.torch.storage.names import saved_names
 from shardwright.torch.storage.tensors import read_tensor
@@ -109,11 +109,11 @@ def loaded_by_peft(
     """The tensors of each adapter that the user has loaded, other than those in `files`. All must have values."""
     loaded = {}
     for adapter in library.adapters_of(model):
-        blanks = {name: slots[name].get() for name in empty if f".{adapter}." in f"{name}."}
-        if adapter in files or not library.was_loaded(model, adapter, blanks):
+        on_meta = {name: slots[name].get() for name in empty if f".{adapter}." in f"{name}."}
+        if adapter in files or not library.was_loaded(model, adapter, on_meta):
             continue
         loaded[adapter] = set(_slots_by_key(model, slots, adapter, embeddings=False).values())
-        if blanks:
+        if on_meta:
             raise InputError(
                 f"The adapter {adapter!r} was loaded onto a model on the meta device, where peft drops its values. "
                 f"Pass its folder to parallelize: {_BOTH}, or weights=adapter_folder if its {CONFIG} names the base. "

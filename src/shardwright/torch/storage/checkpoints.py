@@ -29,9 +29,9 @@ from shardwright.formats.training import (
     with_checksums,
 )
 from shardwright.report.progress import announcing
-from shardwright.torch.runtime.absent import Absent, absent_on_meta
-from shardwright.torch.runtime.placements import pieces, placed_like
-from shardwright.torch.runtime.weights import Weights
+from shardwright.torch.runtime.absent_parameters import Absent, absent_on_meta
+from shardwright.torch.runtime.dtensor_shards import pieces, placed_like
+from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.storage.folders import staging
 from shardwright.torch.storage.packing import pack, unpack
 from shardwright.torch.storage.pieces import chunks
@@ -57,8 +57,8 @@ def save(
         parts = ranks.share(own)
     contents = {
         "extra": parts[0]["extra"],
-        "replicas": ranks.replicas,
-        "parts": ranks.parts,
+        "replicas": ranks.mesh.dp,
+        "parts": ranks.mesh.tp,
         "random": [part["random"] for part in parts],
     }
     if optimizer:
@@ -102,9 +102,9 @@ def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, op
         optimizer_state = optimizer and _unpack_optimizer(saved["optimizer"], optimizer, weights, state)
         # Under another layout, a rank takes the generators of one that had its replica's data.
         parts = saved.get("parts", 1)
-        same = (len(saved["random"]), saved["replicas"], parts) == (ranks.size, ranks.replicas, ranks.parts)
+        same = (len(saved["random"]), saved["replicas"], parts) == (ranks.size, ranks.mesh.dp, ranks.mesh.tp)
         generators = unpack(
-            saved["random"][ranks.rank if same else ranks.replica % saved["replicas"] * parts], state.read
+            saved["random"][ranks.rank if same else ranks.dp_rank % saved["replicas"] * parts], state.read
         )
         extra = unpack(saved["extra"], state.read)
     with announcing(f"Reading {path}"), ranks.all_or_none():

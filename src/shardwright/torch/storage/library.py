@@ -205,13 +205,13 @@ def adapter_keys(model: Any, adapter: str, embeddings: bool) -> dict[str, str]:
     return {key.removeprefix(PEFT_PREFIX): path_of[id(each)] for key, each in saved.items() if id(each) in path_of}
 
 
-def was_loaded(model: Any, adapter: str, blanks: Mapping[str, torch.Tensor]) -> bool:
-    """Whether saved values were loaded into an adapter. `blanks` are those of its tensors that are on the meta device.
+def was_loaded(model: Any, adapter: str, on_meta: Mapping[str, torch.Tensor]) -> bool:
+    """Whether saved values were loaded into an adapter. `on_meta` are those of its tensors that are on the meta device.
 
     Nothing records it, so this goes by the traces that each way of loading leaves.
     """
     config = adapters_of(model)[adapter]
-    matrices = [tensor for name, tensor in blanks.items() if name.endswith(f"lora_B.{adapter}.weight")]
+    matrices = [tensor for name, tensor in on_meta.items() if name.endswith(f"lora_B.{adapter}.weight")]
     # A new matrix is initialised twice, by its layer and by peft, or else arrives here unwritten.
     writes = {in_place_version(matrix) for matrix in matrices if config.init_lora_weights}
     by_transformers = any(getattr(matrix, "_is_hf_initialized", False) for matrix in matrices)

@@ -7,7 +7,7 @@ from torch import nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
-from shardwright.torch.state import Slot
+from shardwright.torch.model_state import Slot
 
 
 def saved_names(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, list[str]]:

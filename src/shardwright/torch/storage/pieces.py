@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from shardwright.formats.checkpoint import Window
-from shardwright.torch.runtime.placements import pieces
+from shardwright.torch.runtime.dtensor_shards import pieces
 
 CHUNK_BYTES = 2**25  # a chunk has one checksum, so a rank that needs any of it reads it all
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from shardwright.core.tree import Tensor
+from shardwright.core.param_tree import Tensor
 from shardwright.formats.checkpoint import Checkpoint, Window
 
 

@@ -7,15 +7,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.core.verification import TOLERANCE
-from shardwright.torch.devices import CudaMeaning
+from shardwright.torch.batch import Batch
+from shardwright.torch.device_redirection import CudaMeaning
+from shardwright.torch.model_state import checksum, mixed_precision
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import Batch, checksum, mixed_precision
 
-Parts = Sequence[tuple[Batch, float]]  # of a batch, each with the weight of its loss
+PlanningGraphs = Sequence[tuple[Batch, float]]  # of a batch, each with the weight of its loss
 
 
 def run_unsplit(
-    model: nn.Module, loss: LossFunction, parts: Parts, device: torch.device, precision: str
+    model: nn.Module, loss: LossFunction, parts: PlanningGraphs, device: torch.device, precision: str
 ) -> tuple[float, dict[str, torch.Tensor]]:
     """The model's own Python code under plain autograd, accumulating over the weighted parts."""
     model.to(device).zero_grad()

@@ -11,8 +11,8 @@ from torch import nn
 
 from shardwright.core.plan import Plan
 from shardwright.formats.python import names_python
+from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.sources import Loaded, load
-from shardwright.torch.state import find_slots
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,19 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import Plan
 from shardwright.core.verification import RankResult, Rounding, Verification
 from shardwright.torch.api import local_device
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.nodes import is_random, where
+from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.launcher import MAX_RANKS, run_ranks
+from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded
 from shardwright.torch.passes import with_passes
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.split import require_match
-from shardwright.torch.state import Batch, find_slots
 from shardwright.torch.storage.writer import writing_safetensors
-from shardwright.torch.team import Team
-from shardwright.torch.verify.compare import Parts, largest, run_unsplit, tolerance
+from shardwright.torch.verify.compare import PlanningGraphs, largest, run_unsplit, tolerance
 from shardwright.torch.verify.job import Folder, full_precision, load_for, restore_weights
 from shardwright.torch.verify.rounding import own_roundings
 from shardwright.torch.verify.steady import steady
@@ -54,14 +55,16 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
         return found
 
 
-def _measure_rounding(source: str, plan: Plan, parts: Parts, value: float, folder: Folder) -> Iterator[Rounding]:
+def _measure_rounding(
+    source: str, plan: Plan, parts: PlanningGraphs, value: float, folder: Folder
+) -> Iterator[Rounding]:
     loaded = load_for(source, plan)
     restore_weights(loaded.model, folder)
     loss, reference = steady(loss_of_kind(plan.model.loss, loaded.loss)), (value, load_file(folder.gradients))
     return own_roundings(loaded.model, loss, parts, local_device(plan), plan.workload.precision, reference, plan.tp > 1)
 
 
-def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None, Parts]:
+def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None, PlanningGraphs]:
     model, loss = loaded.model, steady(loss_of_kind(plan.model.loss, loaded.loss))
     require_match(model, plan, plan.cluster.size)
     slots = find_slots(model)
@@ -69,9 +72,9 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float,
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
     whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, sharded=False)
-    slicings = plan.slicings({name: parameter.shape for name, parameter in model.named_parameters()})
+    shards = plan.shards({name: parameter.shape for name, parameter in model.named_parameters()})
     microbatcher = Microbatcher(
-        model, loss, whole_plan, -1, with_passes(capture, slicings, Team(plan.tp)), lambda name: slots[name].get()
+        model, loss, whole_plan, -1, with_passes(capture, shards, AxisGroup(plan.tp)), lambda name: slots[name].get()
     )
     model.to(cpu)
     batch = Batch.of(loaded.example | loaded.padding).to(cpu)

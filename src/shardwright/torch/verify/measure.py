@@ -15,7 +15,7 @@ from shardwright.core.schedule import is_asynchronous
 from shardwright.core.workload import Optimizer
 from shardwright.torch.internals import KernelObserver, tree_leaves
 from shardwright.torch.profile.updates import OPTIMIZERS
-from shardwright.torch.runtime.placements import local_part
+from shardwright.torch.runtime.dtensor_shards import local_part
 from shardwright.torch.split import Split
 
 TIMED_STEPS = 3

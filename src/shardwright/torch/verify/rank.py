@@ -12,10 +12,10 @@ from torch import nn
 from shardwright.core.plan import Plan
 from shardwright.core.verification import RankResult
 from shardwright.torch.api import parallelize
+from shardwright.torch.batch import Batch
 from shardwright.torch.launcher import report_progress, serve
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.program import LossFunction
-from shardwright.torch.state import Batch
 from shardwright.torch.verify.compare import gradient_digests, gradient_errors
 from shardwright.torch.verify.job import Folder, full_precision, load_for, restore_weights
 from shardwright.torch.verify.measure import measure
@@ -46,7 +46,7 @@ def check_rank(
     step_s, peak_bytes = measure(split, batch, plan.workload.optimizer)
     with split.record() as timeline:
         split.forward_backward(**batch)
-    spans = [span for span in timeline if span.device == split.rank // plan.width]
+    spans = [span for span in timeline if span.device == plan.mesh.coordinate(split.rank, "pp")]
     device = torch.cuda.get_device_name(split.device) if split.device.type == "cuda" else "cpu"
     return RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend, spans)
 

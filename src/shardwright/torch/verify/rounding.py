@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.verification import Rounding, relative_error
 from shardwright.torch.program import LossFunction
-from shardwright.torch.verify.compare import Parts, gradient_errors, roundoff, run_unsplit
+from shardwright.torch.verify.compare import PlanningGraphs, gradient_errors, roundoff, run_unsplit
 from shardwright.torch.verify.job import full_precision
 
 REDRAWS = 8
@@ -54,7 +54,7 @@ class _Widening(TorchFunctionMode):
 def own_roundings(
     model: nn.Module,
     loss: LossFunction,
-    parts: Parts,
+    parts: PlanningGraphs,
     device: torch.device,
     precision: str,
     reference: tuple[float, Mapping[str, torch.Tensor]],

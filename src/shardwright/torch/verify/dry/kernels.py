@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.torch.internals import READ_NUMBER, FakeTensor, KernelReplacer, fused_attention
 from shardwright.torch.kernels.attention import repeat_heads, takes_grouped_heads
-from shardwright.torch.runtime.placements import local_part
+from shardwright.torch.runtime.dtensor_shards import local_part
 
 aten = torch.ops.aten
 

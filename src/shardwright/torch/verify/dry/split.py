@@ -8,19 +8,20 @@ import torch
 from torch import nn
 
 from shardwright.core.files import PathLike
+from shardwright.core.mesh import Group, Mesh
 from shardwright.core.schedule import Action
+from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.internals import FakeTensor, FakeTensorMode
+from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.executor import Executor
-from shardwright.torch.runtime.groups import Members
+from shardwright.torch.runtime.local_weights import Weights
+from shardwright.torch.runtime.parameter_collectives import Reduction
 from shardwright.torch.runtime.ranks import Ranks
-from shardwright.torch.runtime.recording import Spanning
-from shardwright.torch.runtime.reduction import Reduction
 from shardwright.torch.runtime.step import Step, Stepper
-from shardwright.torch.runtime.weights import Weights
+from shardwright.torch.runtime.timeline_recorder import Spanning
 from shardwright.torch.split import Split
-from shardwright.torch.state import Batch, mixed_precision
 from shardwright.torch.verify.dry.kernels import GpuKernels, without_values
 from shardwright.torch.verify.dry.thinning import telling_microbatches
 
@@ -31,14 +32,14 @@ REAL_BUFFER_BYTES = 2**20  # what the loss divides by may come from small buffer
 class LoneRanks(Ranks):
     """One rank of a fake job. All the others say what it says."""
 
-    def __init__(self, device: torch.device, replicas: int, parts: int, timeout_s: float) -> None:
-        super().__init__(device, replicas, parts, timeout_s)
+    def __init__(self, device: torch.device, mesh: Mesh | None, timeout_s: float) -> None:
+        super().__init__(device, mesh, timeout_s)
         self.faking = FakeTensorMode(allow_non_fake_inputs=True)  # the batch stays real
 
-    def group(self, members: Members) -> Any:
+    def group(self, members: Group) -> Any:
         return self.groups.table["fake", members]
 
-    def _make_group(self, members: Members) -> Any:
+    def _make_group(self, members: Group) -> Any:
         return self.groups.make("fake", members) if self.rank in members else None
 
     def share(self, item: T, recurring: bool = False) -> list[T]:
@@ -57,7 +58,7 @@ class DryStepper(Stepper):
     def _execute(self, executor: Executor, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
         placement = [stage.device for stage in self.plan.stages]
         # The first step is only there to give the optimizer its state.
-        self.stepped = telling_microbatches(actions, placement, self.ranks.device) if self.stepped else {0}
+        self.stepped = telling_microbatches(actions, placement, self.ranks.pp_rank) if self.stepped else {0}
         actions = [action for action in actions if action.microbatch in self.stepped]
         kernels = GpuKernels() if self.plan.cluster.platform == "cuda" else nullcontext()
         with self.ranks.faking, without_values(), kernels:

@@ -1,0 +1,154 @@
+"""The kinds of device that `--devices COUNTxKIND` names, and the kind of a GPU that is present."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from shardwright.core.cluster import Cluster, Device, Link
+from shardwright.core.errors import InputError, suggestion
+from shardwright.core.files import read_json, validate
+from shardwright.cost.gpu_data_sheets import CARDS, Card, Node, mig_slice
+
+# The most of a data sheet's rate that large ops sustain, and the host's time to launch one kernel from Python.
+# These are the same for every card; docs/planning.md says where they come from.
+FP32_EFFICIENCY, HALF_EFFICIENCY = 0.75, 0.9
+MEMORY_EFFICIENCY = 0.85
+LAUNCH_S = 6e-6
+CUDA_CONTEXT_BYTES = 2**29
+ALLOCATOR_SHARE = 0.04  # of a card, lost to rounding and to gaps between blocks
+
+# Of one thread, over a linear layer's forward and backward pass.
+CPU_FLOPS_PER_S, CPU_EMULATED_BF16_FLOPS_PER_S = 6.5e10, 3e9
+CPU_INFO, MEMORY_LIMIT = Path("/proc/cpuinfo"), Path("/sys/fs/cgroup/memory.max")
+
+SIZE_TOLERANCE = 0.1  # CUDA reports up to this share less than the size in a card's name
+# Words that tell no two kinds apart. A card is SXM unless it says otherwise, and a GH200 is named for its CPU's memory.
+_FILLER = re.compile(r"nvidia|geforce|tesla|rtx|generation|sxm\d?(?!\d)|hbm3e?|(?<=gh200)[ _-]?(120|240|480)[ _-]?gb")
+_MIG = re.compile(r"(?P<card>.+) MIG (?P<profile>(?P<sevenths>[1-7])(c\.\d)?g\.\d+gb)\S*")
+
+
+def usable_bytes(card_bytes: int) -> int:
+    return int((card_bytes - CUDA_CONTEXT_BYTES) * (1 - ALLOCATOR_SHARE))
+
+
+def parse_cluster(devices: str, threads: int | None = None) -> Cluster:
+    """`COUNTxKIND`, or the path of a cluster file."""
+    match = re.fullmatch(r"([0-9]{1,9})\s*[x\u00d7]\s*([\w -]+)", devices.strip().lower())
+    if match:
+        return cluster_of(int(match[1]), match[2], threads)
+    if Path(devices).is_file():
+        return validate(Cluster, read_json(devices), devices)
+    raise InputError(
+        f"devices={devices!r} is not COUNTxKIND (such as 2xcpu or 8xh100), a count of this machine's devices, "
+        "or a cluster file."
+    )
+
+
+def cluster_of(count: int, kind: str, threads: int | None = None) -> Cluster:
+    if count < 1:
+        raise InputError("The number of devices must be at least 1.")
+    if kind == "cpu":
+        return _cpu_cluster(count, threads)
+    names = _kinds_called(kind)
+    if not names:
+        kinds = ["cpu", *CARDS]
+        nearest = suggestion(kind, {*kinds, *(known.split("-")[0] for known in kinds)})
+        raise InputError(f"Unknown device {kind!r}.{nearest} The kinds are {', '.join(kinds)}.")
+    card = CARDS[names[0]]
+    return Cluster((device_of(names[0], card, count),), card.node.cards, *links_of(card.node))
+
+
+def device_of(name: str, card: Card, count: int = 1) -> Device:
+    """The card with the rates that plans get: a share of each peak, and no more than its best measured product."""
+
+    def sustained_tflops(peak_tflops: float, efficiency: float, best_tflops: float | None) -> float:
+        return min(efficiency * peak_tflops, best_tflops or peak_tflops)
+
+    fp32 = sustained_tflops(card.fp32_tflops, FP32_EFFICIENCY, card.best.fp32)
+    bf16 = sustained_tflops(card.half_tflops, HALF_EFFICIENCY, card.best.bf16)
+    fp16 = sustained_tflops(card.half_tflops, HALF_EFFICIENCY, card.best.fp16)
+    return Device(
+        name,
+        count,
+        "cuda",
+        memory_bytes=usable_bytes(int(card.memory_gib * 2**30)),
+        fp32_flops_per_s=fp32 * 1e12,
+        half_flops_per_s=bf16 * 1e12,
+        fp16_flops_per_s=fp16 * 1e12 if card.best.fp16 else None,
+        memory_bytes_per_s=card.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY,
+        op_overhead_s=LAUNCH_S,
+        shares_of_peak=(fp32 / card.fp32_tflops, bf16 / card.half_tflops),
+    )
+
+
+def links_of(node: Node) -> tuple[Link, Link]:
+    """Within such a node, and between two of them."""
+    return Link(node.within_gb_per_s * 1e9, 1e-5), Link(node.between_gb_per_s * 1e9, 2e-5)
+
+
+def kind_of(product: str, memory_bytes: int) -> str | None:
+    """The catalogue's name for a whole GPU that calls itself `product`, if it has one."""
+    return min(
+        _kinds_called(product), key=lambda kind: abs(CARDS[kind].memory_gib * 2**30 - memory_bytes), default=None
+    )
+
+
+def recognise(product: str, memory_bytes: int) -> tuple[str, Card] | None:
+    """A name and figures for a GPU or MIG slice that is present, with its own memory. `None` if it is not known."""
+    mig = _MIG.fullmatch(product)
+    kind = kind_of(mig["card"] if mig else product, memory_bytes)
+    if kind is None:
+        return None
+    if mig:
+        return f"{kind}-mig-{mig['profile']}", mig_slice(CARDS[kind], int(mig["sevenths"]), memory_bytes / 2**30)
+    return kind, CARDS[kind]._replace(memory_gib=memory_bytes / 2**30)
+
+
+def _kinds_called(name: str) -> list[str]:
+    """The kinds that a name may mean. Every word of it must be accounted for, so an RTX 3090 Ti is no RTX 3090."""
+    bare, kinds = _bare(name), []
+    for kind, card in CARDS.items():
+        model, *details = kind.split("-")
+        form = next((detail for detail in details if not detail.endswith("gb")), "")
+        size = r"(?:([1-9]\d{1,2})gb?)?"
+        if match := re.fullmatch(f"{_bare(model)}(?:{form}{size}|{size}{form})", bare):
+            size_gb = int(match[1] or match[2] or 0)
+            if not size_gb or (1 - SIZE_TOLERANCE) * size_gb <= card.memory_gib <= size_gb:
+                kinds.append(kind)
+    return kinds
+
+
+def _bare(name: str) -> str:
+    """Without brands, spaces and hyphens, so that `4090` and `GeForce RTX 4090` are one card."""
+    return re.sub(r"[ _-]", "", _FILLER.sub("", name.lower()))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _usable_memory_bytes() -> int:
+    """A container sees all of its host's memory, and is killed at its own limit."""
+    installed_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.is_file() else "max"
+    return min(installed_bytes, int(limit)) if limit.isdecimal() else installed_bytes
+
+
+def _has_bf16_instructions() -> bool:
+    """Linux lists them as avx512_bf16, amx_bf16 or bf16. Elsewhere the slow case is assumed."""
+    return CPU_INFO.is_file() and "bf16" in CPU_INFO.read_text()
+
+
+def _cpu_cluster(count: int, threads: int | None) -> Cluster:
+    """Processes that share this machine's cores and memory. Unless told, they get the threads that torchrun gives."""
+    memory_bytes = _usable_memory_bytes() // count
+    cores, asked = usable_cores(), os.environ.get("OMP_NUM_THREADS", "")
+    threads = threads or (int(asked) if asked.isdecimal() else 0) or (cores if count == 1 else 1)
+    share = min(threads, cores / count)
+    half_flops_per_s = CPU_FLOPS_PER_S if _has_bf16_instructions() else CPU_EMULATED_BF16_FLOPS_PER_S
+    memory_bytes_per_s = 1.2e10 * min(share, share**0.5)  # threads compete for memory
+    rates = CPU_FLOPS_PER_S * share, half_flops_per_s * share, memory_bytes_per_s
+    device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, 1.2e-5, threads)
+    loopback = Link(1.6e9, 4e-4)
+    return Cluster((device,), count, loopback, loopback)

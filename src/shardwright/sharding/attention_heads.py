@@ -1,0 +1,68 @@
+"""Finds attention heads: the groups into which a weight's dimension is reshaped on its way to a batched product."""
+
+from collections.abc import Iterator
+from math import gcd
+
+from shardwright.sharding.op_propagation import Follower
+
+Place = tuple[int, int]  # a value, and one of its dimensions
+_Step = tuple[int, int, int]  # a place, and how many groups its entries are, once a reshape has told
+_WIDTH = -1  # in place of that number: the entries lie within a group
+
+
+def find_heads(follower: Follower) -> dict[Place, int]:
+    """The number of heads along each dimension of a parameter that has any. Of fused ones, the fewest."""
+    graph, found = follower.graph, {}
+    fruitless: set[_Step] = set()  # or the residual stream would be walked again for every layer
+    for value in graph.parameters.values():
+        for dim in range(len(graph.values[value].shape)):
+            seen, pending, heads = {(value, dim, 0)}, [(value, dim, 0)], 0
+            while pending:
+                step = pending.pop()
+                heads = gcd(heads, step[2]) if step[2] > 0 and _attends(follower, step) else heads
+                fresh = set(_onwards(follower, step)) - seen - fruitless
+                seen |= fresh
+                pending += fresh
+            if heads:
+                found[value, dim] = heads
+            else:
+                fruitless |= seen
+    return found
+
+
+def _attends(follower: Follower, step: _Step) -> bool:
+    """Whether a product of two activations is a separate one for each group. A single head is in any such product."""
+    value, dim, groups = step
+    for index, end in follower.touching[value]:
+        op = follower.graph.ops[index]
+        if op.flops and "conv" not in op.kind and follower.activations.issuperset(op.operands[:2]):
+            batched = [
+                strategy.dims for strategy in op.strategies or () if None not in (*strategy.dims[:2], strategy.dims[-1])
+            ]
+            if any(groups == 1 or dims[end] == dim for dims in batched):
+                return True
+    return False
+
+
+def _onwards(follower: Follower, step: _Step) -> Iterator[_Step]:
+    """Through the weight's own product, and then through light ops alone, in either direction."""
+    (value, dim, groups), graph = step, follower.graph
+    for index, end in follower.touching[value]:
+        op = graph.ops[index]
+        if op.flops and value in follower.activations:
+            continue
+        strategies = [strategy for strategy in op.strategies or () if strategy.dims[end] == dim]
+        for strategy in strategies:
+            for other, its in zip(op.ends, strategy.dims, strict=True):
+                if its is None or other == value or other not in follower.learned:
+                    continue
+                shape, count = graph.values[other].shape, groups
+                if len(strategies) > 1 and groups < 1:  # a reshape into factors, of which the last is a head's width
+                    count = _WIDTH if strategy is strategies[-1] else shape[its]
+                elif len(strategies) > 1 and shape[its] != groups:  # heads may be grouped in their turn, by key head
+                    if strategy is strategies[-1] or groups % shape[its] or shape[its] == 1:
+                        continue
+                    count = shape[its]
+                elif strategy.scales and len(shape) > len(graph.values[value].shape) > 2 and not groups:
+                    count = int(0 < its == len(shape) - 1 and shape[its - 1] == 1 and end == 0)  # a single head
+                yield other, its, count

@@ -1,0 +1,168 @@
+"""One capture, described for each size of microbatch and of team that the search asks about."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from shardwright.core.cluster import Cluster
+from shardwright.core.graph import Graph
+from shardwright.core.placement import Shard
+from shardwright.core.workload import Workload
+from shardwright.cost.compile_fusion import fuse
+from shardwright.pipeline.repeated_layers import NotRepeatingError, repeated
+from shardwright.search.pinned_options import Pins
+from shardwright.sharding.ilp_solver import Setting
+from shardwright.sharding.tensor_parallel import layer_splits
+from shardwright.torch.batch import Batch
+from shardwright.torch.capture import capture
+from shardwright.torch.capture.constants import Constants
+from shardwright.torch.capture.costs import with_costs
+from shardwright.torch.capture.export import visits
+from shardwright.torch.capture.relating import Related, relate
+from shardwright.torch.capture.stacks import require_repeats, shortened
+from shardwright.torch.collectives import AxisGroup
+from shardwright.torch.device_redirection import values_on
+from shardwright.torch.kernels.attention import Mask, Pattern
+from shardwright.torch.model_state import find_slots
+from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
+from shardwright.torch.passes import before_splitting, for_rank
+from shardwright.torch.profile import profiled
+from shardwright.torch.program import ROWS, LossFunction, Program, Source
+
+TYPICAL_ROWS = 8  # of a replica's batch; splits are chosen before it is known how many replicas there are
+
+
+def capture_with_loss(
+    model: nn.Module, loss: LossFunction, example: Batch, **options: Any
+) -> tuple[Program, LossFunction]:
+    """A model that has no loss is captured with a stand-in."""
+    try:
+        return capture(model, loss, example, **options), loss
+    except NoLossError:
+        return capture(model, stand_in_loss, example, **options), stand_in_loss
+
+
+class PlanningGraphs:
+    def __init__(
+        self,
+        model: nn.Module,
+        stacks: Mapping[str, int],
+        loss: LossFunction | None,
+        example: Batch,
+        device: torch.device,
+        cluster: Cluster,
+        workload: Workload,
+        pins: Pins,
+        made_up: bool = False,
+    ) -> None:
+        """Of the `stacks`, only the first layers are captured and costed.
+
+        A `made_up` example may lack inputs that real batches have, such as images. So every parameter that is not
+        frozen then counts as trained, whether the example reaches it or not.
+        """
+        self.model, self.loss, self.example, self.device = model, loss or own_loss, example, device
+        self.cluster, self.workload, self.pins = cluster, workload, pins
+        self.loss_kind: Literal["model", "custom", "stand-in"] = "custom" if loss else "model"
+        self._program, self._costed = cache(self._split), cache(self._with_costs)
+        self._patterns = cache(self._example_patterns)
+        self._buffer_bytes = sum(slot.get().nbytes for slot in find_slots(model).values() if slot.kind != "parameter")
+        self._constants = Constants(model, device)
+        self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
+        self._stacks, self.short_model = stacks, shortened(model, stacks)
+        self.whole, exact = self._captures()
+        self._exact = before_splitting(exact)
+        if self.whole.mixing and self.whole.mixing.indivisible:  # only the user may give each replica a part of it
+            self.pins = replace(pins, dp=pins.dp or 1, microbatch=workload.microbatches(1, pins.dp or 1))
+        if stacks:
+            parameters = self.whole.graph.parameters
+            if any(
+                each.requires_grad and not parameters[name].trained
+                for name, each in self.short_model.named_parameters()
+            ):
+                raise NotRepeatingError  # a later layer may be what it is for
+            # This also finds the constants of the layers that were left out.
+            whole, short = (
+                visits(each, self.loss, example, device, self._constants) for each in (model, self.short_model)
+            )
+            require_repeats(whole, short, stacks)
+
+    def graph(self, rows: int, tp: int) -> Graph:
+        return self._grown(self._short(rows, tp))
+
+    def profiled(self, rows: int, tp: int) -> Graph:
+        example, short = self.example.resized(rows, self.whole.signature.batched), self._short(rows, tp)
+        timed = profiled(short, self._program(tp), self.model, example, self.cluster, self.workload, self.device)
+        return self._grown(timed)
+
+    def _captures(self) -> tuple[Program, Program]:
+        """Of the example, and of a microbatch. They differ only if the model mixes examples."""
+        whole = self._capture(self.example)
+        if whole.mixing and not whole.mixing.indivisible and self.pins.microbatch:
+            part = self.example.resized(self.pins.microbatch, whole.signature.batched)
+            return whole, self._capture(part) if whole.signature.bind(part) is None else whole
+        return whole, whole
+
+    def _capture(self, example: Batch) -> Program:
+        program, self.loss = capture_with_loss(
+            self.short_model, self.loss, example, device=self.device, constants=self._constants
+        )
+        if self.loss is stand_in_loss:
+            self.loss_kind = "stand-in"
+        return program
+
+    def _short(self, rows: int, tp: int) -> Graph:
+        return fuse(self._costed(rows, tp)) if self.workload.compile else self._costed(rows, tp)
+
+    def _grown(self, short: Graph) -> Graph:
+        graph, mixing = repeated(short, self._stacks), self.whole.graph.mixing
+        buffer_bytes = self._buffer_bytes + self._constants.size_bytes
+        return replace(graph, buffer_bytes=buffer_bytes, mixing=mixing, example_flops=self._example_flops)
+
+    @cached_property
+    def _related(self) -> Related:
+        return relate(self._exact, self.pins.microbatch or min(self.workload.batch, TYPICAL_ROWS))
+
+    @cached_property
+    def _example_flops(self) -> float:
+        rows = self.pins.microbatch or 1
+        ops = repeated(self._costed(rows, 1), self._stacks).ops
+        return sum(sum(work.flops for work in op.passes) - op.repeated_flops for op in ops) / rows
+
+    def _with_costs(self, rows: int, tp: int) -> Graph:
+        cluster = self.cluster
+        graph = with_costs(self._program(tp), rows, cluster.platform, cluster.link_among(tp), self._patterns(tp))
+        parameters = {
+            name: replace(parameter, trained=parameter.trained or name in self._presumed_trained)
+            for name, parameter in graph.parameters.items()
+        }
+        return replace(graph, parameters=parameters)
+
+    def _example_patterns(self, tp: int) -> dict[Mask, Pattern]:
+        """A plan is priced for batches whose masks are like the example's."""
+        program, slots = self._program(tp), find_slots(self.short_model)
+        sizes = program.signature.traced
+        example = self.example.resized(sizes[ROWS], program.signature.batched)
+
+        def value_of(source: Source) -> Any:
+            kind, key = source
+            if kind in ("size", "constant"):
+                return sizes[key] if kind == "size" else key
+            return example.tensors[key] if kind == "input" else values_on(self.device, slots[key].get())
+
+        return {mask: mask.pattern(value_of, estimate=True) for mask in program.sources("pattern")}
+
+    def _split(self, tp: int) -> Program:
+        """What the first rank of a team runs, whose parts are the largest."""
+        if tp == 1:
+            return for_rank(self._exact, {}, AxisGroup(1))
+        return for_rank(self._exact, self._shards(tp), AxisGroup(tp), self._related)
+
+    def _shards(self, tp: int) -> Mapping[str, Shard]:
+        if isinstance(self.pins.rules, Mapping):
+            return self.pins.rules
+        setting = Setting(self.cluster.device(0), self.cluster.link_among(tp), self.workload.optimizer)
+        return layer_splits(self._related.relations, tp, setting, self.pins.rules)

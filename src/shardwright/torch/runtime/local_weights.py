@@ -1,0 +1,171 @@
+"""Which rank keeps which parameter."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from operator import or_
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardwright.core.errors import InputError
+from shardwright.core.mesh import Group
+from shardwright.core.names import abridge
+from shardwright.core.placement import REPLICATE
+from shardwright.core.plan import Plan
+from shardwright.torch.internals import has_gradient_hooks
+from shardwright.torch.model_state import Slot
+from shardwright.torch.runtime.absent_parameters import release
+from shardwright.torch.runtime.broadcasts import broadcast, copy_on_host, relay
+from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_mesh
+from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.step_metadata import as_bits, from_bits
+
+
+class Weights:
+    def __init__(self, slots: Mapping[str, Slot], plan: Plan, ranks: Ranks) -> None:
+        self.slots, self.ranks, self.sharded = slots, ranks, plan.sharded
+        devices: dict[str, set[int]] = {name: set() for name, slot in slots.items() if slot.kind == "parameter"}
+        for stage in plan.stages:
+            for name in stage.parameters:
+                if name not in devices:
+                    raise InputError(f"The plan lists the parameter {name}, which the model does not have.")
+                devices[name].add(stage.device)
+        homeless = [name for name, group in devices.items() if not group]
+        if homeless:
+            raise InputError(f"No stage of the plan holds {abridge(homeless)}. Plan again.")
+        self.devices = devices
+        self.holders = {
+            name: ranks.mesh.group(ranks.rank, "dp", pp=group) for name, group in devices.items()
+        }  # of this rank's part
+        self._require_own_memory()
+        self.shapes = {name: slots[name].get().shape for name in devices}
+        self.shards = plan.shards(self.shapes)
+        self.local = [name for name, group in self.holders.items() if ranks.rank in group]
+        self.own = [name for name in slots if ranks.rank in self.holders.get(name, ranks.everyone)]  # with the buffers
+        self.dtensors: dict[str, DTensorParameter] = {}
+
+    def working(self, name: str) -> torch.Tensor:
+        """The plain tensor that the stages compute with."""
+        return self.dtensors[name].working if name in self.dtensors else self.slots[name].get()
+
+    def own_values(self, name: str) -> torch.Tensor:
+        """The plain tensor of the values that this rank's optimizer updates."""
+        return self.dtensors[name].own if name in self.dtensors else self.slots[name].get()
+
+    def copy_holders(self, name: str) -> tuple[int, ...]:
+        """The ranks whose `own_values` must equal this rank's."""
+        ranks, dtensor = self.ranks, self.dtensors.get(name)
+        holders = self.holders[name] if name in self.shards else self._everywhere(name)
+        if dtensor and dtensor.replica_dim is not None:
+            return tuple(rank for rank in holders if ranks.mesh.coordinate(rank, "dp") == ranks.dp_rank)
+        return holders
+
+    def full(self, name: str) -> torch.Tensor:
+        """All of a tensor that this rank holds part of. The whole team must ask."""
+        return self.dtensors[name].full() if name in self.dtensors else self.slots[name].get().detach()
+
+    def part_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """What this rank keeps of a whole tensor."""
+        return self.ranks.tp_group.redistribute(value, REPLICATE, self.shards[name]) if name in self.shards else value
+
+    def refresh(self) -> None:
+        """Makes the working tensors current."""
+        for name, dtensor in self.dtensors.items():
+            dtensor.refresh(name)
+
+    def require_no_lost_hooks(self) -> None:
+        """Autograd sees the working tensors, and never the user's DTensors."""
+        if hooked := [name for name in self.dtensors if has_gradient_hooks(self.slots[name].get())]:
+            raise InputError(
+                f"{abridge(hooked)}: it is sharded, so its gradient hook would not run. Change the gradient before "
+                "optimizer.step(), or plan with tp=1 and state='replicated'."
+            )
+
+    def is_first_holder(self, name: str) -> bool:
+        """Of the devices along the pipeline that have the tensor. Every rank has the buffers."""
+        return self.ranks.pp_rank == min(self.devices.get(name, (0,)))
+
+    def _require_own_memory(self) -> None:
+        first: dict[int, str] = {}
+        for name in self.holders:
+            tensor = self.slots[name].get()
+            address = 0 if isinstance(tensor, DTensor) or tensor.is_meta else tensor.data_ptr()
+            if address and first.setdefault(address, name) != name:
+                raise InputError(
+                    f"{first[address]} and {name} are different parameters in the same memory, which a split would "
+                    "part. Tie them by assigning one Parameter to both names, or clone one."
+                )
+
+    def find_sources(self) -> dict[str, int]:
+        """For each tensor that has values, a rank that has them. After an earlier split, not every rank does."""
+        for slot in self.slots.values():
+            if isinstance(tensor := slot.get(), DTensor):
+                slot.set(nn.Parameter(tensor.full_tensor().detach(), tensor.requires_grad))
+        present = self.ranks.share({name for name, slot in self.slots.items() if not slot.get().is_meta})
+        anywhere = set().union(*present)
+        return {
+            name: next(rank for rank in self._everywhere(name) + self.ranks.everyone if name in present[rank])
+            for name in self.slots
+            if name in anywhere
+        }
+
+    def distribute(self, sources: Mapping[str, int], alike: Collection[str], device: torch.device) -> None:
+        """Moves this rank's parameters and all buffers to `device`, with equal copies, and lets go of the rest.
+
+        The rest become `Absent`. That frees them, and nothing can use or save their stale values by mistake.
+        The tensors in `alike` are known to be equal already. Those, and any without a source, are already cut.
+        """
+        ranks = self.ranks
+        for name, slot in self.slots.items():
+            cut = name in self.shards and (name in alike or name not in sources)
+            tensor, holders = slot.get(), self.holders[name] if cut else self._everywhere(name)
+            if ranks.rank in holders and slot.kind == "parameter":
+                if tensor.is_meta:
+                    slot.set(nn.Parameter(torch.empty_like(tensor, device=device), tensor.requires_grad))
+                else:  # the same object, so that an optimizer or a hook that already has it still works
+                    tensor.data = tensor.data.to(device)
+                    tensor.grad = None if tensor.grad is None else tensor.grad.to(device)
+            elif slot.kind == "buffer" or (slot.kind == "attribute" and tensor.ndim):
+                slot.set(tensor.to(device))
+            if name not in alike:
+                copy_on_host(ranks, slot.get(), sources.get(name, holders[0]), holders[0])
+                if not cut and ranks.tp_ranks[0] == holders[0]:
+                    broadcast(ranks, slot.get(), holders[0], ranks.tp_ranks)
+                self.spread(name, min(self.devices.get(name, (0,))), 0)
+            if ranks.rank not in holders:
+                release(slot, name, holders, device)
+            elif name in self.shards and not cut:
+                slot.get().grad, slot.get().data = None, self.part_of(name, slot.get())
+        if self.sharded or ranks.mesh.tp > 1:  # all become DTensors, since an optimizer cannot update a mixture at once
+            mesh = make_mesh(ranks, self.sharded, device)
+            trained = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots))
+            for name in self.local:
+                place = self.slots[name], self.shapes[name], self.shards.get(name)
+                self.dtensors[name] = DTensorParameter(*place, name in trained, mesh, ranks)
+
+    def spread(self, name: str, device: int, replica: int) -> None:
+        """Copies a tensor from one device of one replica to the other ranks that hold the same part of it."""
+        ranks, tensor = self.ranks, self.working(name)
+        source = ranks.mesh.moved(ranks.rank, pp=device, dp=replica)
+        if name in self.holders:
+            broadcast(ranks, tensor, source, self.holders[name])
+        else:
+            broadcast(ranks, tensor, source, ranks.mesh.group(source, "dp"))
+            relay(ranks, tensor, device)
+
+    def _everywhere(self, name: str) -> Group:
+        """The ranks that hold any part of a tensor."""
+        if name not in self.devices:
+            return self.ranks.everyone
+        return self.ranks.mesh.group(0, "dp", "tp", pp=self.devices[name])
+
+    def trainable(self) -> int:
+        """The parameters that require a gradient on this rank, as a bit for each slot."""
+        return as_bits({name for name in self.holders if self.slots[name].get().requires_grad}, self.slots)
+
+    def adopt_freezing(self, trainable: Sequence[int]) -> None:
+        """`trainable` is every rank's. The ranks that hold a parameter say whether it is frozen."""
+        for position, (name, slot) in enumerate(self.slots.items()):
+            if name in self.holders:
+                slot.get().requires_grad_(all(trainable[rank] >> position & 1 for rank in self._everywhere(name)))

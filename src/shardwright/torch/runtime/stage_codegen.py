@@ -1,0 +1,116 @@
+"""Turns ops of a captured program into straight-line Python that drops each tensor after its last use."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from shardwright.torch.internals import may_return_view
+from shardwright.torch.kernels import weight_gradients
+from shardwright.torch.program import Mode, Program, Source, facts
+
+
+class Function(NamedTuple):
+    """`run(context, *sources, *received)` returns the results that were asked for."""
+
+    run: Callable[..., tuple[Any, ...]]
+    sources: tuple[Source, ...]
+    changes: tuple[int, ...]  # the positions of the sources that it updates
+
+
+class Functions:
+    """With `compiled`, the ops between one product with a weight and the next go through `torch.compile`.
+
+    The compiler would call the same kernels for the products. Leaving them out lets their weight gradients be deferred,
+    and makes pieces that repeat from block to block, so each is compiled once.
+    """
+
+    def __init__(self, program: Program, compiled: bool) -> None:
+        self.program, self.compiled = program, compiled
+        self._pieces: dict[Any, Callable[..., tuple[Any, ...]]] = {}
+
+    def build(self, ops: Sequence[int], received: Sequence[int], results: Sequence[int], defers: bool) -> Function:
+        nodes, inputs, outputs = ([self.program.nodes[op] for op in group] for group in (ops, received, results))
+        sources = {value: source for node in nodes for value in node.all_input_nodes if (source := facts(value).source)}
+        code = _Code([*sources, *inputs], defers)
+        for compiles, group in groupby(nodes, lambda node: self.compiled and _may_compile(node)):
+            piece = list(group)
+            if compiles and sum(not facts(node).view for node in piece) > 1:
+                self._add_compiled(code, piece, {*nodes, *outputs}.difference(piece), outputs)
+            else:
+                for node in piece:
+                    code.add(node)
+        updated = {name for node in nodes for name in facts(node).updates}
+        changes = [at for at, (_, key) in enumerate(sources.values()) if isinstance(key, str) and key in updated]
+        return Function(code.finish(outputs).forward, tuple(sources.values()), tuple(changes))
+
+    def _add_compiled(
+        self, code: "_Code", piece: list[fx.Node], others: Collection[fx.Node], outputs: Collection[fx.Node]
+    ) -> None:
+        members = set(piece)
+        inputs = list(dict.fromkeys(value for node in piece for value in node.all_input_nodes if value not in members))
+        results = [node for node in piece if node in outputs or any(user in others for user in node.users)]
+        inner = _Code(inputs, defers=False)
+        for node in piece:
+            inner.add(node)
+        module = inner.finish(results)
+        key = (module.code, *(node.target for node in piece), *(facts(value).spec for value in inputs))
+        if key not in self._pieces:
+            # torch's own random numbers are the same whichever way a piece is compiled, which a replay relies on.
+            self._pieces[key] = torch.compile(module.forward, options={"fallback_random": True})
+        compiled = self._pieces[key]
+
+        def run_compiled(*args: Any) -> Any:
+            return compiled(None, *args)
+
+        call = code.graph.call_function(run_compiled, tuple(code.copies[value] for value in inputs))
+        for position, node in enumerate(results):
+            code.copies[node] = code.graph.call_function(operator.getitem, (call, position))
+            code.outside.add(node)
+
+
+def _may_compile(node: fx.Node) -> bool:
+    known = facts(node)
+    return (
+        not (known.product or known.kernel or known.updates or known.redistribute or known.random_per_rank)
+        and known.mode == Mode()
+    )
+
+
+class _Code:
+    def __init__(self, inputs: Sequence[fx.Node], defers: bool) -> None:
+        self.graph, self.defers, self.outside = fx.Graph(), defers, set(inputs)
+        self.context = self.graph.placeholder("context")
+        self.copies = {node: self.graph.placeholder(f"input_{position}") for position, node in enumerate(inputs)}
+
+    def add(self, node: fx.Node) -> None:
+        known, product = facts(node), facts(node).product
+        target: Any = known.mode.apply(node.target)  # type: ignore[arg-type]
+        target = known.random_per_rank.with_own_random_numbers(target) if known.random_per_rank else target
+        args: Any
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.copies.__getitem__)
+        if known.in_place and not is_spare(node.all_input_nodes[0], self.outside):
+            args = (self.graph.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
+        if product and product.kind != "other":
+            target = weight_gradients.lookup if product.kind == "lookup" else weight_gradients.linear
+            layout = () if product.kind == "lookup" else (product.kind == "matmul", known.spec and known.spec.dtype)
+            args, kwargs = (self.context, *fx.map_arg(tuple(product[1:]), self.copies.__getitem__), *layout), {}
+        elif product and self.defers:
+            target, args = weight_gradients.parted(target), (self.context, *args)
+        elif known.kernel == "with context":
+            args = (self.context, *args)
+        self.copies[node] = self.graph.call_function(target, args, kwargs)
+
+    def finish(self, results: Sequence[fx.Node]) -> fx.GraphModule:
+        self.graph.output(tuple(self.copies[node] for node in results))
+        return fx.GraphModule(torch.nn.Module(), self.graph)
+
+
+def is_spare(node: fx.Node, outside: Collection[fx.Node]) -> bool:
+    """Whether a tensor has memory of its own that only one op will ever look at."""
+    if node in outside or len(node.users) > 1:
+        return False
+    return not (facts(node).view or facts(node).product or may_return_view(node.target))
