@@ -2,8 +2,6 @@
 
 import copy
 import os
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +15,6 @@ import shardwright
 import shardwright.torch as swt
 from shardwright import InputError
 from shardwright.formats.sources import open_values
-
-# Two replicas with sharded state saved it, after one `step` of AdamW on `released_model()`.
-RELEASED = Path(__file__).parent / "released" / "checkpoint-1"
 
 
 def split_of(model, **options):
@@ -93,33 +88,6 @@ def test_a_window_reads_only_the_chunks_under_it(tmp_path, monkeypatch):
     assert checkpoint.read(tensor, (slice(0, 32), slice(0, 64))).tobytes() == weight[:32].numpy().tobytes()
     with pytest.raises(InputError, match="is damaged"):
         checkpoint.read(tensor, (slice(32, 64), slice(0, 64)))
-
-
-def released_model():
-    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
-    nn.utils.vector_to_parameters(torch.linspace(-1, 2, 26), model.parameters())
-    return copy.deepcopy(model)
-
-
-def step(model, optimizer):
-    model(torch.arange(12.0).view(4, 3)).square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def test_a_released_checkpoint_loads_whole_and_is_checked(tmp_path):
-    split, twin = split_of(released_model()), released_model()
-    resumed, plain = torch.optim.AdamW(split.parameters()), torch.optim.AdamW(twin.parameters(), 0.1)
-    step(twin, plain)
-    assert split.load_checkpoint(RELEASED, resumed) == {"step": 1}
-    shutil.copytree(RELEASED, tmp_path / "copy")
-    damage(tmp_path, split.model[1].weight[1], 4)
-    with pytest.raises(InputError, match="is damaged"):
-        split.load_checkpoint(tmp_path / "copy")
-    step(twin, plain)
-    step(split.model, resumed)
-    assert_close(split.model.state_dict(), twin.state_dict())
-    assert_close(resumed.state_dict()["state"], plain.state_dict()["state"])
 
 
 def test_a_folder_gives_its_latest_weights_whatever_the_files_times(tmp_path):

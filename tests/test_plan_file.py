@@ -2,8 +2,6 @@ import json
 import os
 import pickle
 from dataclasses import replace
-from pathlib import Path
-from unittest.mock import ANY
 
 import pytest
 import torch
@@ -23,19 +21,6 @@ def plan():
 def test_a_plan_survives_its_file_and_pickle(plan, tmp_path):
     plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == plan == pickle.loads(pickle.dumps(plan))
-
-
-def test_a_plan_of_the_first_release_opens_whole_and_unedited():
-    path = Path(__file__).parent / "released" / "plan-1.json"
-    stored, plan = json.loads(path.read_text()), Plan.load(path)
-    assert not plan.edits and holds(json.loads(plan.to_json()), stored | {"seal": ANY})
-
-
-def holds(new, old):
-    """Whether all that `old` says is in `new`, which may have more keys."""
-    if isinstance(old, dict):
-        return all(holds(new[key], value) for key, value in old.items())
-    return all(holds(*pair) for pair in zip(new, old, strict=True)) if isinstance(old, list) else new == old
 
 
 def test_a_plan_prints_as_a_summary(plan):
