@@ -16,8 +16,8 @@ import shardwright
 from shardwright import InputError, Rules
 from shardwright.export.shapes import format_shapes
 from shardwright.formats.leveldb import table_entries
-from shardwright.formats.listings import read_listing
-from shardwright.formats.pickles import DICT, Object, read_pickle
+from shardwright.formats.pickle_parser import DICT, Object, read_pickle
+from shardwright.formats.shape_listings import read_listing
 from shardwright.report.check import render_check
 from shardwright.report.tree import render_tree
 

@@ -55,3 +55,8 @@ _SPELLINGS |= {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
 def dtype_named(spelling: object) -> str | None:
     """Our name for `DT_FLOAT`, `torch.float32`, `F32`, `FloatStorage` or TensorFlow's code 1; `None` if unknown."""
     return _SPELLINGS.get(str(spelling).lower().rpartition(".")[2].removesuffix("_ref"))
+
+
+def canonical_dtype(spelling: object) -> str:
+    """Like `dtype_named`, but an unknown spelling is kept, for `checked_tree` to refuse by name."""
+    return dtype_named(spelling) or str(spelling)

@@ -30,12 +30,7 @@ def require_whole_blocks(plan: Plan, target: str) -> None:
             raise InputError(
                 f"Stage {number} starts inside {block_of(first)}, and {target} needs whole blocks. {ADVICE}"
             )
-        if (
-            not any(map(block_of, before.modules))
-            and number == 1
-            and not block_of(first)
-            and any(map(block_of, parameters))
-        ):
+        if number == 1 and not any(map(block_of, (*before.modules, first))) and any(map(block_of, parameters)):
             raise InputError(f"Stage 1 starts at {first}, before the first block, where {target} cannot cut. {ADVICE}")
 
 
@@ -44,5 +39,6 @@ def holders(plan: Plan) -> dict[str, list[int]]:
     devices: dict[str, list[int]] = defaultdict(list)
     for stage in plan.stages:
         for name in stage.parameters:
-            devices[name] += [stage.device] * (stage.device not in devices[name])
+            if stage.device not in devices[name]:
+                devices[name].append(stage.device)
     return devices

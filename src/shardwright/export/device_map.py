@@ -28,10 +28,8 @@ def device_map(plan: Plan) -> dict[str, int | str]:
     aliases = (alias for names in plan.model.tied.values() for alias in names)
     tensors = (*holders(plan), *aliases, *plan.model.buffers)
     entries = {name if _owner(name) in parents else _owner(name): owners[_owner(name)] for name in tensors}
-    on_cpu = plan.cluster.platform == "cpu"
-    return {
-        name: "cpu" if on_cpu else entries[name] for name in sorted(entries, key=lambda n: (entries[n], natural(n)))
-    }
+    ordered = sorted(entries, key=lambda name: (entries[name], natural(name)))
+    return {name: "cpu" if plan.cluster.platform == "cpu" else entries[name] for name in ordered}
 
 
 def _owner(tensor: str) -> str:

@@ -24,10 +24,8 @@ def write_safetensors(
     if not overwrite:
         require_free(path)
     strings = [tensor.name for tensor in checkpoint.tree if tensor.dtype == "string"]
-    # The widest come first, so that every tensor is aligned.
-    tensors = sorted(
-        (t._replace(tied_to=None) for t in checkpoint.tree if t.dtype != "string"), key=lambda t: -t.item_bytes
-    )
+    tensors = [tensor._replace(tied_to=None) for tensor in checkpoint.tree if tensor.dtype != "string"]
+    tensors.sort(key=lambda tensor: -tensor.item_bytes)  # the widest first, so that every tensor is aligned
     header: dict[str, object] = {"__metadata__": dict(checkpoint.metadata)} if checkpoint.metadata else {}
     end = 0
     for tensor in tensors:
@@ -45,7 +43,7 @@ def write_safetensors(
             _write(checkpoint.read(tensor), file)
         if not overwrite:
             require_free(path)  # again, since writing may have taken long
-    notes = [f"Left out, as safetensors cannot hold strings: {abridge(strings)}."] * bool(strings)
+    notes = [f"Left out, as safetensors cannot hold strings: {abridge(strings)}."] if strings else []
     return ParamTree(tuple(tensors), (*checkpoint.tree.notes, *notes))
 
 

@@ -1,14 +1,13 @@
 """What a reader returns: shapes at once, and values only when they are asked for."""
 
-from __future__ import annotations
-
 import mmap
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from shardwright.core.errors import InputError, ShardwrightError, summary
 from shardwright.core.names import abridge
@@ -17,6 +16,7 @@ from shardwright.core.param_tree import ParamTree, Tensor
 if TYPE_CHECKING:  # reading shapes must not wait for NumPy to load
     from numpy.typing import NDArray
 
+RawArray: TypeAlias = "NDArray"  # of `raw_dtype`
 Window = tuple[slice, ...]
 Bounds = list[tuple[int, int]]  # a start and a stop in each dimension
 Contents = Callable[[], bytes | bytearray | memoryview | mmap.mmap]
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
     start: tuple[int, ...]
     shape: tuple[int, ...]
-    read: Callable[[Window], NDArray]
+    read: Callable[[Window], RawArray]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Checkpoint:
         if self.no_values:
             raise InputError(self.no_values)
 
-    def read(self, tensor: Tensor, window: Window | None = None) -> NDArray:
+    def read(self, tensor: Tensor, window: Window | None = None) -> RawArray:
         """Touches only the pieces that the window overlaps. The result may be a read-only view of the file."""
         import numpy as np
 
@@ -60,7 +60,7 @@ class Checkpoint:
         for _ in self._parts(tensor, _bounds(tensor, window)):
             pass
 
-    def _parts(self, tensor: Tensor, bounds: Bounds) -> Iterator[tuple[Bounds, NDArray]]:
+    def _parts(self, tensor: Tensor, bounds: Bounds) -> Iterator[tuple[Bounds, RawArray]]:
         for piece in self.pieces[tensor.name] if all(start < stop for start, stop in bounds) else ():
             overlap = [
                 (max(a, at), min(b, at + n)) for (a, b), at, n in zip(bounds, piece.start, piece.shape, strict=True)
@@ -86,7 +86,7 @@ def raw_dtype(item_bytes: int) -> str:
     return f"<u{item_bytes}" if item_bytes <= 8 else f"V{item_bytes}"
 
 
-def in_one_piece(tensor: Tensor, read: Callable[[Window], NDArray]) -> list[Piece]:
+def in_one_piece(tensor: Tensor, read: Callable[[Window], RawArray]) -> list[Piece]:
     return [Piece((0,) * len(tensor.shape), tensor.shape, read)]
 
 
@@ -100,12 +100,38 @@ class Stored:
     item_bytes: int
     strides: tuple[int, ...] | None = None  # in items; row-major if None
 
-    def __call__(self, window: Window) -> NDArray:
+    def __call__(self, window: Window) -> RawArray:
         import numpy as np
 
         strides = self.strides and tuple(stride * self.item_bytes for stride in self.strides)
         values: Any = np.ndarray(self.shape, raw_dtype(self.item_bytes), self.open(), self.offset, strides)
         return values[*window, ...]
+
+
+@dataclass(slots=True)
+class Checked:
+    """`Contents` of which one span is compared with its CRC-32 when first read. What is never read is not checked."""
+
+    open: Contents
+    offset: int
+    size_bytes: int
+    crc32: int
+    what: str
+    passed: bool = False
+
+    def __call__(self) -> Any:
+        data = self.open()
+        if not self.passed:
+            require_checksum(memoryview(data)[self.offset : self.offset + self.size_bytes], self.crc32, self.what)
+            self.passed = True
+        return data
+
+
+def require_checksum(data: bytes | memoryview, crc32: int, what: object) -> None:
+    if zlib.crc32(data) != crc32:
+        raise InputError(
+            f"{what} is damaged: its bytes do not match the checksum that was saved with them. Use another copy."
+        )
 
 
 def mapped(path: Path) -> mmap.mmap:

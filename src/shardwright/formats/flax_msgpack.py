@@ -1,21 +1,25 @@
 """What `flax.serialization` writes. msgpack's own reader would copy every array, so we step over them."""
 
-from __future__ import annotations
-
 import struct
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.core.dtypes import DTYPES
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING
 from shardwright.core.param_tree import MAX_NAME_LENGTH, Tensor, checked_tree, require_shape
-from shardwright.formats.checkpoint import Checkpoint, Stored, Window, in_one_piece, left_out, mapped, raw_dtype
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from shardwright.formats.checkpoint import (
+    Checkpoint,
+    RawArray,
+    Stored,
+    Window,
+    in_one_piece,
+    left_out,
+    mapped,
+    raw_dtype,
+)
 
 _ARRAY, _NUMPY_SCALAR = 1, 3  # extension types; both hold (shape, dtype, bytes)
 # For each first byte: what follows, and how many bytes give its length.
@@ -27,12 +31,12 @@ _SIZED = {
     **{0xD9 + i: ("string", 2**i) for i in range(3)},
     **{0xDC + i: ("list", 2 * 2**i) for i in range(2)},
     **{0xDE + i: ("map", 2 * 2**i) for i in range(2)},
-    0xC0: ("other", 0),
-    0xC2: ("other", 0),
-    0xC3: ("other", 0),
+    **dict.fromkeys((0xC0, 0xC2, 0xC3), ("other", 0)),  # nil, false and true
     0xCA: ("f", 4),
     0xCB: ("d", 8),
 }
+# A first byte below one of these limits holds its length or its value itself, in the bits of the mask.
+_SHORT = (0x80, "unsigned", 0x7F), (0x90, "map", 0xF), (0xA0, "list", 0xF), (0xC0, "string", 0x1F)
 
 
 class Array(NamedTuple):
@@ -88,12 +92,7 @@ class _Scanner:
             return kind, int.from_bytes(data, signed=kind == "signed")
         if 0xD4 <= first <= 0xD8:
             return "extension", 2 ** (first - 0xD4)
-        for limit, kind, mask in (
-            (0x80, "unsigned", 0x7F),
-            (0x90, "map", 0xF),
-            (0xA0, "list", 0xF),
-            (0xC0, "string", 0x1F),
-        ):
+        for limit, kind, mask in _SHORT:
             if first < limit:
                 return kind, first & mask
         if first == 0xC1:
@@ -147,7 +146,7 @@ def read_msgpack(path: Path) -> Checkpoint:
     return Checkpoint(tree, pieces, metadata={"format": "flax"}, numbers=numbers)
 
 
-def _read_chunks(chunks: list[Stored], shape: list[int], window: Window) -> NDArray:
+def _read_chunks(chunks: list[Stored], shape: list[int], window: Window) -> RawArray:
     """Copies the rows that the window spans out of the flat chunks."""
     import numpy as np
 

@@ -5,20 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardwright.core.dtypes import dtype_named
+from shardwright.core.dtypes import canonical_dtype
 from shardwright.core.errors import InputError, summary
 from shardwright.core.files import read_json
 from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
 from shardwright.formats.checkpoint import beside
 
 _FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")
-# In the order in which transformers and diffusers look for them.
-_WEIGHTS = tuple(
-    name + index
-    for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
-    for index in ("", ".index.json")
-)
+_MODELS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+# What `save_pretrained` writes, in the order in which transformers and diffusers look for it.
+WEIGHT_FILES = tuple(name + index for name in _MODELS + _ADAPTERS for index in ("", ".index.json"))
 _GAIN_ACCESS = "Accept its terms on the Hub, then run `hf auth login`. To plan, a copy of its config.json is enough."
 
 
@@ -71,10 +68,9 @@ def stored_tensors(repository: str) -> ParamTree | None:
             download(repository, "config.json")
             return None
     entries = [entry for file in files.values() for entry in file.tensors.items()]
-    tensors = (Tensor(name, tuple(info.shape), dtype_named(info.dtype) or info.dtype) for name, info in entries)
-    return checked_tree(
-        repository, tensors, ["These are the stored tensors: they may include buffers, and omit tied names."]
-    )
+    tensors = (Tensor(name, tuple(info.shape), canonical_dtype(info.dtype)) for name, info in entries)
+    note = "These are the stored tensors: they may include buffers, and omit tied names."
+    return checked_tree(repository, tensors, [note])
 
 
 def cached_weights(repository: str) -> Path | None:
@@ -82,7 +78,7 @@ def cached_weights(repository: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with explaining(repository):
-        found = (try_to_load_from_cache(repository, name) for name in _WEIGHTS + _ADAPTERS)
+        found = (try_to_load_from_cache(repository, name) for name in WEIGHT_FILES)
         files = (Path(file) for file in found if isinstance(file, str))
         return next((file for file in files if all(beside(file, name).is_file() for name in _shards(file))), None)
 
@@ -101,7 +97,7 @@ def download_weights(repository: str) -> Path:
             if cached := cached_weights(repository):
                 return cached
             raise
-        name = next((name for name in _WEIGHTS + _ADAPTERS if name in files), None)
+        name = next((name for name in WEIGHT_FILES if name in files), None)
         if name is None:
             raise InputError(
                 f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardwright.core.dtypes import dtype_named
+from shardwright.core.dtypes import canonical_dtype
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING
 from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
@@ -58,7 +58,7 @@ def describe(name: str, leaf: Any) -> Tensor | None:
         return None
     dtype = str(getattr(leaf, "dtype", "")) or None
     if dtype:
-        dtype = "uint64" if dtype.startswith("key<") else dtype_named(dtype) or dtype  # a JAX key is 8 bytes
+        dtype = "uint64" if dtype.startswith("key<") else canonical_dtype(dtype)  # a JAX key is 8 bytes
     return Tensor(name, tuple(map(int, leaf.shape)), dtype, tuple(axes) if isinstance(axes, tuple | list) else None)
 
 
@@ -73,9 +73,8 @@ def _leaves(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
     if isinstance(node, Mapping):
         children = [(tuple(map(str, key if isinstance(key, tuple) else [key])), child) for key, child in node.items()]
     elif isinstance(node, tuple | list) and not is_shape(node):
-        children = [
-            ((str(key),), child) for key, child in zip(getattr(node, "_fields", range(len(node))), node, strict=True)
-        ]
+        fields = getattr(node, "_fields", range(len(node)))
+        children = [((str(key),), child) for key, child in zip(fields, node, strict=True)]
     elif "jax" in sys.modules and not (is_boxed(node) or hasattr(node, "shape") or is_shape(node)):
         flat, _ = sys.modules["jax"].tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
         children = [(key_names(path), child) for path, child in flat] if all(path for path, _ in flat) else None

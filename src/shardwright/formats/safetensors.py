@@ -4,12 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardwright.core.dtypes import dtype_named
+from shardwright.core.dtypes import canonical_dtype
 from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_TEXT_BYTES, parse_json
 from shardwright.core.param_tree import Tensor, checked_tree
-from shardwright.formats.checkpoint import Checkpoint, Contents, Stored, in_one_piece, mapped, require_length
-from shardwright.formats.checksums import SAFETENSORS_KEY, Checked
+from shardwright.formats.checkpoint import Checked, Checkpoint, Contents, Stored, in_one_piece, mapped, require_length
+
+CHECKSUMS_KEY = "shardwright.crc32"  # in a file's metadata: a JSON object with each tensor's checksum
 
 
 def read_header(path: Path) -> tuple[Any, int]:
@@ -25,12 +26,10 @@ def read_header(path: Path) -> tuple[Any, int]:
 def read_safetensors(path: Path) -> Checkpoint:
     header, header_bytes = read_header(path)
     metadata = header.pop("__metadata__", None) or {}
-    checksums = parse_json(metadata.get(SAFETENSORS_KEY, "{}"), f"{path}, checksums")
+    checksums = parse_json(metadata.get(CHECKSUMS_KEY, "{}"), f"{path}, checksums")
     # Our own entries are true of this file alone, so no copy of its tensors inherits them.
     metadata = {key: value for key, value in metadata.items() if not key.startswith("shardwright.")}
-    tensors = (
-        Tensor(name, tuple(e["shape"]), dtype_named(e["dtype"]) or str(e["dtype"])) for name, e in header.items()
-    )
+    tensors = (Tensor(name, tuple(e["shape"]), canonical_dtype(e["dtype"])) for name, e in header.items())
     tree = checked_tree(str(path), tensors)
     pieces, end = {}, 0
     for tensor in sorted(tree, key=lambda tensor: header[tensor.name]["data_offsets"]):

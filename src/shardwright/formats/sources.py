@@ -78,23 +78,16 @@ def _on_disk(source: str) -> Path | None:
 
 def _open_folder(folder: Path) -> Checkpoint | None:
     if (folder / "checkpoint.json").is_file():
-        from shardwright.formats import training
+        from shardwright.formats.training_checkpoint import is_training_checkpoint, read_trained_model, saved_later
 
-        if training.is_training_checkpoint(folder):
-            later = training.saved_later(folder)
-            return _open_file(later) if later else training.read_trained_model(folder)
+        if is_training_checkpoint(folder):
+            later = saved_later(folder)
+            return _open_file(later) if later else read_trained_model(folder)
     if latest := latest_index(folder):
         return _open_file(latest)
     names = sorted(file.name for file in folder.iterdir() if file.is_file())
-    for pattern in () if "_METADATA" in names else _FILE_PATTERNS:
-        found = [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
-        if len({_SHARD_NUMBER.sub("", name) for name in found}) > 1:
-            raise InputError(f"{folder} holds several checkpoints: {abridge(found)}. Name the one that you mean.")
-        if found and (numbered := _SHARD_NUMBER.search(found[0])):
-            shards = (_SHARD_NUMBER.sub(f"-{n:05}-of-{numbered[2]}", found[0]) for n in range(1, int(numbered[2]) + 1))
-            return _join_shards(folder, [folder / name for name in shards])
-        if found:
-            return _open_file(folder / found[0])
+    if "_METADATA" not in names and (files := _weight_files(folder, names)):
+        return _join_shards(folder, files) if _SHARD_NUMBER.search(files[0].name) else _open_file(files[0])
     if orbax_items(folder):
         with reading(folder, "Orbax checkpoint"):
             return read_orbax(folder)
@@ -103,6 +96,17 @@ def _open_folder(folder: Path) -> Checkpoint | None:
     if "config.json" not in names:
         raise InputError(f"{folder} holds neither a checkpoint that we know nor a config.json.")
     return None
+
+
+def _weight_files(folder: Path, names: Sequence[str]) -> list[Path]:
+    """The folder's one checkpoint file, or every shard that it should have, present or not."""
+    matches = ([name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)] for pattern in _FILE_PATTERNS)
+    found = next(filter(None, matches), [])
+    if len({_SHARD_NUMBER.sub("", name) for name in found}) > 1:
+        raise InputError(f"{folder} holds several checkpoints: {abridge(found)}. Name the one that you mean.")
+    if found and (shard := _SHARD_NUMBER.search(found[0])):
+        found = [_SHARD_NUMBER.sub(f"-{n:05}-of-{shard[2]}", found[0]) for n in range(1, int(shard[2]) + 1)]
+    return [folder / name for name in found]
 
 
 def _open_file(path: Path, in_index: bool = False) -> Checkpoint | None:
@@ -116,7 +120,7 @@ def _open_file(path: Path, in_index: bool = False) -> Checkpoint | None:
 
 
 def _open_text(path: Path) -> Checkpoint | None:
-    from shardwright.formats.listings import read_listing
+    from shardwright.formats.shape_listings import read_listing
     from shardwright.formats.shape_trees import tensors_in
 
     data = read_small(path)
@@ -158,7 +162,7 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
 
         return "distributed checkpoint", read_torch_distributed
     if head[0] == 0x80 and len(head) > 1:
-        from shardwright.formats.torch_files import read_torch_legacy
+        from shardwright.formats.torch_save import read_torch_legacy
 
         return "torch checkpoint", read_torch_legacy
     if 0x80 <= head[0] <= 0x8F or (head[0] in (0xDE, 0xDF) and head[1:2] < b"\x80"):
@@ -175,7 +179,7 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
 def _read_zip(path: Path) -> Checkpoint:
     from zipfile import ZipFile
 
-    from shardwright.formats.torch_files import read_torch_zip
+    from shardwright.formats.torch_save import read_torch_zip
 
     with ZipFile(path) as archive:
         names = archive.namelist()
@@ -192,7 +196,7 @@ def _open_index(index: Path, weight_map: dict[str, str]) -> Checkpoint:
     if absent:
         raise InputError(f"{index} puts {abridge(absent)} in {weight_map[absent[0]]}, which does not have it.")
     unlisted = [name for name in joined.pieces if name not in weight_map]
-    notes = [f"In the shards, but not in the index: {abridge(unlisted)}."] * bool(unlisted)
+    notes = [f"In the shards, but not in the index: {abridge(unlisted)}."] if unlisted else []
     return replace(joined, tree=replace(joined.tree, notes=(*joined.tree.notes, *notes)))
 
 
@@ -204,6 +208,5 @@ def _join_shards(where: Path, files: Sequence[Path]) -> Checkpoint:
     notes = [note for shard in shards for note in shard.tree.notes]
     tree = checked_tree(str(where), (tensor for shard in shards for tensor in shard.tree), notes)
     pieces = {name: parts for shard in shards for name, parts in shard.pieces.items()}
-    return Checkpoint(
-        tree, pieces, next((shard.no_values for shard in shards if shard.no_values), None), shards[0].metadata
-    )
+    no_values = next((shard.no_values for shard in shards if shard.no_values), None)
+    return Checkpoint(tree, pieces, no_values, shards[0].metadata)

@@ -52,19 +52,15 @@ def read_bundle(index: Path) -> Checkpoint:
     pieces = {}
     for tensor in tree:
         entry = entries[tensor.name.encode()]
-        slices = [
-            [(e.number(_START), e.number(_LENGTH, _WHOLE)) for e in s.messages(_EXTENT)]
-            for s in entry.messages(_SLICES)
-        ]
-        parts = [
-            (entries[_slice_key(tensor.name, extents)], tuple(start for start, _ in extents)) for extents in slices
-        ]
+        parts = []
+        for part in entry.messages(_SLICES):
+            extents = [(extent.number(_START), extent.number(_LENGTH, _WHOLE)) for extent in part.messages(_EXTENT)]
+            parts.append((entries[_slice_key(tensor.name, extents)], tuple(start for start, _ in extents)))
         pieces[tensor.name] = [piece(tensor, *part) for part in parts or [(entry, (0,) * len(tensor.shape))]]
         require_tiling(tensor, pieces[tensor.name], index)
     if not any(file.exists() for file in ends):
-        return Checkpoint(
-            tree, no_values=f"{index} is only an index: the values are in {min(ends).name}, which is missing."
-        )
+        reason = f"{index} is only an index: the values are in {min(ends).name}, which is missing."
+        return Checkpoint(tree, no_values=reason)
     for file, (end, name) in ends.items():
         require_length(file, end, name)
     return Checkpoint(tree, pieces, metadata={"format": "tf"})
@@ -77,9 +73,8 @@ def _shape(entry: Message) -> tuple[int, ...]:
 def _slice_key(name: str, extents: list[tuple[int, int]]) -> bytes:
     """Zero, the name, the rank, and each start and length, in TensorFlow's order-preserving code."""
     rank = bytes([1, len(extents)]) if extents else b"\0"
-    return (
-        b"\0" + name.encode() + b"\0\1" + rank + b"".join(_ordered(number) for extent in extents for number in extent)
-    )
+    numbers = b"".join(_ordered(number) for extent in extents for number in extent)
+    return b"\0" + name.encode() + b"\0\1" + rank + numbers
 
 
 def _ordered(number: int) -> bytes:

@@ -1,19 +1,18 @@
 """torch.distributed.checkpoint: a pickled `.metadata`, and each chunk as a small `torch.save` inside a larger file."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardwright.core.dtypes import dtype_named
+from shardwright.core.dtypes import canonical_dtype, dtype_named
 from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json, read_small
 from shardwright.core.param_tree import Tensor, checked_tree, require_shape
 from shardwright.formats.checkpoint import (
     Checkpoint,
     Piece,
+    RawArray,
     Stored,
     Window,
     beside,
@@ -23,12 +22,9 @@ from shardwright.formats.checkpoint import (
     require_length,
     require_tiling,
 )
-from shardwright.formats.pickles import read_pickle
-from shardwright.formats.torch_files import parse_zip, stored
-from shardwright.formats.zips import BufferFile
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from shardwright.formats.pickle_parser import read_pickle
+from shardwright.formats.torch_save import parse_zip, stored
+from shardwright.formats.zip_members import BufferFile
 
 
 def read_torch_distributed(path: Path) -> Checkpoint:
@@ -45,22 +41,19 @@ def read_torch_distributed(path: Path) -> Checkpoint:
         require_length(file, storage["offset"] + storage["length"], f"a part of {index['fqn'] + ''}")
         if index.get("offset") is not None:
             places[index["fqn"], sizes(index["offset"])] = (file, storage)
-    tensors, pieces, others = [], {}, []
+    tensors, others = [], []
+    pieces: dict[str, list[Piece]] = {}
     for name, entry in metadata["state_dict_metadata"].items:
         if entry.maker.name != "TensorStorageMetadata":
             others.append(name + "")
             continue
         fields = entry.fields()
-        dtype = fields["properties"].state[0].name
-        tensor = Tensor(name + "", sizes(fields["size"]), dtype_named(dtype) or dtype)
-        boxes = [
-            (sizes(chunk.fields()["offsets"]), sizes(chunk.fields()["sizes"])) for chunk in fields["chunks"].elements
-        ]
-        pieces[name] = [
-            Piece(start, shape, _Chunk(*places[name, start], tensor._replace(shape=shape)))
-            for start, shape in boxes
-            if all(shape)
-        ]
+        tensor = Tensor(name + "", sizes(fields["size"]), canonical_dtype(fields["properties"].state[0].name))
+        pieces[name] = []
+        for chunk in fields["chunks"].elements:
+            start, shape = sizes(chunk.fields()["offsets"]), sizes(chunk.fields()["sizes"])
+            if all(shape):
+                pieces[name].append(Piece(start, shape, _Chunk(*places[name, start], tensor._replace(shape=shape))))
         require_tiling(tensor, pieces[name], path)
         tensors.append(tensor)
     return Checkpoint(checked_tree(str(path), tensors, left_out(others)), pieces, metadata={"format": "pt"})
@@ -74,7 +67,7 @@ class _Chunk:
     storage: dict[str, Any]
     tensor: Tensor
 
-    def __call__(self, window: Window) -> NDArray:
+    def __call__(self, window: Window) -> RawArray:
         return self._values(window)
 
     def _onwards(self) -> memoryview:

@@ -14,7 +14,7 @@ from shardwright.core.files import read_json
 from shardwright.core.names import abridge
 from shardwright.formats import hub
 from shardwright.formats.sources import open_values
-from shardwright.formats.training import is_training_checkpoint, pretrained_files, saved_later
+from shardwright.formats.training_checkpoint import is_training_checkpoint, pretrained_files, saved_later
 from shardwright.torch.model_state import Slot
 from shardwright.torch.storage import library
 from shardwright.torch.storage.names import saved_names

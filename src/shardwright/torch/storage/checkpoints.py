@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
@@ -16,18 +15,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwright.core.errors import InputError
-from shardwright.core.files import MAX_TEXT_BYTES, flush, write_text, writing
+from shardwright.core.files import MAX_TEXT_BYTES, writing
 from shardwright.core.plan import ModelRecord
 from shardwright.formats.checkpoint import Checkpoint, reading
-from shardwright.formats.training import (
-    FORMAT,
-    MANIFEST,
-    SAVE_FOLDER,
-    Manifest,
-    read_manifest,
-    read_part,
-    with_checksums,
-)
+from shardwright.formats.training_checkpoint import FORMAT, Manifest, commit_save, read_manifest, read_part
 from shardwright.report.progress import announcing
 from shardwright.torch.runtime.absent_parameters import Absent, absent_on_meta
 from shardwright.torch.runtime.dtensor_shards import pieces, placed_like
@@ -74,13 +65,7 @@ def save(
             write_distributed(content, work / part, ranks)
         with ranks.all_or_none(), writing(path):
             if ranks.rank == 0:
-                for folder in work / "model", work / "state", work:
-                    flush(folder)
-                write_text(work.parent / MANIFEST, json.dumps(asdict(with_checksums(manifest, work.parent))))
-                flush(work.parent)
-                for old in work.parent.iterdir():
-                    if SAVE_FOLDER.fullmatch(old.name) and old != work:
-                        shutil.rmtree(old, ignore_errors=True)
+                commit_save(manifest, work.parent)
 
 
 def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, optimizer: Optimizer | None) -> Any:

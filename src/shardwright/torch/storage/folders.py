@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardwright.core.errors import InputError
 from shardwright.core.files import flush, writing
-from shardwright.formats.training import MANIFEST, SAVE_FOLDER
+from shardwright.formats.training_checkpoint import uncommitted_saves
 from shardwright.torch.runtime.ranks import Ranks
 
 
@@ -24,8 +24,7 @@ def staging(path: Path, ranks: Ranks) -> Iterator[tuple[Path, str]]:
     work = root / f"save-{token}"
     with ranks.all_or_none(), writing(path):
         if ranks.rank == 0:
-            killed = [old for old in root.glob("save-*") if SAVE_FOLDER.fullmatch(old.name) and not _is_committed(old)]
-            for leftover in killed if existed else [root]:
+            for leftover in uncommitted_saves(root) if existed else [root]:
                 shutil.rmtree(leftover, ignore_errors=True)
             work.mkdir(parents=True)
     try:
@@ -34,15 +33,10 @@ def staging(path: Path, ranks: Ranks) -> Iterator[tuple[Path, str]]:
                 raise InputError(f"Rank {ranks.rank} cannot see {work}. Every rank needs the same file system there.")
         yield work, token
     except BaseException:
-        if ranks.rank == 0 and not _is_committed(work):
+        if ranks.rank == 0 and (work in uncommitted_saves(root) or not work.exists()):
             shutil.rmtree(work if existed else root, ignore_errors=True)
         raise
     with ranks.all_or_none(), writing(path):
         if ranks.rank == 0 and not existed:
             root.rename(path)
             flush(path.parent)
-
-
-def _is_committed(work: Path) -> bool:
-    manifest = work.parent / MANIFEST
-    return manifest.is_file() and work.name.encode() in manifest.read_bytes()

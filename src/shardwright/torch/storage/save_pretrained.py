@@ -1,5 +1,6 @@
 """Writes what `from_pretrained` loads. Each rank writes its own files, so no rank ever has the whole model."""
 
+import json
 import re
 import shutil
 from collections import Counter
@@ -12,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright.core.files import flush, format_json, write_text, writing
-from shardwright.formats.checksums import safetensors_metadata
-from shardwright.formats.training import FOLLOWS_KEY, latest_save
+from shardwright.formats.safetensors import CHECKSUMS_KEY
+from shardwright.formats.training_checkpoint import FOLLOWS_KEY, latest_save
 from shardwright.report.progress import announcing
 from shardwright.torch.model_state import checksum
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
@@ -108,8 +109,8 @@ def _write_shards(work: Path, model: Any, names: dict[str, str], weights: Weight
 def _write_file(tensors: dict[str, torch.Tensor], file: Path, follows: str) -> None:
     """`follows` is the training save that the folder holds, which these weights are later than."""
     tensors = _apart(tensors)
-    checksums = safetensors_metadata({name: checksum(tensor) for name, tensor in tensors.items()})
-    save_file(tensors, file, {"format": "pt", FOLLOWS_KEY: follows} | checksums)
+    checksums = json.dumps({name: checksum(tensor) for name, tensor in tensors.items()}, separators=(",", ":"))
+    save_file(tensors, file, {"format": "pt", FOLLOWS_KEY: follows, CHECKSUMS_KEY: checksums})
     flush(file)
 
 

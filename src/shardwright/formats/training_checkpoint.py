@@ -2,15 +2,16 @@
 
 import json
 import re
+import shutil
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from shardwright.core.errors import InputError
-from shardwright.core.files import read_json, read_small, validate
-from shardwright.formats.checkpoint import Checkpoint, beside, reading
-from shardwright.formats.checksums import require_checksum
+from shardwright.core.files import flush, read_json, read_small, validate, write_text
+from shardwright.formats.checkpoint import Checkpoint, beside, reading, require_checksum
+from shardwright.formats.hub import WEIGHT_FILES
 from shardwright.formats.safetensors import read_header
 from shardwright.formats.torch_distributed import read_torch_distributed
 
@@ -19,18 +20,6 @@ MANIFEST = "checkpoint.json"
 PARTS = ("model", "state")
 SAVE_FOLDER = re.compile(r"save-[0-9a-f]{16}")
 FOLLOWS_KEY = "shardwright.follows"  # in a safetensors file's metadata: the save that lay beside it when it was written
-# What `save_pretrained` writes, ours or a library's, in the order in which `from_pretrained` looks for it.
-_PRETRAINED = tuple(
-    name + index
-    for name in (
-        "model.safetensors",
-        "diffusion_pytorch_model.safetensors",
-        "pytorch_model.bin",
-        "adapter_model.safetensors",
-        "adapter_model.bin",
-    )
-    for index in ("", ".index.json")
-)
 
 
 @dataclass(frozen=True)
@@ -44,11 +33,26 @@ class Manifest:
     checksums: dict[str, int] = field(default_factory=dict)
 
 
-def with_checksums(manifest: Manifest, path: Path) -> Manifest:
-    """For a save whose parts have been written under `path`."""
-    contents = {_metadata(part): read_small(path / manifest.folder / _metadata(part)) for part in PARTS}
+def commit_save(manifest: Manifest, path: Path) -> None:
+    """Makes the save whose parts were written under `path` the latest, and only then deletes the earlier ones."""
+    work = path / manifest.folder
+    for folder in (*(work / part for part in PARTS), work):
+        flush(folder)
+    contents = {_metadata(part): read_small(work / _metadata(part)) for part in PARTS}
     contents["state"] = json.dumps(manifest.state).encode()
-    return replace(manifest, checksums={name: zlib.crc32(data) for name, data in contents.items()})
+    checksums = {name: zlib.crc32(data) for name, data in contents.items()}
+    write_text(path / MANIFEST, json.dumps(asdict(replace(manifest, checksums=checksums))))
+    flush(path)
+    for old in uncommitted_saves(path):
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def uncommitted_saves(path: Path) -> list[Path]:
+    """The saves that the manifest does not name: earlier ones, and those whose writing never ended."""
+    named = (path / MANIFEST).read_bytes() if (path / MANIFEST).is_file() else b""
+    return [
+        save for save in path.glob("save-*") if SAVE_FOLDER.fullmatch(save.name) and save.name.encode() not in named
+    ]
 
 
 def _metadata(part: str) -> str:
@@ -99,7 +103,7 @@ def latest_save(path: Path) -> str:
 
 
 def pretrained_files(path: Path) -> list[Path]:
-    return [path / name for name in _PRETRAINED if (path / name).is_file()]
+    return [path / name for name in WEIGHT_FILES if not name.startswith("flax") and (path / name).is_file()]
 
 
 def saved_later(path: Path) -> Path | None:

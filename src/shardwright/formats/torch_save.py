@@ -11,8 +11,8 @@ from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_NESTING, MAX_TEXT_BYTES
 from shardwright.core.param_tree import Tensor, checked_tree, require_shape
 from shardwright.formats.checkpoint import Checkpoint, Contents, Stored, in_one_piece, left_out, mapped, require_length
-from shardwright.formats.pickles import DICT, LIST, Object, read_pickle
-from shardwright.formats.zips import Opener, locate
+from shardwright.formats.pickle_parser import DICT, LIST, Object, read_pickle
+from shardwright.formats.zip_members import Opener, locate
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
@@ -33,8 +33,7 @@ Storages = Mapping[str, tuple[Contents, int]]
 
 
 def read_torch_zip(path: Path) -> Checkpoint:
-    views, others, storages = parse_zip(partial(path.open, "rb"), partial(mapped, path), path)
-    return _checkpoint(path, views, others, storages)
+    return _checkpoint(path, *parse_zip(partial(path.open, "rb"), partial(mapped, path), path))
 
 
 def parse_zip(reopen: Opener, contents: Contents, where: object) -> tuple[list[tuple[str, View]], list[str], Storages]:
@@ -85,8 +84,8 @@ def _checkpoint(path: Path, views: list[tuple[str, View]], others: list[str], st
     first: dict[View, str] = {}
     tensors, pieces = [], {}
     for name, view in views:
-        twin = first.setdefault(view, name) if view.storage is not None and all(view.shape) else name
-        tensors.append(Tensor(name, view.shape, view.dtype, tied_to=None if twin == name else twin))
+        earliest = first.setdefault(view, name) if view.storage is not None and all(view.shape) else name
+        tensors.append(Tensor(name, view.shape, view.dtype, tied_to=None if earliest == name else earliest))
         if view.storage is not None:
             pieces[name] = in_one_piece(tensors[-1], stored(view, storages))
     empty = next((name for name, view in views if view.storage is None), None)
@@ -108,14 +107,11 @@ def _find_tensors(root: Any, opcodes: int, where: object) -> tuple[list[tuple[st
                 f"{where}: its content repeats itself, or is nested past the limit of {MAX_NESTING} levels."
             )
         name, found = ".".join(path) or "tensor", len(views)
-        if (
-            isinstance(node, Object)
-            and node.maker.name.startswith("_rebuild_")
-            and node.maker.module.startswith("torch")
-        ):
+        maker = node.maker if isinstance(node, Object) else LIST
+        if maker.name.startswith("_rebuild_") and maker.module.startswith("torch"):
             views.append((name, _view(node, f"{where}: {name}")))
             return []
-        if isinstance(node, Object) and node.maker not in (DICT, LIST) and node.maker.module != "collections":
+        if maker not in (DICT, LIST) and maker.module != "collections":
             if id(node) in seen:  # objects may point back at their owners
                 return []
             seen.add(id(node))
@@ -135,9 +131,8 @@ def _children(node: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(node, Object):
         fields = node.fields()
         if "_modules" in fields:  # a whole module was saved
-            pairs = [
-                pair for key in _MODULE_FIELDS if key in fields for pair in fields[key].items if pair[1] is not None
-            ]
+            members = (pair for key in _MODULE_FIELDS if key in fields for pair in fields[key].items)
+            pairs = [pair for pair in members if pair[1] is not None]
         elif node.maker.name == "OrderedDict" and node.args:  # as Python 2 wrote it
             pairs = [tuple(pair.elements) if isinstance(pair, Object) else pair for pair in node.args[0].elements]
         else:

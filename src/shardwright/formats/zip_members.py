@@ -7,8 +7,7 @@ from functools import partial
 from typing import IO, Any
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
-from shardwright.formats.checkpoint import Contents
-from shardwright.formats.checksums import Checked
+from shardwright.formats.checkpoint import Checked, Contents
 
 Opener = Callable[[], Any]  # returns a binary file
 

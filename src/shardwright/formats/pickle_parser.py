@@ -73,14 +73,15 @@ def read_pickle(stream: Any, where: object) -> tuple[Any, int]:
                 stack.append(Object(LIST, elements=[] if opcode.name.startswith("EMPTY") else pop()))
             case "SETITEM" | "SETITEMS" | "DICT":
                 values = pop(2 if opcode.name == "SETITEM" else None)
-                stack += [Object(DICT)] * (opcode.name == "DICT")
+                if opcode.name == "DICT":
+                    stack.append(Object(DICT))
                 stack[-1].items += zip(values[::2], values[1::2], strict=True)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = pop(1 if opcode.name == "APPEND" else None)
                 stack[-1].elements += values
             case "GLOBAL" | "STACK_GLOBAL":
                 module, name = argument.split(" ", 1) if argument else pop(2)
-                stack.append(Global(module + "", name + ""))
+                stack.append(Global(module + "", name + ""))  # the sums refuse anything but strings
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 maker, args, *_ = pop(3 if opcode.name == "NEWOBJ_EX" else 2)
                 _refuse_calls(maker, opcode.name, where)
