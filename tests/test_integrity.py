@@ -76,7 +76,7 @@ def test_a_damaged_checkpoint_changes_nothing(tmp_path, where):
 
 
 def test_a_window_reads_only_the_chunks_under_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwright.torch.storage.pieces.CHUNK_BYTES", 4096)
+    monkeypatch.setattr("shardwright.torch.storage.distributed_writer.CHUNK_BYTES", 4096)
     torch.serialization.set_crc32_options(False)
     try:
         (split := split_of(layers())).save_checkpoint(tmp_path)

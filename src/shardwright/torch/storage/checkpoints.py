@@ -23,11 +23,9 @@ from shardwright.report.progress import announcing
 from shardwright.torch.runtime.absent_parameters import Absent, absent_on_meta
 from shardwright.torch.runtime.dtensor_shards import pieces, placed_like
 from shardwright.torch.runtime.local_weights import Weights
-from shardwright.torch.storage.folders import staging
-from shardwright.torch.storage.packing import pack, unpack
-from shardwright.torch.storage.pieces import chunks
-from shardwright.torch.storage.tensors import read_tensor
-from shardwright.torch.storage.writer import write_distributed
+from shardwright.torch.storage.distributed_writer import chunks, staging, write_distributed
+from shardwright.torch.storage.json_serialization import pack, unpack
+from shardwright.torch.storage.state_dict import read_tensor
 
 READ_BYTES = 2**26
 
@@ -46,12 +44,8 @@ def save(
         own |= {"optimizer": _pack_optimizer(optimizer, weights, state)} if optimizer else {}
     with ranks.connected():
         parts = ranks.share(own)
-    contents = {
-        "extra": parts[0]["extra"],
-        "replicas": ranks.mesh.dp,
-        "parts": ranks.mesh.tp,
-        "random": [part["random"] for part in parts],
-    }
+    generators = [part["random"] for part in parts]
+    contents = {"extra": parts[0]["extra"], "replicas": ranks.mesh.dp, "parts": ranks.mesh.tp, "random": generators}
     if optimizer:
         members = {name: member for part in parts for name, member in part["optimizer"]["members"].items()}
         contents["optimizer"] = parts[0]["optimizer"] | {"members": members}
@@ -69,7 +63,7 @@ def save(
 
 
 def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, optimizer: Optimizer | None) -> Any:
-    """Nothing is changed unless every rank has found all that it needs, undamaged."""
+    """Returns the saved `extra`. Nothing is changed unless every rank has found all that it needs, undamaged."""
     ranks = weights.ranks
     with announcing(f"Reading {path}"), ranks.all_or_none(), reading(path, "training checkpoint"):
         manifest = read_manifest(path)
@@ -88,9 +82,8 @@ def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, op
         # Under another layout, a rank takes the generators of one that had its replica's data.
         parts = saved.get("parts", 1)
         same = (len(saved["random"]), saved["replicas"], parts) == (ranks.size, ranks.mesh.dp, ranks.mesh.tp)
-        generators = unpack(
-            saved["random"][ranks.rank if same else ranks.dp_rank % saved["replicas"] * parts], state.read
-        )
+        saver = ranks.rank if same else ranks.dp_rank % saved["replicas"] * parts
+        generators = unpack(saved["random"][saver], state.read)
         extra = unpack(saved["extra"], state.read)
     with announcing(f"Reading {path}"), ranks.all_or_none():
         for name, (part, key) in places.items():
@@ -117,12 +110,12 @@ class _Stored:
         return placed_like(beside, partial(read_tensor, self.checkpoint, tensor), getattr(torch, str(tensor.dtype)))
 
     def check(self, key: str, tensor: torch.Tensor) -> None:
-        """Of what `read_into` will read."""
+        """Checks the checksums of the parts that `read_into` will read."""
         for window, _ in pieces(tensor):
             self.checkpoint.check(self.tensors[key], window)
 
     def read_into(self, key: str, tensor: torch.Tensor) -> None:
-        """A few rows at a time, so that loading takes little memory."""
+        """Copies a stored tensor in a few rows at a time, so that loading takes little memory."""
         for window, rows in chunks(tensor, READ_BYTES):
             value = read_tensor(self.checkpoint, self.tensors[key], window).to(rows)
             if not torch.equal(rows, value):  # an expanded buffer cannot be written
@@ -130,7 +123,7 @@ class _Stored:
 
 
 def _names(optimizer: Optimizer, weights: Weights) -> list[list[str | None]]:
-    """Of each group's parameters. Other ranks' have none here, nor has the stand-in of a rank with nothing to train."""
+    """The names of each group's parameters; `None` for other ranks', and for the dummy of a rank without any."""
     names = {id(weights.slots[name].get()): name for name in weights.local}
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if id(parameter) not in names and parameter.numel() and not isinstance(parameter, Absent):
@@ -146,12 +139,10 @@ def _pack_optimizer(optimizer: Optimizer, weights: Weights, tensors: dict[str, t
         groups.append(pack(options, f"group/{weights.ranks.rank}/{len(groups)}", tensors))
         for name, parameter in zip(names, group["params"], strict=True):
             if name is not None:
-                state = {
-                    key: value.full_tensor()
-                    if isinstance(value, DTensor) and value.placements != parameter.placements
-                    else value
-                    for key, value in optimizer.state.get(parameter, {}).items()
-                }
+                state = dict(optimizer.state.get(parameter, {}))
+                for key, value in state.items():
+                    if isinstance(value, DTensor) and value.placements != parameter.placements:
+                        state[key] = value.full_tensor()
                 members[name] = {"options": groups[-1], "state": pack(state, f"optimizer/{name}", tensors)}
     return {"kind": type(optimizer).__name__, "groups": groups, "members": members}
 
@@ -174,11 +165,8 @@ def _unpack_optimizer(saved: Any, optimizer: Optimizer, weights: Weights, stored
 
 def _random_state() -> dict[str, Any]:
     version, numbers, gauss = random.getstate()
-    state = {
-        "torch": torch.get_rng_state(),
-        "numpy": np.random.get_state(),
-        "python": (version, np.array(numbers), gauss),
-    }
+    python = version, np.array(numbers), gauss
+    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": python}
     return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
 
 

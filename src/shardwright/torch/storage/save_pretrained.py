@@ -19,40 +19,36 @@ from shardwright.report.progress import announcing
 from shardwright.torch.model_state import checksum
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
-from shardwright.torch.storage import library
-from shardwright.torch.storage.folders import staging
-from shardwright.torch.storage.names import saved_names
-from shardwright.torch.storage.writer import writing_safetensors
+from shardwright.torch.storage.distributed_writer import staging, writing_safetensors
+from shardwright.torch.storage.peft_adapters import adapter_names, adapters_of, save_adapters
+from shardwright.torch.storage.state_dict import saved_names
+from shardwright.torch.storage.transformers_weights import in_stored_form, is_diffusers, save_configs, tied_on_loading
 
 FILE_BYTES = 2**28  # a rank copies a file's tensors while it writes them
 
 
 def save_pretrained(path: Path, model: Any, weights: Weights) -> None:
+    ranks, stem = weights.ranks, "diffusion_pytorch_model" if is_diffusers(model) else "model"
     with absent_on_meta(weights.slots):
-        _save(path, model, _own_names(model, weights), weights)
-
-
-def _save(path: Path, model: Any, names: dict[str, str], weights: Weights) -> None:
-    ranks = weights.ranks
-    stem = "diffusion_pytorch_model" if library.is_diffusers(model) else "model"
-    with announcing(f"Saving {path}"), staging(path, ranks) as (work, token):
-        if library.adapters_of(model):
-            _write_adapters(work, model, names, weights)
-        else:
-            # An earlier model's files keep their names until the new index has taken the old one's place.
-            _write_shards(work, model, names, weights, stem, f"-{token[:8]}" * (work.parent == path))
-        with ranks.all_or_none(), writing(path):
-            if ranks.rank == 0:
-                _move_up(work, None if library.adapters_of(model) else stem)
+        names = _own_names(model, weights)
+        with announcing(f"Saving {path}"), staging(path, ranks) as (work, token):
+            if adapters_of(model):
+                _write_adapters(work, model, names, weights)
+            else:
+                # An earlier model's files keep their names until the new index has taken the old one's place.
+                _write_shards(work, model, names, weights, stem, f"-{token[:8]}" if work.parent == path else "")
+            with ranks.all_or_none(), writing(path):
+                if ranks.rank == 0:
+                    _move_up(work, None if adapters_of(model) else stem)
 
 
 def _own_names(model: Any, weights: Weights) -> dict[str, str]:
-    """The names that this rank's team saves, each with its slot's.
+    """The names that this rank's tensor-parallel group saves, each with the name of its slot.
 
     transformers ties weights again as it loads, and takes one name. For any other model, all names are saved.
     """
     names: dict[str, str] = {}
-    followers = library.tied_on_loading(model)
+    followers = tied_on_loading(model)
     for name, paths in saved_names(model, weights.slots).items():
         if weights.ranks.dp_rank == 0 and weights.is_first_holder(name):
             names |= dict.fromkeys([p for p in paths if p not in followers] or paths[:1], name)
@@ -60,10 +56,10 @@ def _own_names(model: Any, weights: Weights) -> dict[str, str]:
 
 
 def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weights) -> None:
-    """They are small enough to gather."""
+    """Gathers the adapters, which are small, and has rank 0 write them."""
     ranks = weights.ranks
     with ranks.all_or_none():
-        wanted = sorted(library.adapter_names(model).intersection(names))
+        wanted = sorted(adapter_names(model).intersection(names))
     with ranks.connected():
         own = {name: weights.full(names[name]).cpu() for name in wanted}
         adapters = {name: tensor for part in ranks.share({} if ranks.tp_rank else own) for name, tensor in part.items()}
@@ -71,18 +67,18 @@ def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weig
         if ranks.rank == 0:
             with suppress(FileNotFoundError):  # peft adds to the user's card
                 shutil.copy(work.parent / "README.md", work)
-            library.save_adapters(model, adapters, work)
+            save_adapters(model, adapters, work)
             for file in list(work.rglob("*.safetensors")):  # peft writes no metadata but its own
                 tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
                 _write_file(tensors, file, latest_save(work.parent))
 
 
 def _write_shards(work: Path, model: Any, names: dict[str, str], weights: Weights, stem: str, tag: str) -> None:
-    """A team joins one file's tensors at a time, and its first rank writes them."""
+    """Each tensor-parallel group gathers one file's tensors at a time, and its first rank writes them."""
     ranks, files = weights.ranks, list(_files({path: weights.slots[name].get() for path, name in names.items()}))
     with ranks.all_or_none(), writing(work):  # first, since transformers may refuse a config
         if ranks.rank == 0:
-            library.save_configs(model, work)
+            save_configs(model, work)
     with ranks.connected():
         counts = ranks.share(0 if ranks.tp_rank else len(files))
     where: dict[str, str] = {}
@@ -93,7 +89,7 @@ def _write_shards(work: Path, model: Any, names: dict[str, str], weights: Weight
         with ranks.all_or_none(), writing_safetensors(work.parent):
             if tensors and not ranks.tp_rank:
                 file = work / f"{stem}{tag}-{number:05}-of-{sum(counts):05}.safetensors"
-                stored = library.in_stored_form(model, tensors)
+                stored = in_stored_form(model, tensors)
                 _write_file(stored, file, follows)
                 where |= dict.fromkeys(stored, file.name)
                 size_bytes += sum(tensor.nbytes for tensor in stored.values())
@@ -115,7 +111,7 @@ def _write_file(tensors: dict[str, torch.Tensor], file: Path, follows: str) -> N
 
 
 def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that share memory."""
+    """Copies the tensors that share memory, since safetensors refuses those."""
     sharers = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     return {
         name: tensor.to("cpu", copy=sharers[tensor.untyped_storage().data_ptr()] > 1).contiguous()
@@ -137,7 +133,7 @@ def _files(tensors: dict[str, torch.Tensor]) -> Iterator[list[str]]:
 
 
 def _move_up(work: Path, stem: str | None) -> None:
-    """The index goes last. Other files in the folder, such as a tokenizer's, stay."""
+    """Moves the staged files into place, the index last. Other files there, such as a tokenizer's, stay."""
     files = sorted((file for file in work.rglob("*") if file.is_file()), key=lambda f: f.name.endswith(".index.json"))
     for file in files:
         with suppress(OSError):  # some file systems have no modes

@@ -1,6 +1,5 @@
-"""Gives values to one rank's part of a model: stored ones, or those that building the model would draw."""
+"""Loads one rank's part of a model from `weights=`, and initialises whatever is rightly missing there."""
 
-import hashlib
 import os
 import warnings
 from collections import defaultdict
@@ -14,14 +13,14 @@ from torch import nn
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
 from shardwright.core.names import abridge
-from shardwright.formats.checkpoint import Checkpoint
 from shardwright.formats.sources import open_values
-from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
-from shardwright.torch.storage import adapters, library
-from shardwright.torch.storage.names import saved_names
-from shardwright.torch.storage.tensors import read_tensor
+from shardwright.torch.storage import peft_adapters
+from shardwright.torch.storage.peft_adapters import stored_name
+from shardwright.torch.storage.state_dict import read_tensor, saved_names
+from shardwright.torch.storage.transformers_weights import Values, adopt_generation_config, converted, outside_the_body
+from shardwright.torch.storage.weight_init import initialise_parts, set_tensor
 
 
 def fill(
@@ -32,190 +31,114 @@ def fill(
     device: torch.device,
 ) -> set[str]:
     """Fills this rank's part of its tensors. No rank has values for the `empty` ones. Returns the names read."""
-    slots, sources = weights.slots, [source] if isinstance(source, str | os.PathLike) else source or []
     if source is None and not empty:
         return set()
-    with absent_on_meta(slots):
-        base, files = adapters.sort_sources(model, [str(each) for each in sources])
-        tuned = adapters.saved_values(model, slots, files)
-        empty = [name for name in empty if name not in tuned]
-        if base is None and files and any(_is_base_parameter(model, name, slots[name]) for name in empty):
-            base = adapters.base_named_by(next(iter(files.values())))
-        checkpoint = None if base is None else open_values(base)
-        has_adapters = checkpoint is not None and _has_adapters(model, slots, checkpoint)
-        continued = set(library.adapters_of(model) if has_adapters else files)
-        loaded = adapters.loaded_by_peft(model, slots, empty, continued)
-        _require_plain_adapters(model, continued.union(loaded))
-        read = set(tuned)
-        if checkpoint is None:
-            _start_from_scratch(model, weights, empty, device)
-        else:
-            # An adapter's own head, biases and embeddings take the place of the base's.
-            settled = read.union(*(names.difference(empty) for names in loaded.values()))
-            aliases = _aliases(model, slots, empty, settled, has_adapters)
-            read |= _read_model(model, weights, empty, aliases, checkpoint, str(base), has_adapters, device)
+    sources = [source] if isinstance(source, str | os.PathLike) else source or []
+    with absent_on_meta(weights.slots):
+        base, adapter_files = peft_adapters.sort_sources(model, list(map(str, sources)))
+        tuned = peft_adapters.saved_values(model, weights.slots, adapter_files)
+        loader = _Loader(model, weights, [name for name in empty if name not in tuned], device)
+        if base is None and adapter_files and loader.lacks_base_parameters():
+            base = peft_adapters.base_named_by(next(iter(adapter_files.values())))
+        if base is None:
+            loader.start_from_scratch(adapter_files)
+        read = set() if base is None else loader.read_base(base, adapter_files, tuned)
         for name in filter(tuned.__contains__, weights.own):
             value, file = tuned[name]
-            _put(name, weights, value(), file, device)
-    return read
+            loader.put(name, value(), file)
+    return read.union(tuned)
 
 
-def _is_base_parameter(model: nn.Module, name: str, slot: Slot) -> bool:
-    return slot.kind == "parameter" and library.stored_name(model, name) is not None
+class _Loader:
+    """Gives one rank's tensors the base model's values. `empty` names the tensors for which no rank has any."""
 
+    def __init__(self, model: nn.Module, weights: Weights, empty: Collection[str], device: torch.device) -> None:
+        self.model, self.weights, self.slots, self.empty, self.device = model, weights, weights.slots, empty, device
+        self.empty_parameters = [name for name in empty if self.slots[name].kind == "parameter"]
 
-def _has_adapters(model: nn.Module, slots: Mapping[str, Slot], checkpoint: Checkpoint) -> bool:
-    """Whether it was saved from this very model, adapters and all, as a training checkpoint is."""
-    return any(library.stored_name(model, name) is None for name in slots if name in checkpoint.pieces)
+    def lacks_base_parameters(self) -> bool:
+        return any(stored_name(self.model, name) is not None for name in self.empty_parameters)
 
+    def start_from_scratch(self, adapters: Collection[str]) -> None:
+        peft_adapters.loaded_by_peft(self.model, self.slots, self.empty, adapters)
+        if len(self.empty_parameters) == sum(slot.kind == "parameter" for slot in self.slots.values()):
+            warnings.warn(
+                "The model is on the meta device and no weights= were given: starting from scratch, with its modules' "
+                "own initialisers. Whatever its constructor does to the weights by hand is not repeated.",
+                stacklevel=5,
+            )
+        elif self.empty_parameters:
+            raise InputError(f"{abridge(list(self.empty))}: on the meta device, so there are no values. Pass weights=.")
+        self._initialise(others_than=())
 
-def _start_from_scratch(model: nn.Module, weights: Weights, empty: Collection[str], device: torch.device) -> None:
-    parameters = [name for name, slot in weights.slots.items() if slot.kind == "parameter"]
-    if set(empty).intersection(parameters) and not set(empty).issuperset(parameters):
-        raise InputError(f"{abridge(list(empty))}: on the meta device, so there are no values. Pass weights=.")
-    if set(empty).issuperset(parameters):
-        warnings.warn(
-            "The model is on the meta device and no weights= were given: starting from scratch, with its modules' "
-            "own initialisers. Whatever its constructor does to the weights by hand is not repeated.",
-            stacklevel=5,
-        )
-    _initialise_parts(model, weights, [name for name in weights.own if name in empty], device)
+    def read_base(self, source: str, adapters: Collection[str], tuned: Collection[str]) -> set[str]:
+        """Returns the names read. The files of the `adapters` hold the `tuned` tensors, which are not read here."""
+        model, base, checkpoint = self.model, peft_adapters.base_of(self.model), open_values(source)
+        # It may be of this very model, adapters and all, as a training checkpoint is.
+        has_adapters = any(stored_name(model, name) is None for name in self.slots if name in checkpoint.pieces)
+        continued = peft_adapters.adapters_of(model) if has_adapters else adapters
+        loaded = peft_adapters.loaded_by_peft(model, self.slots, self.empty, continued)
+        # An adapter's own head, biases and embeddings take the place of the base's.
+        aliases = self._aliases(loaded.difference(self.empty).union(tuned), has_adapters)
+        stored = {tensor.name: partial(read_tensor, checkpoint, tensor) for tensor in checkpoint.tree}
+        provided, values = converted(None if has_adapters else base, stored, set(chain.from_iterable(aliases.values())))
+        found = {name for name, names in aliases.items() if provided.intersection(names)}
+        missing = [name for name, names in aliases.items() if names and name not in found]
+        head = outside_the_body(base, (alias for name in missing for alias in aliases[name]), source)
+        new = [name for name in missing if head.issuperset(aliases[name]) and not has_adapters]
+        if not found or new != missing:
+            raise InputError(f"{source} lacks {abridge([name for name in missing if name not in new] or missing)}.")
+        if new:
+            warnings.warn(f"{source} has no {abridge(new)}: a new head, initialised as the model would.", stacklevel=5)
+        self._initialise(others_than=found)
+        self._put_all(values, aliases, source)
+        adopt_generation_config(base, source)
+        return found
 
+    def put(self, name: str, value: torch.Tensor, source: str) -> None:
+        """Keeps this rank's shard of a whole stored value."""
+        tensor = self.slots[name].get()
+        if value.shape != tensor.shape:
+            raise InputError(
+                f"{name} has shape {list(tensor.shape)} in the model, but {list(value.shape)} in {source}."
+            )
+        if value.is_floating_point() != tensor.is_floating_point() or value.dtype.itemsize == 1 < tensor.dtype.itemsize:
+            raise InputError(f"{name} is {tensor.dtype} in the model, but {value.dtype} in {source}. Is it quantized?")
+        if tensor.is_meta:
+            set_tensor(self.slots[name], self.weights.part_of(name, value).to(self.device, tensor.dtype).contiguous())
+        elif name in self.weights.shards:
+            tensor.data = self.weights.part_of(name, value).to(tensor)
+        else:
+            tensor.detach().copy_(value)
 
-def _aliases(
-    model: nn.Module, slots: Mapping[str, Slot], empty: Collection[str], settled: Collection[str], has_adapters: bool
-) -> dict[str, list[str]]:
-    """The names that each tensor may have in the checkpoint. One that is not to be read from it has none."""
-    saved = saved_names(model, slots)
-    if unsaved := [name for name in empty if slots[name].kind == "parameter" and not saved[name]]:
-        raise InputError(f"{abridge(unsaved)}: on the meta device, and not in the model's state_dict() to be read.")
-    if not has_adapters:
-        saved = {name: [alias for key in saved[name] if (alias := library.stored_name(model, key))] for name in slots}
-    return saved | {name: [] for name in settled}
+    def _initialise(self, others_than: Collection[str]) -> None:
+        names = [name for name in self.weights.own if name in self.empty and name not in others_than]
+        initialise_parts(self.model, self.weights, names, self.device)
 
+    def _aliases(self, settled: Collection[str], has_adapters: bool) -> dict[str, list[str]]:
+        """The names that each tensor may have in the checkpoint. The `settled` ones are not read, and have none."""
+        saved = saved_names(self.model, self.slots)
+        if unsaved := [name for name in self.empty_parameters if not saved[name]]:
+            raise InputError(f"{abridge(unsaved)}: on the meta device, and not in the model's state_dict() to be read.")
+        if not has_adapters:
+            saved = {name: [alias for key in saved[name] if (alias := stored_name(self.model, key))] for name in saved}
+        return saved | {name: [] for name in settled}
 
-def _read_model(
-    model: nn.Module,
-    weights: Weights,
-    empty: Collection[str],
-    aliases: Mapping[str, list[str]],
-    checkpoint: Checkpoint,
-    source: str,
-    has_adapters: bool,
-    device: torch.device,
-) -> set[str]:
-    slots, own, base = weights.slots, weights.own, library.base_of(model)
-    stored = {tensor.name: partial(read_tensor, checkpoint, tensor) for tensor in checkpoint.tree}
-    expected = set(chain.from_iterable(aliases.values()))
-    provided, values = library.converted(None if has_adapters else base, stored, expected)
-    chosen = {name for name, names in aliases.items() if provided.intersection(names)}
-    missing = [name for name, names in aliases.items() if names and name not in chosen]
-    head = library.outside_the_body(base, (alias for name in missing for alias in aliases[name]), source)
-    new = [name for name in missing if head.issuperset(aliases[name]) and not has_adapters]
-    if not chosen or new != missing:
-        raise InputError(f"{source} lacks {abridge([name for name in missing if name not in new] or missing)}.")
-    if new:
-        warnings.warn(f"{source} has no {abridge(new)}: a new head, initialised as the model would.", stacklevel=5)
-    _initialise_parts(model, weights, [name for name in own if name in empty and name not in chosen], device)
-    users: dict[str, list[str]] = defaultdict(list)
-    for name in own:
-        for alias in provided.intersection(aliases[name]):
-            users[alias].append(name)
-    first: dict[str, str] = {}
-    for alias, value in values(users):
-        for name in users[alias]:
-            if first.setdefault(name, alias) == alias:
-                _put(name, weights, value.clone() if len(users[alias]) > 1 else value, source, device)
-            elif not torch.equal(tensor := slots[name].get(), weights.part_of(name, value).to(tensor)):
-                follower = max(first[name], alias, key=aliases[name].index)
-                raise InputError(
-                    f"The model ties {first[name]} and {alias}, but {source} has different values for them. Untie them "
-                    f"before planning: model.{follower} = torch.nn.Parameter(model.{follower}.clone())"
-                )
-        del value  # before the next is read
-    library.adopt_generation_config(base, source)
-    return chosen
-
-
-def _require_plain_adapters(model: nn.Module, continued: Collection[str]) -> None:
-    if not library.plain_adapters(model, continued):
-        raise InputError(
-            "These adapters may start from the weights under them, as DoRA's and PiSSA's do. Add them to a model that "
-            "has its weights, and leave weights= out."
-        )
-
-
-def _put(name: str, weights: Weights, value: torch.Tensor, source: str, device: torch.device) -> None:
-    slot = weights.slots[name]
-    tensor = slot.get()
-    if value.shape != tensor.shape:
-        raise InputError(f"{name} has shape {list(tensor.shape)} in the model, but {list(value.shape)} in {source}.")
-    if value.is_floating_point() != tensor.is_floating_point() or value.dtype.itemsize == 1 < tensor.dtype.itemsize:
-        raise InputError(f"{name} is {tensor.dtype} in the model, but {value.dtype} in {source}. Is it quantized?")
-    if tensor.is_meta:
-        _set(slot, weights.part_of(name, value).to(device, tensor.dtype).contiguous())
-    elif name in weights.shards:
-        tensor.data = weights.part_of(name, value).to(tensor)
-    else:
-        tensor.detach().copy_(value)
-
-
-def _set(slot: Slot, value: torch.Tensor) -> None:
-    slot.set(nn.Parameter(value, slot.get().requires_grad) if slot.kind == "parameter" else value)
-
-
-def _initialise_parts(model: nn.Module, weights: Weights, names: Sequence[str], device: torch.device) -> None:
-    """Initialisers need whole tensors. So a rank of a team makes a few at a time, and keeps its part of each."""
-    ranks, rounds = weights.ranks, 2 * weights.ranks.mesh.tp - 1
-    for number in range(rounds):
-        some = names[len(names) * number // rounds : len(names) * (number + 1) // rounds]
-        _initialise(model, weights, some, ranks.pp_rank * rounds + number, device)
-        for name in weights.shards.keys() & some:
-            _set(weights.slots[name], weights.part_of(name, weights.slots[name].get()))
-
-
-def _initialise(model: nn.Module, weights: Weights, names: Collection[str], stream: int, device: torch.device) -> None:
-    """Runs the model's own initialisers while only these tensors are real. On the others they do nothing."""
-    if not names:
-        return
-    slots, shapes = weights.slots, weights.shapes
-    others = {name: slot.get() for name, slot in slots.items() if name not in names}
-    for name, slot in slots.items():
-        blank = torch.empty(
-            shapes.get(name, slot.get().shape), dtype=slot.get().dtype, device="meta" if name in others else device
-        )
-        _set(slot, _mark_unset(blank))
-    # Devices draw different numbers, or they would all start with the same layers. The user's generator stays as it is.
-    key = hashlib.blake2b(torch.get_rng_state().numpy().tobytes() + str(stream).encode(), digest_size=7)
-    of_adapters = {slots[name].places[0].module for name in names if library.stored_name(model, name) is None}
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed := int.from_bytes(key.digest()))
-            if device.type == "cuda":  # only this card's generator is put back
-                torch.cuda.default_generators[device.index].manual_seed(seed)
-            for module, initialise in library.initialisers(model):
-                if module not in of_adapters or getattr(initialise, "__self__", None) is module:
-                    initialise()
-            for initialise in library.adapter_initialisers(model):
-                initialise()
-    finally:
-        for name, tensor in others.items():
-            slots[name].set(tensor)
-    untouched = [name for name in names if _is_unset(slots[name].get())]
-    if untouched:
-        raise InputError(
-            f"{abridge(untouched)}: on the meta device, and no module's reset_parameters() gives it values. "
-            "Write one that does, or build that tensor on the CPU."
-        )
-
-
-def _mark_unset(tensor: torch.Tensor) -> torch.Tensor:
-    """With bits that no initialiser leaves behind: NaN, a huge integer, or a truth value that is neither 0 nor 1."""
-    tensor.view(-1).view(torch.uint8).fill_(0xFF if tensor.is_floating_point() else 0x7F)
-    return tensor
-
-
-def _is_unset(tensor: torch.Tensor) -> bool:
-    if tensor.is_meta or tensor.is_floating_point():
-        return tensor.is_meta or bool(tensor.isnan().any())
-    return bool((tensor.detach().reshape(-1, 1).view(torch.uint8) == 0x7F).all(1).any())
+    def _put_all(self, values: Values, aliases: Mapping[str, list[str]], source: str) -> None:
+        """Reads one stored value at a time. The stored values of a tie must be equal."""
+        users: dict[str, list[str]] = defaultdict(list)
+        for name in self.weights.own:
+            for alias in set(aliases[name]):
+                users[alias].append(name)
+        first: dict[str, str] = {}
+        for alias, value in values(users):
+            for name in users[alias]:
+                if first.setdefault(name, alias) == alias:
+                    self.put(name, value.clone() if len(users[alias]) > 1 else value, source)
+                elif not torch.equal(tensor := self.slots[name].get(), self.weights.part_of(name, value).to(tensor)):
+                    follower = max(first[name], alias, key=aliases[name].index)
+                    raise InputError(
+                        f"The model ties {first[name]} and {alias}, but {source} has different values for them. Untie "
+                        f"them before planning: model.{follower} = torch.nn.Parameter(model.{follower}.clone())"
+                    )
+            del value  # before the next is read

@@ -23,7 +23,7 @@ from shardwright.torch.models.sources import Loaded
 from shardwright.torch.passes import with_passes
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.split import require_match
-from shardwright.torch.storage.writer import writing_safetensors
+from shardwright.torch.storage.distributed_writer import writing_safetensors
 from shardwright.torch.verify.compare import PlanningGraphs, largest, run_unsplit, tolerance
 from shardwright.torch.verify.job import Folder, full_precision, load_for, restore_weights
 from shardwright.torch.verify.rounding import own_roundings
