@@ -16,8 +16,8 @@ from shardwright.cost.device_catalogue import cluster_of, kind_of, parse_cluster
 from shardwright.cost.gpu_data_sheets import CARDS
 from shardwright.cost.time import computing_s, transfer_s
 from shardwright.report.calibration import render_calibration
-from shardwright.torch.calibrate.devices import _products_to_time
-from shardwright.torch.calibrate.links import pairs_between, pairs_within
+from shardwright.torch.calibrate.device_benchmark import _products_to_time
+from shardwright.torch.calibrate.link_benchmark import pairs_between, pairs_within
 
 H100, A100, CPU = (cluster_of(1, kind).device(0) for kind in ("h100", "a100", "cpu"))
 FAST, SLOW = Link(4e11, 1e-5), Link(4e10, 2e-5)

@@ -16,8 +16,8 @@ from shardwright import RankError, ShardwrightError
 from shardwright.core.selftest import Comparison, Failure, Machine, Selftest, Timing
 from shardwright.report.selftest import render_selftest
 from shardwright.torch import launcher
-from shardwright.torch.selftest import launch, machine, models, race
-from shardwright.torch.selftest.rank import place
+from shardwright.torch.selftest import launch, small_models, speed_benchmark
+from shardwright.torch.selftest.launch import place
 
 H100 = Machine({"torch": "2.11.0", "NCCL": "2.28.9"}, ("NVIDIA H100",), 79 * 2**30)
 RIGHT = Comparison(1e-6, "lm_head.weight, padded", 1e-4, "nccl", "nccl")
@@ -35,9 +35,9 @@ def test_no_two_ranks_of_nccl_have_one_card_of_one_host(cards):
 
 def test_a_gpu_machine_checks_both_backends_within_eight_minutes():
     jobs = launch.jobs_for(H100, only="")
-    assert [job.part for job in jobs] == ["nccl", "gloo", *["race"] * 4]
+    assert [job.part for job in jobs] == ["nccl", "gloo", *["speed"] * 4]
     assert max(job.deadline_s for job in jobs) + launcher.STOPPING_S < 8 * 60
-    assert [job.checks for job in launch.jobs_for(H100, "race: plain")] == [["plain"], ["plain, compiled"]]
+    assert [job.checks for job in launch.jobs_for(H100, "speed: plain")] == [["plain"], ["plain, compiled"]]
 
 
 def test_a_card_is_described_without_nvidia_smi(monkeypatch):
@@ -47,15 +47,15 @@ def test_a_card_is_described_without_nvidia_smi(monkeypatch):
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 28, 9))
     for name, value in {"is_available": True, "device_count": 2, "get_device_properties": card}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    report = render_selftest(Selftest(machine.this_machine(), {}, "", {}, 1.0))
+    report = render_selftest(Selftest(launch.this_machine(), {}, "", {}, 1.0))
     assert "driver unknown, NCCL 2.28.9\n2 x NVIDIA L4, 22 GiB" in report
 
 
 @pytest.mark.parametrize("gib", [79, 44, 22, 14, 5])
-def test_the_race_names_its_models_size(gib):
-    size = race.size_for(gib * 2**30)
+def test_the_speed_benchmark_names_its_models_size(gib):
+    size = speed_benchmark.size_for(gib * 2**30)
     with torch.device("meta"):
-        weights = sum(parameter.numel() for parameter in race.llama(size).parameters())
+        weights = sum(parameter.numel() for parameter in speed_benchmark.llama(size).parameters())
     assert f" {weights / 1e6:,.0f}M " in str(size)
     assert 20 * weights < gib * 2**30 / 2  # AdamW's update, with its temporaries
     assert (weights > 1e9, size.length) == (gib == 79, 4096 if gib > 5 else 1024)
@@ -110,9 +110,9 @@ def test_a_rank_that_hangs_is_stopped_and_says_where(limit, message, tmp_path, m
     [
         (RIGHT, replace(PLAIN, step_s=0.1, peak_bytes=30 * 2**30), 0, "0.50 of the time of plain and 0.75 of its"),
         (RIGHT, replace(PLAIN, predicted_step_s=0.22, predicted_peak_bytes=36 * 2**30), 0, "(+10%)  36 GiB (-10%)"),
-        (RIGHT, Failure("Out of memory."), 0, "Did not finish the race: shardwright."),
-        (RIGHT, replace(PLAIN, gradient_norm=6.0), 1, "FAILED: in the race"),
-        (RIGHT, replace(PLAIN, loss=float("nan")), 1, "FAILED: in the race"),
+        (RIGHT, Failure("Out of memory."), 0, "Did not finish the speed benchmark: shardwright."),
+        (RIGHT, replace(PLAIN, gradient_norm=6.0), 1, "FAILED: in the speed benchmark"),
+        (RIGHT, replace(PLAIN, loss=float("nan")), 1, "FAILED: in the speed benchmark"),
         (replace(RIGHT, error=2e-4), PLAIN, 1, "FAILED  2.0e-04 over nccl in lm_head.weight, padded"),
         (replace(RIGHT, backend="gloo"), PLAIN, 1, "but over gloo, not nccl"),
         (Failure("Stopped."), PLAIN, 1, "FAILED: 1 of 1 gradient check on the GPU."),
@@ -135,7 +135,7 @@ def test_bad_input_is_refused_before_any_rank_starts(arguments, message, cli):
 
 def test_without_highspy_only_deriving_splits_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "highspy", None)
-    model, batch = models.small_model("llama"), models.small_batch(padded=False)
-    assert swt.plan(model, batch, devices="2xh100", tp=2, rules=models.RULES["llama"]).splits
+    model, batch = small_models.small_model("llama"), small_models.small_batch(padded=False)
+    assert swt.plan(model, batch, devices="2xh100", tp=2, rules=small_models.RULES["llama"]).splits
     with pytest.raises(ShardwrightError, match=r"needs highspy.*tp=1 or with rules"):
         swt.plan(model, batch, devices="2xh100")

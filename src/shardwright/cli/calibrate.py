@@ -1,13 +1,14 @@
+"""`shardwright calibrate`, which measures devices and links."""
+
 import os
 from typing import Annotated
 
 from typer import Option
 
-from shardwright.cli.options import Json, Output
+from shardwright.cli.options import Json, Output, require_folder
 from shardwright.cli.terminal import progress, show, show_json
 from shardwright.core.errors import InputError
 from shardwright.core.files import format_json, write_text
-from shardwright.report.calibration import render_calibration
 
 
 def calibrate(
@@ -22,16 +23,15 @@ def calibrate(
     if in_job and devices is not None:
         raise InputError("Under torchrun, its ranks are the devices. Leave out --devices.")
     if in_job and os.environ["RANK"] != "0":
-        from shardwright.torch.calibrate.rank import calibrate_job
+        from shardwright.torch.calibrate.launch import calibrate_job
 
         calibrate_job(lambda message: None)
         return
-    if output and not output.resolve().parent.is_dir():
-        raise InputError(f"Cannot write {output}: no such folder.")
+    require_folder(output)
     with progress() as say:
         say("Loading torch")
-        from shardwright.torch.calibrate.launch import calibrate_locally
-        from shardwright.torch.calibrate.rank import calibrate_job
+        from shardwright.report.calibration import render_calibration
+        from shardwright.torch.calibrate.launch import calibrate_job, calibrate_locally
 
         result = calibrate_job(say) if in_job else calibrate_locally(devices, say)
     if as_json:

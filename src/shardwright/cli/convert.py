@@ -1,3 +1,5 @@
+"""`shardwright convert`, which rewrites a checkpoint as safetensors."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`shardwright export`, which writes a plan for other tools."""
+
 from typing import Annotated, Literal
 
 from typer import Option
@@ -23,9 +25,8 @@ def export(
     from shardwright.export.torch_pipelining import split_spec_text
 
     require_choice("--to", to, Target)
-    if output:
-        require_other_file(output, plan_file)
-        require_other_file(output, model or plan_file)
+    require_other_file(output, plan_file)
+    require_other_file(output, model or plan_file)
     with progress() as say:
         plan = load_current(plan_file, model, say)
         if plan.tp > 1:

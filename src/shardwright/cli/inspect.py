@@ -1,3 +1,5 @@
+"""`shardwright inspect`, which lists the tensors of a checkpoint or a model."""
+
 from typing import Annotated
 
 import typer
@@ -17,8 +19,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show names, shapes and dtypes, reading headers only."""
-    if output:
-        require_other_file(output, source)
+    require_other_file(output, source)
     with progress() as say:
         say(f"Reading {source}")
         tree = api.inspect(source)

@@ -24,9 +24,15 @@ TargetSeq = Annotated[int | None, Option(help="Target length of an encoder-decod
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def require_other_file(output: Path, source: str) -> None:
-    if output.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0] or source).resolve()):
+def require_other_file(output: Path | None, source: str) -> None:
+    if output and output.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0] or source).resolve()):
         raise InputError(f"Writing {output} would replace the file that is being read.")
+
+
+def require_folder(output: Path | None) -> None:
+    """Refuses an output that could not be written, before minutes go into measuring."""
+    if output and not output.resolve().parent.is_dir():
+        raise InputError(f"Cannot write {output}: no such folder.")
 
 
 def require_distinct(*outputs: Path | None) -> None:

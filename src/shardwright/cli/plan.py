@@ -1,3 +1,5 @@
+"""`shardwright plan`, which searches for the best split."""
+
 import typer
 
 from shardwright.cli.options import Json, Model, Output, require_other_file
@@ -7,15 +9,9 @@ from shardwright.report.plan import render_plan
 
 
 @with_flags
-def plan(
-    model: Model,
-    flags: Flags,
-    output: Output = None,
-    as_json: Json = False,
-) -> None:
+def plan(model: Model, flags: Flags, output: Output = None, as_json: Json = False) -> None:
     """Choose the split, and predict its time and memory."""
-    if output:
-        require_other_file(output, model)
+    require_other_file(output, model)
     with progress() as say:
         result = plan_from_flags(model, flags, say)
     if as_json:

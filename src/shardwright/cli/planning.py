@@ -33,20 +33,18 @@ class Flags:
     optimizer: Annotated[str | None, Option(help="adamw (default), adafactor or sgd.")] = None
     compile: Annotated[bool | None, Option("--compile", help="Run the stages through torch.compile.")] = None
     profile: Annotated[bool | None, Option("--profile", help="Time the model's blocks on this machine.")] = None
-    pp: Annotated[int | None, Option(help="Devices along the pipeline. Searched if left out.")] = None
-    tp: Annotated[int | None, Option(help="Devices that share each layer. Searched if left out.")] = None
-    rules: Annotated[str | None, Option(metavar="FILE", help="How to split the layers for --tp. Default: derived.")] = (
-        None
-    )
-    dp: Annotated[int | None, Option(help="Replicas of the pipeline. Searched if left out.")] = None
-    state: Annotated[str | None, Option(help="replicated or sharded. Searched if left out.")] = None
+    pp: Annotated[int | None, Option(help="Pipeline-parallel degree. Searched if left out.")] = None
+    tp: Annotated[int | None, Option(help="Tensor-parallel degree. Searched if left out.")] = None
+    rules: Annotated[str | None, Option(metavar="FILE", help="Sharding rules for --tp. Default: derived.")] = None
+    dp: Annotated[int | None, Option(help="Data-parallel degree. Searched if left out.")] = None
+    state: Annotated[str | None, Option(help="replicated (DDP) or sharded (ZeRO-1). Searched if left out.")] = None
     microbatch: Annotated[int | None, Option(help="Examples per microbatch. Searched if left out.")] = None
     schedule: Annotated[
         str | None,
         Option(help="1f1b, interleaved, zero-bubble or gpipe, searched if left out; async or async-predict."),
     ] = None
     stages_per_device: Annotated[int | None, Option(help="Searched if left out.")] = None
-    recompute: Annotated[str | None, Option(help="none or full. Default: only where memory needs it.")] = None
+    recompute: Annotated[str | None, Option(help="Activation checkpointing: none or full. Default: as needed.")] = None
     split: Annotated[str | None, Option(help="mixed (default), contiguous, blocks, even or parameters.")] = None
     stages: Annotated[Path | None, Option(metavar="FILE", help="Your own stages and their devices.")] = None
 
@@ -106,8 +104,14 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     )
 
 
+def choices_of(plan: Plan) -> dict[str, Any]:
+    """The flags that fix a plan's mesh and schedule, with its values for them."""
+    choices = {name: getattr(plan, name) for name in ("pp", "tp", "dp", "microbatch", "schedule")}
+    return choices | {"state": "sharded" if plan.sharded else "replicated"}
+
+
 def load_current(path: str, model: str | None, progress: Callable[[str], None]) -> Plan:
-    """A plan file. If it was edited by hand, its stages are checked against the model and estimated again."""
+    """Loads a plan. If it was edited by hand, its stages are checked against the model and estimated again."""
     plan = Plan.load(path)
     if not plan.edits:
         return plan
@@ -116,16 +120,7 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
     from shardwright.search.mesh_candidates import candidate_meshes
     from shardwright.search.pinned_options import Pins
 
-    state: Any = "sharded" if plan.sharded else "replicated"
-    pins = Pins(
-        pp=plan.pp,
-        tp=plan.tp,
-        dp=plan.dp,
-        state=state,
-        microbatch=plan.microbatch,
-        schedule=plan.schedule,
-        stages=plan.stages,
-    )
+    pins = Pins(**choices_of(plan), stages=plan.stages)
     candidate_meshes(plan.cluster, plan.workload, pins)
     if plan.model.config is None and (plan.workload.seq or plan.workload.target_seq):
         raise InputError(f"{path}: the lengths come from your own example. Leave seq and target_seq null.")

@@ -1,12 +1,13 @@
+"""`shardwright selftest`, which checks this machine's GPU."""
+
 import sys
 import time
 from typing import Annotated
 
 import typer
 
-from shardwright.cli.options import Output
+from shardwright.cli.options import Output, require_folder
 from shardwright.cli.terminal import FAILED, progress
-from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 from shardwright.report.selftest import render_selftest
 
@@ -14,13 +15,12 @@ from shardwright.report.selftest import render_selftest
 def selftest(
     output: Output = None,
     only: Annotated[
-        str, typer.Option(metavar="TEXT", help="Run only the checks with this in their name, such as nccl or race.")
+        str, typer.Option(metavar="TEXT", help="Run only the checks with this in their name, such as nccl or speed.")
     ] = "",
 ) -> None:
     """Check gradients, speed and memory on this machine's GPU, and print a report. It downloads nothing."""
     start_s = time.monotonic()
-    if output and not output.resolve().parent.is_dir():
-        raise InputError(f"Cannot write {output}: no such folder.")
+    require_folder(output)
     with progress() as say:
         say("Loading torch")
         from shardwright.torch.selftest.launch import selftest as run

@@ -1,3 +1,5 @@
+"""`shardwright show`, which reports on a saved plan."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +27,7 @@ def show(
     from shardwright.report.plan import render_details
     from shardwright.report.trace import trace_json
 
-    for file in filter(None, (html, trace)):
+    for file in html, trace:
         require_other_file(file, plan_file)
     require_distinct(html, trace, output)
     with terminal.progress() as say:

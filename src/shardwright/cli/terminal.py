@@ -1,4 +1,4 @@
-"""Results go to stdout, progress and errors to stderr."""
+"""Prints results to stdout, and progress and errors to stderr."""
 
 import os
 import sys

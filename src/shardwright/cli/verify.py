@@ -1,3 +1,5 @@
+"""`shardwright verify`, which compares the split model with the unsplit one."""
+
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import product
@@ -7,14 +9,13 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.options import Html, Json, Model, Trace, require_distinct, require_other_file
-from shardwright.cli.planning import Flags, load_current, plan_from_flags, with_flags
+from shardwright.cli.planning import Flags, choices_of, load_current, plan_from_flags, with_flags
 from shardwright.cli.terminal import FAILED, progress, show, show_json
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 from shardwright.core.plan import Plan
-from shardwright.report.dry_run import render_dry_run
 from shardwright.report.trace import trace_json
-from shardwright.report.verification import render_verification
+from shardwright.report.verification import render_dry_run, render_verification
 
 
 @with_flags
@@ -30,7 +31,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Run the model split and unsplit, and compare loss, gradients, time and memory."""
-    for file, source in product(filter(None, (html, trace)), (model, str(plan_file))):
+    for file, source in product((html, trace), (model, str(plan_file))):
         require_other_file(file, source)
     require_distinct(html, trace)
     if dry_run is not None:
@@ -92,16 +93,12 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
         raise InputError(
             f"The plan is for {plan.cluster.size} processes, but --devices {flags.devices} asks for {processes}."
         )
-    planned = asdict(plan.workload) | {
-        "pp": plan.pp,
-        "tp": plan.tp,
-        "dp": plan.dp,
-        "state": "sharded" if plan.sharded else "replicated",
+    planned = {
+        **asdict(plan.workload),
+        **choices_of(plan),
         "split": plan.split,
         "recompute": "full" if any(s.recompute for s in plan.stages) else "none",
         "profile": plan.costs == "profiled",
-        "microbatch": plan.microbatch,
-        "schedule": plan.schedule,
         "stages_per_device": len(plan.stages) / plan.pp,
     }
     for name, value in asdict(flags).items():

@@ -1,4 +1,4 @@
-"""What stepping one rank of a plan on fake tensors has shown."""
+"""The result of `verify --dry-run`, which steps one rank of a plan on fake tensors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ class DryRun:
 
     @property
     def predicted_bytes(self) -> int:
-        """Of tensors alone, as `peak_bytes` is."""
+        """The predicted peak of tensors alone, which is what `peak_bytes` counts."""
         return self.plan.estimate.devices[self.device].tensor_bytes
 
     @property

@@ -91,7 +91,7 @@ def writing(path: object) -> Iterator[None]:
 
 
 def flush(path: Path) -> None:
-    """Of a file's bytes or a folder's names, so that they outlast a power cut."""
+    """Syncs a file's bytes or a folder's names to the disk, so that they outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
@@ -127,7 +127,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def format_json(value: Any, indent: str = "") -> str:
-    """JSON for people to read: whatever is short stays on one line."""
+    """Indented JSON in which whatever is short stays on one line."""
     if not isinstance(value, dict | list | tuple):
         return json.dumps(value)
     if len(value) < 40 and len(flat := json.dumps(value)) + len(indent) <= 100:

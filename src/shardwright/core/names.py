@@ -19,7 +19,7 @@ def starred(name: str) -> str:
 
 
 def fold(names: Iterable[str]) -> list[str]:
-    """Names that differ in one number become one: `h.0`, `h.1`, `h.2` give `h.{0..2}`. First come, first listed."""
+    """Joins names that differ in one number, keeping their order: `h.0`, `h.1`, `h.2` give `h.{0..2}`."""
     rows = [tuple(_NUMBER.split(name)) for name in names]
     for position in reversed(range(1, max(map(len, rows), default=0), 2)):
         groups: dict[tuple[str, ...], list[str]] = defaultdict(list)

@@ -28,12 +28,18 @@ class Tensor(NamedTuple):
         return path_of(self.name)
 
     @property
+    def named_sizes(self) -> list[int | str]:
+        """The shape, with `embed=512` for a dimension that has a logical name."""
+        axes = (*(self.axes or ()), *[None] * len(self.shape))
+        return [f"{axis}={size}" if axis else size for axis, size in zip(axes, self.shape, strict=False)]
+
+    @property
     def values(self) -> int:
         return prod(self.shape)
 
     @property
     def item_bytes(self) -> int:
-        """float32's where the source has no dtype."""
+        """The size of one value; float32's where the source has no dtype."""
         return DTYPES[self.dtype or "float32"].size_bytes
 
     @property
@@ -61,7 +67,7 @@ class ParamTree:
 
     @property
     def values(self) -> int:
-        """As stored, so a word of packed weights is one. Tied tensors count once."""
+        """The number of stored values, in which a word of packed weights is one. Tied tensors count once."""
         return sum(tensor.values for tensor in self.tensors if not tensor.tied_to)
 
     @property
@@ -81,7 +87,7 @@ class ParamTree:
 
 
 def checked_tree(where: str, tensors: Iterable[Tensor], notes: Iterable[str] = ()) -> ParamTree:
-    """What every reader ends with."""
+    """Builds a tree, refusing bad names, shapes, dtypes and ties. Every reader ends with this."""
     seen: dict[str, Tensor] = {}
     for tensor in tensors:
         name = tensor.name
@@ -120,7 +126,7 @@ def path_of(name: str) -> Path:
 
 
 def loose_key(name: str) -> Path:
-    """The same for one parameter however it is spelled, and with or without Flax's wrappers."""
+    """A key that is the same for one parameter however it is spelled, with or without Flax's wrappers."""
     parts = path_of(("/".join(path_of(name)) if "[" in name else name).replace(".", "/"))
     while parts[0] == "params" and len(parts) > 1:
         parts = parts[1:]

@@ -1,19 +1,19 @@
-"""What `selftest` found."""
+"""The results of `selftest`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.core.verification import relative_error
 
-OURS, PLAIN = "shardwright", "plain"  # contenders in the race, each of which also runs compiled
-RACE_TOLERANCE = 2**-4  # eight roundings of bf16
+OURS, PLAIN = "shardwright", "plain"  # the variants that the speed benchmark times, eager and compiled
+BENCHMARK_TOLERANCE = 2**-4  # eight roundings of bf16
 
 
 @dataclass(frozen=True)
 class Machine:
     software: Mapping[str, str]  # versions by name
     cards: tuple[str, ...]
-    card_bytes: int  # of the first card, on which the race runs; 0 without one
+    card_bytes: int  # of the first card, on which the speed benchmark runs; 0 without one
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Timing:
-    """One contender's training step."""
+    """One variant's training step."""
 
     step_s: float
     peak_bytes: int | None
@@ -54,19 +54,19 @@ class Timing:
 class Selftest:
     machine: Machine
     gradients: Mapping[str, Comparison | Failure]
-    race_model: str
-    race: Mapping[str, Timing | Failure]
+    timed_model: str
+    timings: Mapping[str, Timing | Failure]
     elapsed_s: float
 
     @property
     def failed(self) -> list[str]:
-        """The gradient checks that did not pass, and our contenders whose step is not the plain model's."""
+        """The gradient checks that did not pass, and our variants whose step is not the plain model's."""
         checks = [name for name, found in self.gradients.items() if isinstance(found, Failure) or not found.passed]
-        return [*checks, *(name for name in self.race if name.startswith(OURS) and self._differs(name))]
+        return [*checks, *(name for name in self.timings if name.startswith(OURS) and self._differs(name))]
 
-    def _differs(self, contender: str) -> bool:
-        own, plain = self.race[contender], self.race.get(PLAIN)
+    def _differs(self, variant: str) -> bool:
+        own, plain = self.timings[variant], self.timings.get(PLAIN)
         if not (isinstance(own, Timing) and isinstance(plain, Timing)):
             return False
         errors = relative_error(own.loss, plain.loss), relative_error(own.gradient_norm, plain.gradient_norm)
-        return max(errors) > RACE_TOLERANCE
+        return max(errors) > BENCHMARK_TOLERANCE

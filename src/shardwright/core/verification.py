@@ -1,4 +1,4 @@
-"""What `verify` found."""
+"""The results of `verify`, and the errors that it allows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,7 @@ MOST_ROUNDING = 1e-2  # in such a step, a larger error is never put down to roun
 
 
 def relative_error(value: float, reference: float) -> float:
-    """Of a loss; infinite for a NaN."""
+    """The relative error of a loss; infinite for a NaN."""
     error = abs(value - reference) / max(abs(reference), 1e-3)
     return error if error == error else float("inf")
 
@@ -55,7 +55,7 @@ class Verification:
 
     @property
     def timeline(self) -> Timeline:
-        """Of one measured step, without the optimizer."""
+        """The timeline of one measured step, without the optimizer."""
         return [Span(*span) for rank in self.plan.mesh.along("pp", self.ranks) for span in rank.spans]
 
     @property

@@ -2,7 +2,7 @@
 
 
 def installed_version(package: str) -> str:
-    """Shardwright itself has none when it runs from a clone's `src`."""
+    """The package's version. Shardwright itself has none when it runs from a clone's `src`."""
     from importlib.metadata import PackageNotFoundError, version  # slow to import
 
     try:

@@ -1,12 +1,12 @@
-"""From measured times to a cluster: the rates at which the time model predicts those times."""
+"""Turns measured times into a cluster, with the rates at which the time model predicts those times."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from math import gcd, sqrt
 from statistics import median
+from typing import Any
 
-from shardwright.core.calibration import Calibration
 from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Work
 from shardwright.cost.device_catalogue import cluster_of
@@ -17,6 +17,21 @@ NOISE = 1.2  # devices whose rates are within this factor count as equal
 ETHERNET = Link(1.2e9, 1e-4)  # 10 Gbit/s
 _RATES = ("fp32_flops_per_s", "half_flops_per_s", "memory_bytes_per_s")
 MEASURED = (*_RATES, "fp16_flops_per_s", "op_overhead_s")  # the fields of a device that come from timing it
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A cluster whose figures were measured."""
+
+    cluster: Cluster
+    backend: str  # what the links were measured over
+    node_sizes: tuple[int, ...]
+    assumed: tuple[str, ...]  # the cluster's links that no two ranks had between them
+
+    def to_dict(self) -> dict[str, Any]:
+        """A cluster file. Its reader passes over `calibration`, which is for people."""
+        about = {"backend": self.backend, "node_sizes": self.node_sizes, "assumed": self.assumed}
+        return asdict(self.cluster) | {"calibration": about}
 
 
 def with_rate(device: Device, rate: str, work: Work, time_s: float) -> Device:
@@ -34,19 +49,13 @@ def with_rate(device: Device, rate: str, work: Work, time_s: float) -> Device:
 
 
 def link_of(small_s: float, large_s: float, large_bytes: int) -> Link:
-    """From the times of an all but empty message and of a large one."""
+    """Fits a link to the times of an all but empty message and of a large one."""
     return Link(large_bytes / max(large_s - small_s, large_s / 2), small_s)
 
 
 def assemble(nodes: Sequence[Sequence[Device]], within: Link | None, between: Link | None, backend: str) -> Calibration:
-    """`nodes` has each rank's device, in the order of the ranks. A link is `None` if it could not be measured."""
-    devices = list(chain.from_iterable(map(_pooled, nodes)))
-    runs = [[devices[0]]]
-    for device in devices[1:]:  # an entry is a run of ranks, so only neighbours can be joined
-        if _alike(_typical(runs[-1]), device):
-            runs[-1].append(device)
-        else:
-            runs.append([device])
+    """Builds the cluster from each node's devices, in rank order. A link is `None` if it could not be measured."""
+    runs = equal_runs(chain.from_iterable(map(_pooled, nodes)), lambda run, device: _alike(_typical(run), device))
     entries = tuple(replace(_typical(run), count=len(run)) for run in runs)
     sizes = tuple(map(len, nodes))
     usual = cluster_of(1, entries[0].name) if entries[0].name in CARDS else None
@@ -57,14 +66,25 @@ def assemble(nodes: Sequence[Sequence[Device]], within: Link | None, between: Li
     return Calibration(Cluster(entries, gcd(*sizes), within, _rounded_link(between)), backend, sizes, assumed)
 
 
+def equal_runs(devices: Iterable[Device], fits: Callable[[list[Device], Device], bool]) -> list[list[Device]]:
+    """Groups each device with those before it if it `fits` them. A cluster's entry is a run of adjacent ranks."""
+    runs: list[list[Device]] = []
+    for device in devices:
+        if runs and fits(runs[-1], device):
+            runs[-1].append(device)
+        else:
+            runs.append([device])
+    return runs
+
+
 def _pooled(node: Sequence[Device]) -> Sequence[Device]:
-    """Processes with equally many threads on one machine's cores differ only by luck."""
+    """Averages CPU ranks that have equally many threads on one machine, since they differ only by luck."""
     shared = all(device.platform == "cpu" and device.threads == node[0].threads for device in node)
     return [_typical(node)] * len(node) if shared else node
 
 
 def _alike(one: Device, other: Device) -> bool:
-    """The time of a small kernel is left out: it is the host's, and the noisiest."""
+    """Whether two devices count as equal. A small kernel's time is left out: it is the host's, and the noisiest."""
     pairs = {name: sorted((getattr(one, name), getattr(other, name))) for name in (*_RATES, "memory_bytes")}
     close = all(high <= low * (NOISE if name in _RATES else 1.05) for name, (low, high) in pairs.items())
     return close and (one.name, one.threads) == (other.name, other.threads)

@@ -33,7 +33,7 @@ def usable_bytes(card_bytes: int) -> int:
 
 
 def parse_cluster(devices: str, threads: int | None = None) -> Cluster:
-    """`COUNTxKIND`, or the path of a cluster file."""
+    """The cluster that `COUNTxKIND`, or the path of a cluster file, describes."""
     match = re.fullmatch(r"([0-9]{1,9})\s*[x\u00d7]\s*([\w -]+)", devices.strip().lower())
     if match:
         return cluster_of(int(match[1]), match[2], threads)
@@ -83,7 +83,7 @@ def device_of(name: str, card: Card, count: int = 1) -> Device:
 
 
 def links_of(node: Node) -> tuple[Link, Link]:
-    """Within such a node, and between two of them."""
+    """The links within such a node, and between two of them."""
     return Link(node.within_gb_per_s * 1e9, 1e-5), Link(node.between_gb_per_s * 1e9, 2e-5)
 
 
@@ -120,7 +120,7 @@ def _kinds_called(name: str) -> list[str]:
 
 
 def _bare(name: str) -> str:
-    """Without brands, spaces and hyphens, so that `4090` and `GeForce RTX 4090` are one card."""
+    """The name without brands, spaces and hyphens, so that `4090` and `GeForce RTX 4090` are one card."""
     return re.sub(r"[ _-]", "", _FILLER.sub("", name.lower()))
 
 
@@ -129,14 +129,14 @@ def usable_cores() -> int:
 
 
 def _usable_memory_bytes() -> int:
-    """A container sees all of its host's memory, and is killed at its own limit."""
+    """The host's memory, or a container's lower limit, at which it would be killed."""
     installed_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.is_file() else "max"
     return min(installed_bytes, int(limit)) if limit.isdecimal() else installed_bytes
 
 
 def _has_bf16_instructions() -> bool:
-    """Linux lists them as avx512_bf16, amx_bf16 or bf16. Elsewhere the slow case is assumed."""
+    """Whether Linux lists avx512_bf16, amx_bf16 or bf16. Elsewhere the slow case is assumed."""
     return CPU_INFO.is_file() and "bf16" in CPU_INFO.read_text()
 
 

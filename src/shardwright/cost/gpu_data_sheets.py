@@ -70,7 +70,7 @@ PLAIN_NODE = Node(8, PCIE_3, 1.2)  # for a card of which nothing is known
 
 
 def mig_slice(card: Card, sevenths: int, memory_gib: float) -> Card:
-    """MIG shares out a card's cores in sevenths and its memory in eighths. A slice cannot use NVLink."""
+    """A MIG slice, which has sevenths of the cores and eighths of the memory, and cannot use NVLink."""
     cores = sevenths / 7
     eighths = min(max(round(8 * memory_gib / card.memory_gib), 1), 8)
     return Card(

@@ -1,4 +1,4 @@
-"""What tools that place whole modules need of a plan."""
+"""Checks that a plan places whole blocks, as the tools that it is exported to need."""
 
 import re
 from collections import defaultdict
@@ -17,7 +17,7 @@ def block_of(name: str) -> str | None:
 
 
 def require_whole_blocks(plan: Plan, target: str) -> None:
-    """These tools move or cut at a module's call, and know nothing of the ops between calls."""
+    """Refuses a cut that is not at a block's call: these tools know nothing of the ops between calls."""
     parameters = {name for stage in plan.stages for name in stage.parameters}.union(*plan.model.tied.values())
     for number, (before, stage) in enumerate(pairwise(plan.stages), 1):
         first = stage.modules[0]

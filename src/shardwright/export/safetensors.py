@@ -48,7 +48,7 @@ def write_safetensors(
 
 
 def _write(values: NDArray, file: IO[bytes]) -> None:
-    """In row-major order, without a second copy of a tensor that is stored in another."""
+    """Writes values in row-major order, without a second copy of a tensor that is stored in another order."""
     if values.flags.c_contiguous or values.nbytes <= _BLOCK_BYTES:
         file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
     else:

@@ -1,4 +1,4 @@
-"""A `ParamTree` as text that `inspect` reads back."""
+"""Writes a `ParamTree` as text that `inspect` reads back."""
 
 from typing import Any, Literal
 
@@ -24,11 +24,7 @@ def format_shapes(tree: ParamTree, form: str) -> str:
 
 def _leaf(tensor: Tensor) -> list[Any]:
     """A bare shape, or Flaxformer's form if there are axis names to keep."""
-    if not any(tensor.axes or ()):
-        return list(tensor.shape)
-    axes = (*(tensor.axes or ()), *[None] * len(tensor.shape))
-    dims = [f"{axis}={size}" if axis else size for axis, size in zip(axes, tensor.shape, strict=False)]
-    return [tensor.dtype, *dims] if tensor.dtype else dims
+    return [tensor.dtype, *tensor.named_sizes] if tensor.dtype and any(tensor.axes or ()) else tensor.named_sizes
 
 
 def _line(tensor: Tensor) -> str:

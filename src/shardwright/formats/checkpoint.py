@@ -1,4 +1,4 @@
-"""What a reader returns: shapes at once, and values only when they are asked for."""
+"""The `Checkpoint` that every reader returns: shapes at once, and values only when they are asked for."""
 
 import mmap
 import zlib
@@ -43,7 +43,7 @@ class Checkpoint:
             raise InputError(self.no_values)
 
     def read(self, tensor: Tensor, window: Window | None = None) -> RawArray:
-        """Touches only the pieces that the window overlaps. The result may be a read-only view of the file."""
+        """Reads only the pieces that the window overlaps. The result may be a read-only view of the file."""
         import numpy as np
 
         bounds = _bounds(tensor, window)
@@ -82,7 +82,7 @@ def whole(shape: Sequence[int]) -> Window:
 
 
 def raw_dtype(item_bytes: int) -> str:
-    """Values travel as plain bits, since NumPy has no bfloat16 and a copy must not touch a NaN."""
+    """The dtype of plain bits in which values travel: NumPy has no bfloat16, and a copy must not touch a NaN."""
     return f"<u{item_bytes}" if item_bytes <= 8 else f"V{item_bytes}"
 
 
@@ -135,7 +135,7 @@ def require_checksum(data: bytes | memoryview, crc32: int, what: object) -> None
 
 
 def mapped(path: Path) -> mmap.mmap:
-    """Only the pages that are touched are read, and they leave memory with the last view of them."""
+    """Maps a file. Only the pages that are touched are read, and they leave memory with their last view."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -150,7 +150,7 @@ def require_length(path: Path, needed_bytes: int, what: str) -> None:
 
 
 def require_tiling(tensor: Tensor, pieces: Sequence[Piece], where: object) -> None:
-    """The pieces lie inside the tensor, and have as many values as it does."""
+    """Refuses pieces that lie outside the tensor, or that have another number of values in all."""
     inside = all(
         0 <= at <= size - n
         for piece in pieces
@@ -174,7 +174,7 @@ def left_out(names: Sequence[str]) -> list[str]:
 
 @contextmanager
 def reading(where: object, kind: str) -> Iterator[None]:
-    """A damaged file can trip a parser anywhere. However it does, the user gets the file's name and one line."""
+    """Turns any failure of a parser, which a damaged file can trip anywhere, into one line with the file's name."""
     try:
         yield
     except ShardwrightError:

@@ -1,4 +1,4 @@
-"""What `flax.serialization` writes. msgpack's own reader would copy every array, so we step over them."""
+"""Reads what `flax.serialization` writes. msgpack's own reader would copy every array, so we step over them."""
 
 import struct
 from functools import partial
@@ -62,7 +62,7 @@ class _Scanner:
         return self.file.read(count)
 
     def value(self, depth: int = 0) -> Any:
-        """Binary data is returned as the range of its offsets, and scalars that we have no use for as `None`."""
+        """Reads one value. Binary data becomes the range of its offsets, and scalars of no use to us `None`."""
         if depth > MAX_NESTING:
             raise InputError(f"{self.path}: nested deeper than the limit of {MAX_NESTING} levels.")
         kind, length = self._head(self.take(1)[0])

@@ -1,4 +1,4 @@
-"""Files on the Hugging Face Hub, with failures explained."""
+"""Finds and downloads files on the Hugging Face Hub, with failures explained."""
 
 import re
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def download(repository: str, name: str) -> Path:
 
 
 def stored_tensors(repository: str) -> ParamTree | None:
-    """From the headers of its safetensors files; `None` if it has only a config to go by."""
+    """A repository's tensors, from the headers of its safetensors files; `None` if it has only a config."""
     from huggingface_hub import errors, get_safetensors_metadata
 
     with explaining(repository):

@@ -57,7 +57,7 @@ def _block(data: bytes, offset: int, size: int) -> bytes:
 
 
 def _block_entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each key says how much it shares with the one before. A list of restart points ends the block."""
+    """A block's keys and values. Each key says how much it shares with the last. Restart points end the block."""
     restarts = int.from_bytes(block[-4:], "little")
     cursor, key = Cursor(block[: -4 * (restarts + 1)]), b""
     while cursor:
@@ -69,7 +69,7 @@ def _block_entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _unsnappy(data: bytes) -> bytes:
-    """Early versions of TensorFlow compressed the blocks."""
+    """Decompresses Snappy, which early versions of TensorFlow used for the blocks."""
     cursor, result = Cursor(data), bytearray()
     expected = cursor.varint()
     while cursor:

@@ -1,4 +1,4 @@
-"""NumPy's zip of `.npy` files."""
+"""Reads NumPy's zip of `.npy` files."""
 
 from functools import partial
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""Tensors in memory: a module, a state dict or a pytree. A framework is used only if its objects are already here."""
+"""Describes a module, a state dict or a pytree in memory, using only the frameworks that are already loaded."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -35,12 +35,12 @@ def read_object(source: Any) -> ParamTree:
 
 
 def is_boxed(node: Any) -> bool:
-    """Flax wraps a parameter with its metadata: `Partitioned` in Linen, `Variable` in NNX."""
+    """Whether it is a parameter that Flax has wrapped with metadata: `Partitioned` in Linen, `Variable` in NNX."""
     return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
 def key_names(path: Any) -> tuple[str, ...]:
-    """Of a JAX key path. A tuple as a key, which Flax's `flatten_dict` makes, is a path itself."""
+    """The names in a JAX key path. A tuple as a key, which Flax's `flatten_dict` makes, is a path itself."""
     keys = (next(getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)) for key in path)
     return tuple(str(part) for key in keys for part in (key if isinstance(key, tuple) else [key]))
 

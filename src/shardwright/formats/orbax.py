@@ -1,4 +1,4 @@
-"""Orbax: `_METADATA` lists the tree, and each array is a Zarr array that TensorStore reads, with no need for JAX."""
+"""Reads Orbax without JAX: `_METADATA` lists the tree, and each array is a Zarr array that TensorStore reads."""
 
 from functools import partial
 from pathlib import Path

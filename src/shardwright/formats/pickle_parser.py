@@ -31,7 +31,7 @@ class Object:
     elements: list[Any] = field(default_factory=list)
 
     def fields(self) -> dict[str, Any]:
-        """Its attributes."""
+        """The object's attributes."""
         states = self.state if isinstance(self.state, tuple) else (self.state,)
         pairs = (pair for state in states if isinstance(state, Object) for pair in state.items)
         return {key: value for key, value in pairs if isinstance(key, str)}
@@ -105,7 +105,7 @@ def read_pickle(stream: Any, where: object) -> tuple[Any, int]:
 
 
 def _refuse_calls(maker: Any, opcode: str, where: object) -> None:
-    """We would not run it anyway, but the user should know that torch.load would."""
+    """Refuses a call that builds no data. We would not run it, but the user should know that torch.load would."""
     if not isinstance(maker, Global):
         raise InputError(f"{where} is not plain data: its pickle calls the result of a call. Nothing was run.")
     package = maker.module.partition(".")[0]

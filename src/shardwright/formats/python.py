@@ -1,4 +1,4 @@
-"""`file.py:name`: something from the user's own code. This runs the file, as the user has asked us to."""
+"""Imports `file.py:name` from the user's own code. This runs the file, as the user has asked us to."""
 
 import importlib.util
 import sys

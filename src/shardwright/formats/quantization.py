@@ -62,12 +62,12 @@ def _is_quantized(path: tuple[str, ...], leaf: str, layers: Mapping[tuple[str, .
 
 
 def _scales_of_blocks(leaf: str) -> str | None:
-    """MXFP4 stores `x` as `x_blocks` and `x_scales`."""
+    """The name of the scales of MXFP4 blocks. That format stores `x` as `x_blocks` and `x_scales`."""
     return f"{leaf.removesuffix('blocks')}scales" if leaf.endswith("blocks") else None
 
 
 def _bits(leaf: str, layer: Layer, configured: int | None) -> int | None:
-    """Of one parameter in that weight, if anything tells."""
+    """The bits of one parameter in that weight, if anything tells."""
     weight, zeros, scales = layer[leaf], layer.get("qzeros"), layer.get("scales")
     if zeros and scales and scales.values and 8 * zeros.size_bytes % scales.values == 0:
         return 8 * zeros.size_bytes // scales.values  # each scale has a zero point, which is packed as the weight is
@@ -80,7 +80,7 @@ def _bits(leaf: str, layer: Layer, configured: int | None) -> int | None:
 
 
 def _configured_bits(source: Path) -> int | None:
-    """If the config gives all the weights the same."""
+    """The bits that the config gives the weights, if it gives all the same."""
 
     def widths(node: Any) -> Iterator[int]:
         for key, value in node.items() if isinstance(node, dict) else ():

@@ -1,4 +1,4 @@
-"""safetensors: a length, a JSON header, and the values back to back."""
+"""Reads safetensors: a length, a JSON header, and the values back to back."""
 
 from functools import partial
 from pathlib import Path

@@ -136,7 +136,7 @@ def _sort_lines(lines: Sequence[str], where: str) -> tuple[list[Tensor], dict[st
 
 
 def _require_harmless(noise: dict[int, str], tensors: Sequence[Tensor], where: str) -> None:
-    """A line that begins as the tensors' names do is one that was cut short."""
+    """Refuses a skipped line that looks like a tensor, or that begins like their names and so was cut short."""
     roots = {root[0] for tensor in tensors if (root := _ROOT.match(tensor.name))} if noise else set()
     for number, line in noise.items():
         if _looks_like_tensor(line) or ((root := _ROOT.match(line)) and root[0] in roots):
@@ -147,7 +147,7 @@ def _require_harmless(noise: dict[int, str], tensors: Sequence[Tensor], where: s
 
 
 def _joined(parts: Sequence[Tensor], where: str) -> Tensor:
-    """A listing does not say where a part lies. Parts that are all alike are taken to divide the first dimension."""
+    """Joins a tensor's slices. A listing does not place them, so equal ones are taken to divide dimension 0."""
     columns = list(zip(*(part.shape for part in parts), strict=True))
     uneven = [dim for dim, sizes in enumerate(columns) if len(set(sizes)) > 1] or [0]
     if len(uneven) > 1:

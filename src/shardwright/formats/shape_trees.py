@@ -1,4 +1,4 @@
-"""Trees of shapes: JSON, nested or flat, or a dict or list as Python prints it."""
+"""Reads trees of shapes: JSON, nested or flat, or a dict or list as Python prints it."""
 
 import ast
 import re
@@ -80,7 +80,7 @@ def _is_module(node: dict[str, Any]) -> bool:
 
 
 def _shape_of_values(node: ast.expr) -> list[int] | None:
-    """`None` if some were left out, or the rows differ."""
+    """The shape of printed values; `None` if some were left out, or the rows differ."""
     if not isinstance(node, ast.List):
         return None if isinstance(node, ast.Constant) and node.value is ... else []
     first, *others = list(map(_shape_of_values, node.elts)) or [[]]

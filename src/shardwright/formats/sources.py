@@ -65,7 +65,7 @@ def open_values(source: str) -> Checkpoint:
 
 
 def _on_disk(source: str) -> Path | None:
-    """`None` means a Hub id. A TensorFlow checkpoint goes by its prefix, or by any of its files."""
+    """The path, or `None` for a Hub id. A TensorFlow checkpoint goes by its prefix, or by any of its files."""
     prefix = re.sub(r"\.(data-[0-9]+-of-[0-9]+|meta)$", "", source)
     if (prefix != source or not Path(source).exists()) and Path(f"{prefix}.index").is_file():
         return Path(f"{prefix}.index")
@@ -140,7 +140,7 @@ def _open_text(path: Path) -> Checkpoint | None:
 
 
 def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None]:
-    """Goes by content, and by the name where the content is too damaged to tell."""
+    """The file's kind and its reader: by content, or by name where the content is too damaged to tell."""
     with path.open("rb") as file:
         head = file.read(32)
         file.seek(max(path.stat().st_size - len(leveldb.MAGIC), 0))

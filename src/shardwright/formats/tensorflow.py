@@ -78,7 +78,7 @@ def _slice_key(name: str, extents: list[tuple[int, int]]) -> bytes:
 
 
 def _ordered(number: int) -> bytes:
-    """As many leading ones as the code has bytes, then a zero, then the number."""
+    """Encodes a number with as many leading ones as the code has bytes, then a zero, then the number."""
     if number == _WHOLE:
         return b"\x7f"
     length = number.bit_length() // 7 + 1

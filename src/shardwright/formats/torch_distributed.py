@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint: a pickled `.metadata`, and each chunk as a small `torch.save` inside a larger file."""
+"""Reads torch.distributed.checkpoint: a pickled `.metadata`, and each chunk as a `torch.save` in a larger file."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +28,7 @@ from shardwright.formats.zip_members import BufferFile
 
 
 def read_torch_distributed(path: Path) -> Checkpoint:
-    """`path` is the `.metadata` file. torch's own reader would unpickle it."""
+    """Reads the `.metadata` file at `path`, which torch's own reader would unpickle."""
     metadata = read_pickle(read_small(path), path)[0].fields()
 
     def sizes(size: Any) -> tuple[int, ...]:
@@ -61,7 +61,7 @@ def read_torch_distributed(path: Path) -> Checkpoint:
 
 @dataclass
 class _Chunk:
-    """Calling it reads a window. Its header is parsed, and its values are checked, the first time."""
+    """One stored chunk. Calling it reads a window; the first call parses its header and checks its values."""
 
     path: Path
     storage: dict[str, Any]

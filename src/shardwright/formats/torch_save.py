@@ -1,4 +1,4 @@
-"""What `torch.save` writes, as a zip or in the legacy layout, read without torch."""
+"""Reads what `torch.save` writes, as a zip or in the legacy layout, without torch."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial

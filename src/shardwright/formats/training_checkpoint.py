@@ -1,4 +1,4 @@
-"""A training checkpoint: a small file names the latest complete save's folder. Replacing it commits a save."""
+"""The folder of `save_checkpoint`. A small manifest names its latest complete save, and replacing it commits one."""
 
 import json
 import re

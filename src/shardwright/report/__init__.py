@@ -1,1 +1,1 @@
-"""Results, laid out for people."""
+"""Renders results for people: in the terminal, as an HTML page and as a trace."""

@@ -2,8 +2,8 @@
 
 from rich.console import Group, RenderableType
 
-from shardwright.core.calibration import Calibration
 from shardwright.core.names import size_text
+from shardwright.cost.calibration import Calibration
 from shardwright.report.text import counted, plain, table
 
 

@@ -9,17 +9,17 @@ from shardwright.core.plan import Plan
 from shardwright.core.timeline import Timeline, length_s
 from shardwright.core.verification import Verification
 from shardwright.pipeline.timeline import predicted_timeline
-from shardwright.report import figures, summary, verification
+from shardwright.report import summary, svg_figures, verification
 from shardwright.report.text import duration, printable
 
 
 def render_page(plan: Plan, timeline: Timeline, result: Verification | None = None) -> str:
-    """With the `result` of `verify`, the measured schedule stands beside the predicted one."""
+    """The HTML page. With the `result` of `verify`, the measured schedule stands beside the predicted one."""
     return _render("page.html", summary.title(plan), body=Markup(_body(plan, timeline, result)))
 
 
 def render_fragment(plan: Plan) -> str:
-    """For a notebook."""
+    """The page without its frame, for a notebook."""
     if plan.edits:
         return str(Markup("<p>{}. {}</p>").format(summary.title(plan), summary.caveats(plan)[0]))
     return _body(plan, predicted_timeline(plan), None)
@@ -33,13 +33,10 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         timelines = {"Predicted schedule": passes, "Measured schedule": result.timeline}
     total_s = max(map(length_s, timelines.values()))
     fullness = estimate.peak_bytes[plan.fullest] / plan.pipeline.device(plan.fullest).memory_bytes
+    gains = [other.step_s / estimate.step_s for other in plan.baselines if other.split == "even"]
     tiles = [
         (duration(estimate.step_s), f"predicted step, from {plan.costs} costs"),
-        *(
-            (f"{other.step_s / estimate.step_s:.2f}x", "the speed of an even split")
-            for other in plan.baselines
-            if other.split == "even"
-        ),
+        *((f"{gain:.2f}x", "the speed of an even split") for gain in gains),
         (f"{summary.gap(plan):.1%}", "above the lower bound"),
         (f"{fullness:.0%}", "of the fullest device's memory"),
         (f"{estimate.utilisation:.0%}", "MFU"),
@@ -53,16 +50,16 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         notes=[*summary.caveats(plan), *summary.prediction(plan)[1:], *summary.limit(plan)],
         verdict=result and (result.passed, verification.findings(result), verification.comparisons(result)),
         runners_up=(summary.RUNNER_UP_COLUMNS, summary.runners_up(plan)),
-        strip=figures.strip(plan),
+        strip=svg_figures.strip(plan),
         stages=[
-            (number, stage.device, figures.device_colour(stage.device), summary.modules(stage, 8))
+            (number, stage.device, svg_figures.device_colour(stage.device), summary.modules(stage, 8))
             for number, stage in enumerate(plan.stages)
         ],
-        memory=figures.memory(plan),
+        memory=svg_figures.memory(plan),
         memory_keys=[(name.split()[0], name) for name in summary.memory_parts(estimate.devices[0])],
-        schedules={name: figures.schedule(each, plan.pp, total_s) for name, each in timelines.items()},
-        traffic=figures.traffic(plan) if plan.pp > 1 else None,
-        comparison=figures.comparison(plan),
+        schedules={name: svg_figures.schedule(each, plan.pp, total_s) for name, each in timelines.items()},
+        traffic=svg_figures.traffic(plan) if plan.pp > 1 else None,
+        comparison=svg_figures.comparison(plan),
     )
 
 

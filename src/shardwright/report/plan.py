@@ -46,7 +46,7 @@ def render_details(plan: Plan, timeline: Timeline) -> RenderableType:
         tensors = device.weight_bytes, device.gradient_bytes, device.optimizer_bytes, device.activation_bytes
         memory.add_row(str(index), *map(size_text, tensors), *_peak_and_capacity(plan, index))
     lines = map(plain, [*_rows_note(plan), *summary.prediction(plan), *summary.limit(plan)])
-    alternatives = [_alternatives(plan)] * bool(plan.baselines or plan.alternatives)
+    alternatives = [_alternatives(plan)] if plan.baselines or plan.alternatives else []
     return Group(
         *heading(plan),
         *_verdict(plan),
@@ -93,14 +93,12 @@ def _peak_and_capacity(plan: Plan, device: int) -> tuple[Text, str]:
 
 
 def _alternatives(plan: Plan) -> Table:
-    rows = table(
-        "alternative", "stages", "microbatch", "schedule", "step", "over ours", "fits", left=("alternative", "schedule")
-    )
+    headers = "alternative", "stages", "microbatch", "schedule", "step", "over ours", "fits"
+    rows = table(*headers, left=("alternative", "schedule"))
     for other in sorted((*plan.baselines, *plan.alternatives), key=lambda other: (not other.fits, other.step_s)):
         figures = duration(other.step_s), f"{other.step_s / plan.estimate.step_s:.2f}x", "yes" if other.fits else "no"
-        rows.add_row(
-            plain(summary.split_name(other)), str(other.stages), str(other.microbatch), other.schedule, *figures
-        )
+        name = plain(summary.split_name(other))
+        rows.add_row(name, str(other.stages), str(other.microbatch), other.schedule, *figures)
     return rows
 
 

@@ -8,7 +8,7 @@ from shardwright.report.text import counted, duration, printable
 
 
 def render_selftest(result: Selftest) -> str:
-    sections = _machine(result.machine), _gradients(result), _race(result), _verdict(result)
+    sections = _machine(result.machine), _gradients(result), _timings(result), _verdict(result)
     return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
 
 
@@ -39,23 +39,20 @@ def _comparison(found: Comparison | Failure) -> str:
     return f"FAILED  {found.error:.1e} over {found.backend} in {found.where} (tolerance {found.tolerance:.0e})"
 
 
-def _race(result: Selftest) -> Iterator[str]:
-    if not result.race:
+def _timings(result: Selftest) -> Iterator[str]:
+    if not result.timings:
         return
-    yield "Race of whole AdamW steps in bf16 autocast, on one device,"
-    yield f"for {result.race_model}:"
+    yield "Speed of whole AdamW steps in bf16 autocast, on one device,"
+    yield f"for {result.timed_model}:"
     rows = [["", "", "step", "peak memory", "loss", "gradient norm"]]
-    for name, found in result.race.items():
+    for name, found in result.timings.items():
         rows += [[name, f"FAILED  {found.cause}"]] if isinstance(found, Failure) else _timing(name, found)
     yield from _columns(rows)
     for ours, plain in (OURS, PLAIN), (f"{OURS}, compiled", f"{PLAIN}, compiled"):
-        own, other = result.race.get(ours), result.race.get(plain)
+        own, other = result.timings.get(ours), result.timings.get(plain)
         if isinstance(own, Timing) and isinstance(other, Timing):
-            memory = (
-                f" and {own.peak_bytes / other.peak_bytes:.2f} of its memory"
-                if own.peak_bytes and other.peak_bytes
-                else ""
-            )
+            share = own.peak_bytes and other.peak_bytes and own.peak_bytes / other.peak_bytes
+            memory = f" and {share:.2f} of its memory" if share else ""
             yield f"Measured: {ours} takes {own.step_s / other.step_s:.2f} of the time of {plain}{memory}."
 
 
@@ -75,14 +72,14 @@ def _off_by(predicted: float, measured: float | None) -> str:
 
 def _verdict(result: Selftest) -> Iterator[str]:
     failed = result.failed
-    wrong = [name for name in failed if name in result.race]
-    unfinished = [name for name, found in result.race.items() if isinstance(found, Failure)]
+    wrong = [name for name in failed if name in result.timings]
+    unfinished = [name for name, found in result.timings.items() if isinstance(found, Failure)]
     yield f"It took {result.elapsed_s:.0f} s."
     if unfinished:
-        yield f"Did not finish the race: {'; '.join(unfinished)}."
+        yield f"Did not finish the speed benchmark: {'; '.join(unfinished)}."
     checks, where = counted(len(result.gradients), "gradient check"), "GPU" if result.machine.cards else "CPU"
     if wrong:
-        yield f"FAILED: in the race, the loss or gradient norm is not the plain model's: {'; '.join(wrong)}."
+        yield f"FAILED: in the speed benchmark, the loss or gradient norm is not the plain model's: {'; '.join(wrong)}."
     if len(failed) > len(wrong):
         yield f"FAILED: {len(failed) - len(wrong)} of {checks} on the {where}."
     if not failed:
@@ -90,7 +87,7 @@ def _verdict(result: Selftest) -> Iterator[str]:
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """A row's last cell may be as long as it likes."""
+    """Aligns the rows' cells. A row's last cell may have any length."""
     padded = range(max(map(len, rows)) - 1)
     widths = [max(len(row[column]) for row in rows if column < len(row) - 1) for column in padded]
     for *cells, last in rows:

@@ -1,4 +1,4 @@
-"""What the terminal and the page both say about a plan."""
+"""The sentences and figures about a plan that the terminal and the HTML page share."""
 
 from collections import defaultdict
 
@@ -14,36 +14,35 @@ RUNNER_UP_COLUMNS = ("pp x tp x dp", "with", "micro", "step", "tokens/s", "MFU",
 
 
 def title(plan: Plan) -> str:
-    layout = f"pp={plan.pp} tp={plan.tp} dp={plan.dp}"
-    return f"{plan.model.name} on {plan.cluster}: {layout}" + f", {plan.split} split" * (plan.pp > 1)
+    text = f"{plan.model.name} on {plan.cluster}: pp={plan.pp} tp={plan.tp} dp={plan.dp}"
+    return f"{text}, {plan.split} split" if plan.pp > 1 else text
 
 
 def work(plan: Plan) -> str:
     workload = plan.workload
     lengths = "/".join(str(length) for length in (workload.seq, workload.target_seq) if length)
-    microbatches = f"{plan.dp} x " * (plan.dp > 1) + counted(plan.microbatches, "microbatch", "microbatches")
+    microbatches = (f"{plan.dp} x " if plan.dp > 1 else "") + counted(plan.microbatches, "microbatch", "microbatches")
     parts = [
         f"batch {workload.batch} as {microbatches} of {plan.microbatch}",
-        *([f"length {lengths}"] if lengths else []),
+        f"length {lengths}" if lengths else None,
         workload.precision,
         workload.optimizer,
-        *(["compiled"] * workload.compile),
+        "compiled" if workload.compile else None,
         plan.schedule,
-        *([f"{plan.dp} replicas with {'sharded' if plan.sharded else 'replicated'} state"] * (plan.dp > 1)),
+        f"data parallel ({'ZeRO-1' if plan.sharded else 'DDP'})" if plan.dp > 1 else None,
     ]
-    return ", ".join(parts)
+    return ", ".join(filter(None, parts))
 
 
 def caveats(plan: Plan) -> list[str]:
-    lines = ["The plan was edited by hand, so its predictions are stale."] * bool(plan.edits)
+    lines = ["The plan was edited by hand, so its predictions are stale."] if plan.edits else []
     if plan.model.mixing and plan.workload.batch > 1:
-        outcome = (
-            "training accumulates over microbatches" if plan.microbatch < plan.workload.batch else "a batch stays whole"
-        )
+        is_cut = plan.microbatch < plan.workload.batch
+        outcome = "training accumulates over microbatches" if is_cut else "a batch stays whole"
         lines.append(f"The model mixes examples ({plan.model.mixing}), so {outcome}.")
     if staleness := max(stage.staleness for stage in plan.stages):
         lines.append(f"Every stage's gradients are {counted(staleness, 'update')} stale. Train with split.stream.")
-    return lines + [STAND_IN] * (plan.model.loss == "stand-in")
+    return [*lines, STAND_IN] if plan.model.loss == "stand-in" else lines
 
 
 def gap(plan: Plan) -> float:
@@ -51,36 +50,31 @@ def gap(plan: Plan) -> float:
 
 
 def prediction(plan: Plan) -> list[str]:
+    estimate = plan.estimate
+    examples_per_s = plan.workload.batch / (estimate.step_s or 1.0)
+    speed = f"{estimate.tokens_per_s:,.0f} tokens" if estimate.tokens_per_s else f"{examples_per_s:,.1f} examples"
     lines = [
-        f"Predicted step: {duration(plan.estimate.step_s)} from {plan.costs} costs, {gap(plan):.1%} above the lower "
+        f"Predicted step: {duration(estimate.step_s)} from {plan.costs} costs, {gap(plan):.1%} above the lower "
         f"bound of {duration(plan.lower_bound_s)}.",
-        f"That is {speed(plan.estimate.tokens_per_s, plan.workload.batch / (plan.estimate.step_s or 1.0))} a second, "
-        f"at {plan.estimate.utilisation:.1%} MFU.",
+        f"That is {speed} a second, at {estimate.utilisation:.1%} MFU.",
     ]
-    lines += [f"Sent forward per microbatch: {size_text(plan.estimate.forward_bytes_between_devices)}."] * (plan.pp > 1)
-    return lines + [f"Copied to every device, to send less: {abridge(plan.copied)}."] * bool(plan.copied)
-
-
-def speed(tokens_per_s: float | None, examples_per_s: float) -> str:
-    return f"{tokens_per_s:,.0f} tokens" if tokens_per_s else f"{examples_per_s:,.1f} examples"
+    if plan.pp > 1:
+        lines.append(f"Sent forward per microbatch: {size_text(estimate.forward_bytes_between_devices)}.")
+    if plan.copied:
+        lines.append(f"Copied to every device, to send less: {abridge(plan.copied)}.")
+    return lines
 
 
 def runners_up(plan: Plan) -> list[tuple[str, ...]]:
-    """Rows under `RUNNER_UP_COLUMNS`."""
-    return [
-        (
-            f"{other.pp} x {other.tp} x {other.dp}",
-            ", ".join(
-                [other.schedule] * (other.pp > 1) + ["sharded"] * other.sharded + ["recompute"] * other.recomputes
-            ),
-            str(other.microbatch),
-            duration(other.step_s),
-            f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "-",
-            f"{other.utilisation:.0%}",
-            size_text(other.peak_bytes) + "!" * (not other.fits),
-        )
-        for other in plan.runners_up
-    ]
+    """The best plans of the other meshes, as rows under `RUNNER_UP_COLUMNS`."""
+    rows: list[tuple[str, ...]] = []
+    for other in plan.runners_up:
+        uses = {other.schedule: other.pp > 1, "ZeRO-1": other.sharded, "recompute": other.recomputes}
+        choices = f"{other.pp} x {other.tp} x {other.dp}", ", ".join(name for name, used in uses.items() if used)
+        tokens = f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "-"
+        peak = size_text(other.peak_bytes) + ("" if other.fits else "!")
+        rows.append((*choices, str(other.microbatch), duration(other.step_s), tokens, f"{other.utilisation:.0%}", peak))
+    return rows
 
 
 def memory_parts(device: DeviceEstimate) -> dict[str, int]:
@@ -112,8 +106,8 @@ def traffic(plan: Plan) -> dict[tuple[int, int], tuple[int, float]]:
     totals: dict[tuple[int, int], tuple[int, float]] = defaultdict(lambda: (0, 0.0))
     for flow in plan.flows:
         ends = plan.stages[flow.source].device, plan.stages[flow.target].device
-        ways = (ends, flow.forward_bytes, flow.forward_s), (ends[::-1], flow.backward_bytes, flow.backward_s or 0.0)
-        for (sender, receiver), size_bytes, time_s in ways:
+        sends = (ends, flow.forward_bytes, flow.forward_s), (ends[::-1], flow.backward_bytes, flow.backward_s or 0.0)
+        for (sender, receiver), size_bytes, time_s in sends:
             if sender != receiver and size_bytes:
                 before_bytes, before_s = totals[sender, receiver]
                 totals[sender, receiver] = before_bytes + size_bytes, before_s + time_s
@@ -132,11 +126,10 @@ def limit(plan: Plan) -> list[str]:
     idle_s = max(step_s - own.busy_s - ties_s, 0.0)
     link = max(links_s, key=links_s.__getitem__, default=None)
     if link and links_s[link] > own.busy_s:
-        cause = (
-            f"the link between devices {link[0]} and {link[1]}, which is busy for {links_s[link] / step_s:.0%} of it"
-        )
+        share = links_s[link] / step_s
+        cause = f"the link between devices {link[0]} and {link[1]}, which is busy for {share:.0%} of it"
     elif ties_s > max(own.busy_s, idle_s):
-        cause = "summing gradients over replicas and ties"
+        cause = "summing gradients over data-parallel replicas and tied weights"
     elif idle_s > 0.25 * step_s:
         cause = "filling and draining the pipeline, and waiting within it. More microbatches would help"
     elif own.busy_s > 1.1 * mean_s:
@@ -154,7 +147,7 @@ def limit(plan: Plan) -> list[str]:
 
 
 def modules(stage: Stage, most: int) -> str:
-    """Folded or, if that is still too many, by the first and the last. The plan file lists them all."""
+    """A stage's modules, folded. If those are more than `most`, only the first and the last."""
     folded = fold(stage.modules)
     span = ", ".join(folded) if len(folded) <= most else f"{stage.modules[0]} ... {stage.modules[-1]}"
     return span + (f" (recomputes {counted(sum(stage.recompute), 'block')})" if stage.recompute else "")

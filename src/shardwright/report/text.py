@@ -1,4 +1,4 @@
-"""Numbers and names as people read them."""
+"""Formats text, durations, counts and tables for the terminal."""
 
 from rich import box
 from rich.table import Table
@@ -11,11 +11,9 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def printable(text: str) -> str:
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def duration(time_s: float) -> str:
@@ -27,10 +25,9 @@ def counted(number: int, singular: str, plural: str = "") -> str:
 
 
 def table(*headers: str, left: tuple[str, ...] = ()) -> Table:
-    """Columns are figures, set to the right, unless they are named in `left`."""
+    """An empty table whose columns are right-aligned, unless they are named in `left`."""
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for header in headers:
-        result.add_column(
-            header, justify="left" if header in left else "right", overflow="fold", no_wrap=header not in left
-        )
+        is_text = header in left
+        result.add_column(header, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
     return result

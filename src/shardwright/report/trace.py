@@ -9,7 +9,7 @@ from shardwright.core.timeline import PASSES, Timeline
 
 
 def trace_json(timeline: Timeline, origin: str) -> str:
-    """`origin` is `predicted` or `measured`. Each device is a process, with its work first and its transfers below."""
+    """A `predicted` or `measured` trace. Each device is a process, with its work first and its transfers below."""
     events = ",\n".join(json.dumps(event, separators=(",", ":")) for event in _events(timeline, origin))
     return f'{{"displayTimeUnit":"ms","otherData":{json.dumps({"origin": origin})},"traceEvents":[\n{events}\n]}}\n'
 
@@ -22,13 +22,8 @@ def _events(timeline: Timeline, origin: str) -> Iterator[dict[str, Any]]:
             lane = next((at for at in range(1, len(lanes)) if lanes[at] <= start_s), max(len(lanes), 1))
         for new in range(len(lanes), lane + 1):
             lanes.append(0.0)
-            yield {
-                "ph": "M",
-                "name": "thread_name",
-                "pid": device,
-                "tid": new,
-                "args": {"name": "receives" if new else "work"},
-            }
+            track = "receives" if new else "work"
+            yield {"ph": "M", "name": "thread_name", "pid": device, "tid": new, "args": {"name": track}}
         lanes[lane] = end_s
         start_ns, end_ns = round(start_s * 1e9), round(end_s * 1e9)
         yield {

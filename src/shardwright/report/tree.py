@@ -20,7 +20,7 @@ class _Node:
 
 
 def render_tree(tree: ParamTree) -> str:
-    """Plain text, as there may be many thousands of lines. A row's figures cover all that is folded into it."""
+    """The tree as plain text, as it may have thousands of lines. A row's figures cover all that it folds."""
     root = _Node()
     for tensor in tree:
         node = root
@@ -33,15 +33,10 @@ def render_tree(tree: ParamTree) -> str:
     separator = "/" if "/" in tree.tensors[0].name else "."
     rows = [("", "shape", "dtype", "values", "size"), *_rows(root, "", 1, separator)]
     widths = [min(max(map(len, column)), 70) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(width) if column > 2 else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
-    assumed = " as float32" * any(tensor.dtype is None for tensor in tree)
-    tied = " Tied tensors count once." * any(tensor.tied_to for tensor in tree)
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<<>>", widths, strict=True))
+    lines = [layout.format(*row).rstrip() for row in rows]
+    assumed = " as float32" if any(tensor.dtype is None for tensor in tree) else ""
+    tied = " Tied tensors count once." if any(tensor.tied_to for tensor in tree) else ""
     values = counted(tree.values, "stored value" if tree.quantization else "value")
     totals = [f"{counted(len(tree), 'tensor')}, {values}, {size_text(tree.size_bytes)}{assumed}.{tied}"]
     return "\n".join([*lines, "", *totals, *([_unpacked(tree.quantization)] if tree.quantization else [])])
@@ -80,9 +75,7 @@ def _rows(node: _Node, indent: str, copies: int, separator: str) -> Iterator[tup
         tensor, count = child.tensor, count * copies
         shape, dtype = "", ""
         if tensor:
-            axes = (*(tensor.axes or ()), *[None] * len(tensor.shape))
-            dims = (f"{axis}={size}" if axis else str(size) for axis, size in zip(axes, tensor.shape, strict=False))
-            shape, dtype = printable(f"[{', '.join(dims)}]"), tensor.dtype or ""
+            shape, dtype = printable(f"[{', '.join(map(str, tensor.named_sizes))}]"), tensor.dtype or ""
             label += f" = {tensor.tied_to}" if tensor.tied_to else ""
         yield indent + printable(label), shape, dtype, f"{count * child.values:,}", size_text(count * child.size_bytes)
         yield from _rows(child, indent + "  ", count, separator)

@@ -1,7 +1,8 @@
-"""The outcome of `verify` in words, and in the terminal."""
+"""Renders the outcome of `verify`, and of `verify --dry-run`."""
 
 from rich.console import Group, RenderableType
 
+from shardwright.core.dry_run import DryRun
 from shardwright.core.names import abridge, size_text
 from shardwright.core.verification import Verification
 from shardwright.report.plan import heading
@@ -24,7 +25,7 @@ def render_verification(result: Verification) -> RenderableType:
 
 
 def comparisons(result: Verification) -> list[tuple[str, str, str]]:
-    """What it is, as predicted and as measured. Memory is that of tensors, without NCCL's buffers."""
+    """Rows of a figure's name, its prediction and its measurement. Memory leaves out NCCL's buffers."""
     estimate = result.plan.estimate
     tensor_bytes = [device.tensor_bytes for device in estimate.devices]
     peaks = enumerate(zip(tensor_bytes, result.plan.mesh.along("pp", result.ranks), strict=True))
@@ -35,7 +36,7 @@ def comparisons(result: Verification) -> list[tuple[str, str, str]]:
 
 
 def findings(result: Verification) -> list[str]:
-    """The verdict comes last."""
+    """The errors in sentences, with the verdict last."""
     name, error = result.worst
     lines = [
         f"Loss: {result.ranks[0].loss:.7g} split, {result.reference_loss:.7g} unsplit (error {result.loss_error:.1e}).",
@@ -53,3 +54,28 @@ def findings(result: Verification) -> list[str]:
     excuse = " or rounding" if result.rounding else ""
     compared = counted(len({name for rank in result.ranks for name in rank.errors}), "parameter")
     return [*lines, f"PASSED: the loss and the gradients of {compared} agree within {result.tolerance:.0e}{excuse}."]
+
+
+def render_dry_run(result: DryRun) -> RenderableType:
+    plan, rank = result.plan, result.rank
+    place = ", ".join(f"{axis} rank {plan.mesh.coordinate(rank, axis)}" for axis in ("pp", "dp", "tp"))
+    lines = [f"Dry run of rank {rank} ({place}) on fake tensors."]
+    if result.peak_bytes is None:
+        verdict = plain(f"FAILED: rank {rank} does not execute. {result.error}", "bold red")
+        return Group(*heading(plan), *map(plain, lines), verdict)
+    if result.stepped_microbatches < plan.microbatches:
+        planned = counted(plan.microbatches, "microbatch", "microbatches")
+        lines.append(f"Stepped {result.stepped_microbatches} of {planned}; the others cannot raise the peak.")
+    if plan.workload.compile:
+        lines.append("The stages ran without compiling.")
+    if nccl_bytes := plan.estimate.devices[result.device].nccl_bytes:
+        lines.append(f"The figures are of tensors. They leave out the {size_text(nccl_bytes)} budgeted for NCCL.")
+    rows = table("", "predicted", "measured", "capacity", left=("",))
+    rows.add_row("peak memory", *map(size_text, (result.predicted_bytes, result.peak_bytes, result.capacity_bytes)))
+    if result.passed:
+        gap = result.peak_bytes / max(result.predicted_bytes, 1) - 1
+        verdict = plain(f"PASSED: rank {rank} executes and fits, {gap:+.1%} from the prediction.", "bold green")
+    else:
+        excess = size_text(result.peak_bytes - result.capacity_bytes)
+        verdict = plain(f"FAILED: rank {rank} executes, but takes {excess} more than its device has.", "bold red")
+    return Group(*heading(plan), *map(plain, lines), rows, verdict)

@@ -42,5 +42,5 @@ class CudaMeaning(TorchFunctionMode):
 
 
 def _names_cuda(device: Any) -> bool:
-    """A bare number is that of a card."""
+    """Whether a device argument names a CUDA device, as a bare number does."""
     return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))

@@ -1,4 +1,4 @@
-"""The Python values that a capture took as constants. When one of them changes, the capture is out of date."""
+"""Guards on the Python values that a capture took as constants. When one changes, the capture is out of date."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ class Read(NamedTuple):
 
 
 class Guards:
-    """Remembers what the places hold now."""
+    """Remembers the value at each place that traced code has read, to notice when one changes."""
 
     def __init__(self, reads: Iterable[Read] = ()) -> None:
         self._reads = list(reads)
@@ -36,7 +36,7 @@ class Guards:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Numbers, strings and tuples count by their values. Any other object has guards of its own on what it holds."""
+    """Compares numbers, strings and tuples by value, and the rest by identity: their contents have own guards."""
     if one is other:
         return True
     if type(one) is not type(other):

@@ -59,7 +59,7 @@ def run_ranks(
 
 
 def serve(work: Callable[..., Any]) -> None:
-    """A rank's side. `work` gets the arguments of `run_ranks`, and returns something that JSON can hold."""
+    """Runs one rank. `work` gets the arguments of `run_ranks`, and returns something that JSON can hold."""
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)  # a rank that is stopped says where it was
@@ -72,7 +72,7 @@ def serve(work: Callable[..., Any]) -> None:
 
 
 def report_progress(message: str) -> None:
-    """From a rank to the process that launched it. The first rank speaks for all."""
+    """Sends a message from rank 0 to the process that launched it."""
     if os.environ["RANK"] == "0":
         print(f"{_PROGRESS}{message}\n", end="", flush=True)  # in one write, so that it is read whole
 

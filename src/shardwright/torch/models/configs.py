@@ -16,20 +16,16 @@ from shardwright.formats import hub
 # Tried in turn when the config names no class, or one by a name that has been retired.
 _TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 _RETIRED = "WithLMHeadModel"
-_WRAPPER = re.compile(
-    r"^(FSDP|TF|Flax)"
-)  # before the name of a class that was saved under FSDP2, or by another framework
+_WRAPPER = re.compile(r"^(FSDP|TF|Flax)")  # on the name of a class that FSDP2 or another framework has saved
 
 
 def read_config(source: str) -> dict[str, Any]:
-    """`source` is a config file, a folder with a config.json, or a Hub id."""
+    """Reads a config file, the config.json of a folder, or that of a Hub id."""
     path = Path(source)
     if not path.exists() and not hub.is_hub_id(source):
         raise InputError(f"{source}: no such file or folder.")
-    config = read_json(
-        path / "config.json" if path.is_dir() else path if path.exists() else hub.download(source, "config.json")
-    )
-    return require_config(config, source)
+    file = path if path.exists() else hub.download(source, "config.json")
+    return require_config(read_json(file / "config.json" if file.is_dir() else file), source)
 
 
 def require_config(config: Any, source: str) -> dict[str, Any]:
@@ -40,13 +36,11 @@ def require_config(config: Any, source: str) -> dict[str, Any]:
 
 def has_weights(source: str) -> bool:
     path = Path(source)
-    return not path.exists() or (
-        path.is_dir() and any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
-    )
+    return not path.exists() or any(file.suffix in (".safetensors", ".bin") for file in path.glob("*"))
 
 
 def build(source: str, config: dict[str, Any], pretrained: bool) -> nn.Module:
-    """In fp32 and in training mode, on torch's default device."""
+    """Builds the model in fp32 and in training mode, on torch's default device."""
     try:
         model = (_transformers if "model_type" in config else _diffusers)(source, config, pretrained)
     except (InputError, MissingExtraError):
@@ -57,17 +51,14 @@ def build(source: str, config: dict[str, Any], pretrained: bool) -> nn.Module:
 
 
 def _without_code(config: dict[str, Any]) -> dict[str, Any]:
-    """A config can name kernels to download and run, in place of the library's own."""
+    """Drops the keys that name code or kernels to download and run in place of the library's own."""
 
     def keeps(key: str, value: Any) -> bool:
         chooses_kernel = "_implementation" in str(key) and value not in ("eager", "sdpa", "grouped_mm", "batched_mm")
         return not chooses_kernel and key not in ("auto_map", "quantization_config")
 
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if keeps(key, value)
-    }
+    kept = {key: value for key, value in config.items() if keeps(key, value)}
+    return {key: _without_code(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _transformers(source: str, written: dict[str, Any], pretrained: bool) -> nn.Module:
@@ -104,10 +95,8 @@ def _transformers(source: str, written: dict[str, Any], pretrained: bool) -> nn.
 def _built_in(transformers: Any, name: str) -> Any:
     """The model class of that name, if there is one. Early configs have LLaMAForCausalLM, so case does not count."""
     wanted = {name.lower(), _WRAPPER.sub("", name).lower()}
-    spellings = (
-        [name] if hasattr(transformers, name) else [each for each in dir(transformers) if each.lower() in wanted]
-    )
-    kinds = (getattr(transformers, each) for each in spellings)
+    names = [name] if hasattr(transformers, name) else [each for each in dir(transformers) if each.lower() in wanted]
+    kinds = (getattr(transformers, each) for each in names)
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, transformers.PreTrainedModel)), None)
 
 
@@ -120,7 +109,7 @@ def _own_class(transformers: Any, config: dict[str, Any]) -> str | None:
 
 
 def _mapped_own_classes(transformers: Any, config: dict[str, Any]) -> Iterator[str]:
-    """An `auto_map` whose class transformers has since taken in is a leftover, whatever other heads it lists."""
+    """The classes in `auto_map` that transformers lacks, unless it has since taken in the declared one."""
     auto_map = config.get("auto_map")
     entries = auto_map.items() if isinstance(auto_map, dict) else ()
     mapped = [str(target).rpartition(".")[2] for auto, target in entries if str(auto).startswith("AutoModel")]
@@ -133,7 +122,7 @@ def _mapped_own_classes(transformers: Any, config: dict[str, Any]) -> Iterator[s
 
 
 def _untie_head(model: Any) -> None:
-    """Some config classes tie whatever their file says, and leave it to `from_pretrained` to see two stored tensors."""
+    """Unties the head. Some config classes tie whatever their file says, and leave this to `from_pretrained`."""
     head = model.get_output_embeddings()
     if head is not None and head.weight is model.get_input_embeddings().weight:
         head.weight = nn.Parameter(head.weight.detach().clone())

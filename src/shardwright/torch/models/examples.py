@@ -29,9 +29,8 @@ class Example:
 
     def _length(self, which: str, *limit_names: str, default: int = DEFAULT_LENGTH) -> int:
         text = self.config.get_text_config() if hasattr(self.config, "get_text_config") else self.config
-        limit = next(
-            (found for name in limit_names if isinstance(found := getattr(text, name, None), int) and found > 0), None
-        )
+        limits = (getattr(text, name, None) for name in limit_names)
+        limit = next((found for found in limits if isinstance(found, int) and found > 0), None)
         length = self.asked[which] or min(default, limit or default)
         tables = [module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)]
         if limit and length > limit and any(limit <= size <= limit + 2 for size in tables):
@@ -61,9 +60,9 @@ class Example:
         if main == "input_ids":
             length = self._length("seq", "max_position_embeddings")
             mask, tokens = self._unpadded(length), self._tokens(length)
-            batch |= {"input_ids": tokens} | (
-                {"attention_mask": mask.long()} if "attention_mask" in self.accepts else {}
-            )
+            batch["input_ids"] = tokens
+            if "attention_mask" in self.accepts:
+                batch["attention_mask"] = mask.long()
         if main == "pixel_values" or ("return_loss" in batch and "pixel_values" in self.accepts):
             vision = getattr(config, "vision_config", getattr(config, "encoder", config))
             size = getattr(vision, "image_size", None) or 224
@@ -84,12 +83,9 @@ class Example:
 
     def _labels(self) -> dict[str, Any]:
         config, batch = self.config, self.batch
-        task = type(self.model).__name__.partition("For")[2] or "CausalLM" * self.model.can_generate()
-        if (
-            getattr(config, "is_encoder_decoder", False)
-            and "decoder_input_ids" in self.accepts
-            and "Classification" not in task
-        ):
+        task = type(self.model).__name__.partition("For")[2] or ("CausalLM" if self.model.can_generate() else "")
+        has_decoder = getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in self.accepts
+        if has_decoder and "Classification" not in task:
             length = self._length("target_seq", "max_target_positions", "max_position_embeddings")
             if "labels" not in self.accepts or not self.model.can_generate():
                 return {"decoder_input_ids": self._tokens(length)}
@@ -112,12 +108,9 @@ class Example:
             if task in ("CausalLM", "ConditionalGeneration") and "labels" in self.accepts:
                 return {"labels": tokens.where(real, IGNORED)}
         if task in ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification"):
-            real_valued = config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification")
-            return {
-                "labels": self._floats(config.num_labels).sigmoid()
-                if real_valued
-                else self._integers(config.num_labels)
-            }
+            if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
+                return {"labels": self._floats(config.num_labels).sigmoid()}
+            return {"labels": self._integers(config.num_labels)}
         return {}
 
     def _denoising(self) -> dict[str, Any]:

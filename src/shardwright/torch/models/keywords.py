@@ -1,4 +1,4 @@
-"""A batch is known by its keywords everywhere. This gives positional inputs theirs."""
+"""Gives a batch's positional inputs their keywords, by which a batch is known everywhere else."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping

@@ -38,7 +38,7 @@ def own_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:
 
 
 def stand_in_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:
-    """For planning and verifying only. A plain mean square would be constant after a final layer norm."""
+    """A made-up loss for planning and verifying. A plain mean square would be constant after a layer norm."""
     output = model(**batch)
     members = output if isinstance(output, Mapping) or not hasattr(output, "__dataclass_fields__") else vars(output)
     leaves = tree_leaves(list(members.values()) if isinstance(members, Mapping) else members)

@@ -1,12 +1,14 @@
-"""MODEL: a Hub id, a folder, a config file, or `file.py:function`."""
+"""Loads the model that a Hub id, a folder, a config file or `file.py:function` names, alike in every process."""
 
+import random
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,7 +20,6 @@ from shardwright.torch.model_state import model_record, require_planned
 from shardwright.torch.models import configs
 from shardwright.torch.models.examples import Example
 from shardwright.torch.models.keywords import as_keywords
-from shardwright.torch.models.seeding import seeded
 from shardwright.torch.program import LossFunction
 
 
@@ -34,7 +35,7 @@ class Loaded:
 
 
 def load(source: str, rows: int, seq: int | None, target_seq: int | None, weights: bool) -> Loaded:
-    """Without `weights` the parameters are on the meta device. `rows` is for an example that we make ourselves."""
+    """Without `weights` the parameters are on the meta device. An example that we make has `rows` rows."""
     if names_python(source):
         if seq or target_seq:
             raise InputError(
@@ -48,8 +49,7 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
     """The model of a plan, without weights. Code is run only if the user names it, never because the plan does."""
     work = plan.workload
     if source is not None:
-        lengths = (None, None) if names_python(source) else (work.seq, work.target_seq)
-        loaded = load(source, 2, *lengths, weights=False)
+        loaded = load(source, 2, *_lengths(source, plan), weights=False)
     elif plan.model.config is not None:
         config = configs.require_config(plan.model.config, "The plan's model.config")
         loaded = _from_config(plan.model.name, config, 2, work.seq, work.target_seq, weights=False)
@@ -62,18 +62,26 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
     return loaded
 
 
+def load_with_weights(source: str, plan: Plan) -> Loaded:
+    """The model with its weights, and an example of the plan's batch and lengths."""
+    return load(source, plan.workload.batch, *_lengths(source, plan), weights=True)
+
+
+def _lengths(source: str, plan: Plan) -> tuple[int | None, int | None]:
+    return (None, None) if names_python(source) else (plan.workload.seq, plan.workload.target_seq)
+
+
 def _from_config(
     source: str, config: dict[str, Any], rows: int, seq: int | None, target_seq: int | None, weights: bool
 ) -> Loaded:
     pretrained = weights and configs.has_weights(source)
-    with seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
+    with _seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
         model = configs.build(source, config, pretrained)
     try:
         example = Example(model, rows, seq, target_seq)
     except (AttributeError, TypeError) as error:
-        raise InputError(
-            f"Cannot make an example batch for {source}: {summary(error)} Pass file.py:function."
-        ) from error
+        advice = "Pass file.py:function."
+        raise InputError(f"Cannot make an example batch for {source}: {summary(error)} {advice}") from error
     record = model_record(model, source, config)
     # A length stands for rows that are full, as it does in a published recipe. Padding would need a dense mask.
     padding = {name: mask for name, mask in example.batch.items() if name == "attention_mask"}
@@ -85,13 +93,13 @@ def load_shapes(source: str) -> nn.Module:
     """The model alone, without weights. It need not be of a kind that we can make an example for."""
     if names_python(source):
         return _from_function(source, weights=False).model
-    with seeded(cuda=False), torch.device("meta"):
+    with _seeded(cuda=False), torch.device("meta"):
         return configs.build(source, configs.read_config(source), pretrained=False)
 
 
 def _from_function(source: str, weights: bool) -> Loaded:
     cuda = torch.cuda.is_available()
-    with seeded(cuda), nullcontext() if cuda else CudaMeaning(torch.device("cpu")):
+    with _seeded(cuda), nullcontext() if cuda else CudaMeaning(torch.device("cpu")):
         function, _ = import_object(source)
         made = None if weights else _call_without_weights(function)
         if made is None:
@@ -117,6 +125,24 @@ def _call_without_weights(function: Callable[[], Any]) -> Any:
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     with hook, warnings.catch_warnings(action="ignore"), suppress(Exception):  # it may really need its weights
         made = function()
-        loose = {id(twin) for _, twin in moved.values()} - set(map(id, made[0].parameters()))
+        loose = {id(on_meta) for _, on_meta in moved.values()} - set(map(id, made[0].parameters()))
         return None if loose and len(made) > 2 else made  # the loss may use another model, such as a teacher
     return None
+
+
+@contextmanager
+def _seeded(cuda: bool) -> Iterator[None]:
+    """Python's, NumPy's and torch's generators start from 0, and afterwards go on where they were.
+
+    With `cuda` so do those of all the cards. Reading them starts CUDA, so it is for code that may use one.
+    """
+    cards = range(torch.cuda.device_count() if cuda else 0)
+    with ExitStack() as undo, torch.random.fork_rng(cards):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reach every kind of device
+        if cuda:
+            torch.cuda.manual_seed_all(0)
+        yield

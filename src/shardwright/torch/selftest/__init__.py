@@ -1,1 +1,1 @@
-"""Proves a machine with the Python and torch that it has: gradients over each backend, and a race on one card."""
+"""Checks a machine with the Python and torch that it has: gradients over each backend, and speed on one card."""

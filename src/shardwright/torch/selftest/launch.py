@@ -1,46 +1,55 @@
 """Runs the checks in ranks that torchrun starts, so that a crash or a hang costs only the check that it happens in."""
 
+import gc
+import json
+import os
+import platform
+import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from datetime import timedelta
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from shardwright.core.errors import InputError, MissingExtraError, RankError
-from shardwright.core.files import read_json
+from shardwright.core.files import read_json, write_text
 from shardwright.core.selftest import Comparison, Failure, Machine, Selftest, Timing
-from shardwright.torch.launcher import STOPPING_S, run_ranks
-from shardwright.torch.selftest.gradients import CASES, RANKS, SHARED_CARD_CASES
-from shardwright.torch.selftest.machine import this_machine
-from shardwright.torch.selftest.race import CONTENDERS, size_for
+from shardwright.core.versions import installed_version
+from shardwright.torch.launcher import STOPPING_S, report_progress, run_ranks, serve
+from shardwright.torch.runtime.joining import join_job
+from shardwright.torch.selftest.gradient_checks import CASES, RANKS, SHARED_CARD_CASES, compare
+from shardwright.torch.selftest.speed_benchmark import VARIANTS, size_for, time_variant
 
 LIMIT_S = 8 * 60 - STOPPING_S - 5
 PATIENCE_S = 75  # for ranks to start, and for each gradient check
 LEAST_S = 10  # with less time left, no ranks are started
-_RANK = "shardwright.torch.selftest.rank"
 
 
 @dataclass(frozen=True)
 class Job:
     """Checks that share their ranks."""
 
-    part: str  # `nccl`, `gloo` or `race`
+    part: str  # `nccl`, `gloo` or `speed`
     checks: Sequence[str]
     deadline_s: float  # from the command's start, so that time which one job leaves goes to the next
 
 
 def jobs_for(machine: Machine, only: str) -> list[Job]:
-    """Each contender has a process to itself, in which no other has left memory behind."""
+    """The jobs whose checks have `only` in their name. Each timed variant has a new process, with clean memory."""
     cases = [case.name for case in CASES]
     if "NCCL" in machine.software:
         jobs = [Job("nccl", cases, 190), Job("gloo", [case.name for case in SHARED_CARD_CASES], 260)]
     else:
         jobs = [Job("gloo", cases, 260)]
     deadlines_s = 330, 370, LIMIT_S, LIMIT_S
-    jobs += [Job("race", [name], deadline_s) for name, deadline_s in zip(CONTENDERS, deadlines_s, strict=True)]
+    jobs += [Job("speed", [name], deadline_s) for name, deadline_s in zip(VARIANTS, deadlines_s, strict=True)]
     chosen = [
         Job(job.part, checks, LIMIT_S if only else job.deadline_s)
         for job in jobs
@@ -53,26 +62,26 @@ def jobs_for(machine: Machine, only: str) -> list[Job]:
 
 
 def selftest(only: str, start_s: float, progress: Callable[[str], None], log: Callable[[str], None]) -> Selftest:
-    """`start_s` is when the command began, by the monotonic clock. `log` gets the output of ranks that failed."""
+    """Runs the checks. The command began at the monotonic time `start_s`. `log` gets failed ranks' output."""
     if find_spec("transformers") is None:
         raise MissingExtraError("transformers", "torch")
     machine = this_machine()
     gradients: dict[str, Comparison | Failure] = {}
-    race: dict[str, Timing | Failure] = {}
+    timings: dict[str, Timing | Failure] = {}
     for job in jobs_for(machine, only):
         found = run_job(job, machine, start_s, progress, log)
-        if job.part == "race":
-            race |= found
+        if job.part == "speed":
+            timings |= found
         else:
             gradients |= {f"{job.part}: {check}": result for check, result in found.items()}
-    return Selftest(machine, gradients, str(size_for(machine.card_bytes)), race, time.monotonic() - start_s)
+    return Selftest(machine, gradients, str(size_for(machine.card_bytes)), timings, time.monotonic() - start_s)
 
 
 def run_job(
     job: Job, machine: Machine, start_s: float, progress: Callable[[str], None], log: Callable[[str], None]
 ) -> dict[str, Any]:
     """Each check's result. After a failure, new ranks take up the checks that are left."""
-    kind, ranks, patience_s = (Timing, 1, inf) if job.part == "race" else (Comparison, RANKS, PATIENCE_S)
+    kind, ranks, patience_s = (Timing, 1, inf) if job.part == "speed" else (Comparison, RANKS, PATIENCE_S)
     found: dict[str, Any] = {}
     while left := [check for check in job.checks if check not in found]:
         left_s = start_s + job.deadline_s - time.monotonic()
@@ -82,7 +91,7 @@ def run_job(
         with TemporaryDirectory(prefix="shardwright-") as directory:
             arguments, failure = [directory, job.part, str(machine.card_bytes), *left], None
             try:
-                run_ranks(_RANK, arguments, ranks, 1, progress, limit_s=left_s, patience_s=patience_s)
+                run_ranks(__name__, arguments, ranks, 1, progress, limit_s=left_s, patience_s=patience_s)
             except RankError as error:
                 log("\n".join(getattr(error, "__notes__", ())))
                 failure = str(error)
@@ -93,3 +102,69 @@ def run_job(
         elif failure:
             found["the ranks' exit"] = Failure(failure)
     return found
+
+
+def this_machine() -> Machine:
+    """The versions and the cards that a bug report needs."""
+    software = {
+        "shardwright": installed_version("shardwright"),
+        "Python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": installed_version("transformers"),
+    }
+    if not torch.cuda.is_available():
+        return Machine(software, (), 0)
+    software |= {"CUDA": str(torch.version.cuda), "driver": _driver_version()}
+    if dist.is_nccl_available():
+        software["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return Machine(software, tuple(card.name for card in cards), cards[0].total_memory)
+
+
+def _driver_version() -> str:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout.split()[0]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return "unknown"
+
+
+def place(part: str, rank: int, cards: int) -> tuple[torch.device, dict[str, str]]:
+    """A rank's device, and what its environment needs.
+
+    NCCL refuses two ranks on one card of one host. So ranks that share a card name different hosts, and talk over
+    the loopback sockets that the launcher has chosen.
+    """
+    if not cards:
+        return torch.device("cpu"), {}
+    if part != "nccl":
+        return torch.device("cuda", 0), {}
+    host, card = divmod(rank, cards)
+    as_hosts = {"NCCL_HOSTID": f"shardwright-{host}", "NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0"}
+    return torch.device("cuda", card), as_hosts if cards < RANKS else {}
+
+
+def main(directory: str, part: str, card_bytes: str, *checks: str) -> None:
+    """One rank. It writes each check's result as soon as it has one, so that a later crash loses nothing."""
+    rank = int(os.environ["RANK"])
+    device, environment = place(part, rank, torch.cuda.device_count() if int(card_bytes) else 0)
+    os.environ.update(environment)
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    join_job(device, timedelta(minutes=10))
+    cases = {case.name: case for case in CASES}
+    for check in checks:
+        report_progress(f"{part}: {check}")
+        found: Timing | Comparison
+        if part == "speed":
+            found = time_variant(check, size_for(int(card_bytes)), device)
+        else:
+            found = compare(cases[check], device, part)
+        if rank == 0:
+            write_text(Path(directory, check), json.dumps(asdict(found)))
+        gc.collect()  # the next split then frees this one's groups, and NCCL's buffers with them
+
+
+if __name__ == "__main__":
+    serve(main)

@@ -41,7 +41,7 @@ def _is_peft(module: nn.Module) -> bool:
 
 
 def adapters_of(model: Any) -> Mapping[str, Any]:
-    """Their configs by name, whether peft has wrapped the model or transformers' `add_adapter` has changed it."""
+    """The adapters' configs by name, whether peft wrapped the model or transformers' `add_adapter` changed it."""
     return getattr(model, "peft_config", {}) if _is_peft(model) or is_pretrained(model) else {}
 
 
@@ -69,7 +69,7 @@ def _without_shards(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def adapter_names(model: Any) -> set[str]:
-    """Of the tensors that peft would save: adapters, and whatever biases and embeddings go with them."""
+    """The names of the tensors that peft would save: adapters, and the biases and embeddings that go with them."""
     from peft import get_peft_model_state_dict
 
     tensors = _without_shards(model)
@@ -125,7 +125,7 @@ def _is_adapter(file: Path) -> bool:
 
 
 def _adapter_files(model: Any, source: str) -> dict[str, Path]:
-    """peft saves the adapter `default` in the folder itself, and any other in a subfolder of its name."""
+    """Each adapter's file. peft saves `default` in the folder itself, and any other in a subfolder of its name."""
     path, names = Path(source), list(adapters_of(model))
     if not path.exists() and hub.is_hub_id(source) and _is_adapter(path := hub.download_weights(source)):
         hub.download(source, CONFIG)
@@ -154,7 +154,7 @@ def base_named_by(file: Path) -> str:
 
 
 def saved_values(model: Any, slots: Mapping[str, Slot], files: Mapping[str, Path]) -> dict[str, tuple[Read, str]]:
-    """For each tensor that the adapters' files hold, what reads it and the file's name."""
+    """Maps each tensor in the adapters' files to a function that reads it, and to the file's name."""
     values: dict[str, tuple[Read, str]] = {}
     for adapter, file in files.items():
         checkpoint = open_values(str(file))

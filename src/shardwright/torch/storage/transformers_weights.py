@@ -25,7 +25,7 @@ def is_diffusers(module: nn.Module) -> bool:
 
 
 def converted(model: Any, stored: Mapping[str, Read], expected: Collection[str]) -> tuple[set[str], Values]:
-    """The expected names that the stored tensors provide, and what gives the wanted ones' values, each when due."""
+    """Returns the expected names that the stored tensors provide, and a function that reads wanted ones lazily."""
     if not is_pretrained(model):
         return set(stored) & set(expected), lambda wanted: ((n, read()) for n, read in stored.items() if n in wanted)
     plain, groups = _renamed(model, stored, expected)
@@ -70,7 +70,7 @@ def _renamed(model: Any, stored: Mapping[str, Read], expected: Collection[str]) 
 
 
 def in_stored_form(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """As transformers would save them. If that joins tensors, which other ranks may have, they keep their names."""
+    """Converts tensors as transformers would save them, unless that joins some, which other ranks may hold."""
     if not is_pretrained(model):
         return tensors
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -108,7 +108,7 @@ def outside_the_body(model: Any, names: Iterable[str], source: str) -> set[str]:
 
 
 def adopt_generation_config(model: Any, source: str) -> None:
-    """As `from_pretrained` does, unless the user has changed the model's own. It holds the stop tokens."""
+    """Takes the stored generation config, with its stop tokens, unless the user has changed the model's own."""
     if not (is_pretrained(model) and model.can_generate() and (home := _home_of(source))):
         return
     kind = type(model.generation_config)
@@ -148,7 +148,7 @@ def _has_own_head(model: Any) -> bool:
 
 
 def _overrides_untying(config: Any) -> bool:
-    """T5's config says tied whatever was stored. In other configs the flag may change what the model computes."""
+    """Whether the config says tied whatever was stored, as T5's does. In others the flag may change the model."""
     untied = type(config).from_dict(config.to_dict() | {"tie_word_embeddings": False})
     return bool(untied.tie_word_embeddings)
 

@@ -12,13 +12,13 @@ from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.model_state import checksum, mixed_precision
 from shardwright.torch.program import LossFunction
 
-PlanningGraphs = Sequence[tuple[Batch, float]]  # of a batch, each with the weight of its loss
+WeightedBatches = Sequence[tuple[Batch, float]]  # the parts of a batch, each with the weight of its loss
 
 
 def run_unsplit(
-    model: nn.Module, loss: LossFunction, parts: PlanningGraphs, device: torch.device, precision: str
+    model: nn.Module, loss: LossFunction, parts: WeightedBatches, device: torch.device, precision: str
 ) -> tuple[float, dict[str, torch.Tensor]]:
-    """The model's own Python code under plain autograd, accumulating over the weighted parts."""
+    """Runs the model's own code under plain autograd, over the weighted parts. Returns the loss and gradients."""
     model.to(device).zero_grad()
     total = 0.0
     for part, weight in parts:
@@ -27,10 +27,8 @@ def run_unsplit(
         if weight:
             (value * weight).backward()
             total += value.item() * weight
-    gradients = {
-        name: p.grad.to_dense().cpu().contiguous() for name, p in model.named_parameters() if p.grad is not None
-    }
-    return total, gradients
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return total, {name: gradient.to_dense().cpu().contiguous() for name, gradient in gradients.items()}
 
 
 def whole(gradient: torch.Tensor) -> torch.Tensor:
@@ -72,7 +70,7 @@ def roundoff(model: nn.Module, precision: str) -> float:
 
 
 def tolerance(model: nn.Module, precision: str, roundings: int = 8) -> float:
-    """1e-4, or so many roundings of the coarsest values if those are 16-bit.
+    """The largest error that passes: 1e-4, or so many roundings of the coarsest values if those are 16-bit.
 
     The default is for a caller that does not measure the unsplit model's own error, and so must leave room for it.
     """

@@ -1,9 +1,10 @@
-"""Runs the unsplit model here, and the split one in ranks that torchrun starts."""
+"""Runs `verify`: the unsplit model in this process, and the split one in ranks that torchrun starts."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,41 +12,53 @@ from safetensors.torch import load_file, save_file
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import Plan
 from shardwright.core.verification import RankResult, Rounding, Verification
-from shardwright.torch.api import local_device
+from shardwright.report.text import counted
+from shardwright.torch.api import local_device, parallelize
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.nodes import is_random, where
 from shardwright.torch.collectives import AxisGroup
-from shardwright.torch.launcher import MAX_RANKS, run_ranks
+from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks, serve
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import loss_of_kind
-from shardwright.torch.models.sources import Loaded
+from shardwright.torch.models.sources import Loaded, load_with_weights
 from shardwright.torch.passes import with_passes
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.split import require_match
 from shardwright.torch.storage.distributed_writer import writing_safetensors
-from shardwright.torch.verify.compare import PlanningGraphs, largest, run_unsplit, tolerance
-from shardwright.torch.verify.job import Folder, full_precision, load_for, restore_weights
+from shardwright.torch.verify.compare import (
+    WeightedBatches,
+    gradient_digests,
+    gradient_errors,
+    largest,
+    run_unsplit,
+    tolerance,
+)
+from shardwright.torch.verify.job import full_precision
+from shardwright.torch.verify.measure import measure
 from shardwright.torch.verify.rounding import own_roundings
 from shardwright.torch.verify.steady import steady
+
+# The files in a temporary folder through which the launching process hands the reference to its ranks.
+_PLAN, _WEIGHTS, _BATCH, _GRADIENTS = "plan.json", "weights.safetensors", "batch.safetensors", "gradients.safetensors"
 
 
 def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verification:
     if plan.cluster.size > MAX_RANKS:
         raise InputError(f"verify starts every rank on this machine, {MAX_RANKS} at most. Use --dry-run RANK.")
     with TemporaryDirectory(prefix="shardwright-") as directory:
-        folder = Folder(Path(directory))
-        plan.save(folder.plan)
+        folder = Path(directory)
+        plan.save(folder / _PLAN)
         progress(f"Loading {source} with its weights")
-        loaded = load_for(source, plan)
+        loaded = load_with_weights(source, plan)
         progress("Running the unsplit model")
         loss, mixing, parts = _write_reference(loaded, plan, folder)
         weights, limit = loaded.weights, tolerance(loaded.model, plan.workload.precision, roundings=1)
         del loaded
         torch.cuda.empty_cache()
-        progress(f"Starting {plan.cluster.size} process{'es' * (plan.cluster.size > 1)}")
         ranks, threads = plan.cluster.size, plan.cluster.device(0).threads
-        results = run_ranks("shardwright.torch.verify.rank", [directory, source], ranks, threads, progress)
+        progress(f"Starting {counted(ranks, 'process', 'processes')}")
+        results = run_ranks(__name__, [directory, source], ranks, threads, progress)
         found = Verification(plan, weights, mixing, loss, limit, tuple(RankResult(**result) for result in results))
         if found.may_be_rounding:
             progress("Running the unsplit model in a wider dtype, to tell rounding from a fault")
@@ -56,15 +69,14 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
 
 
 def _measure_rounding(
-    source: str, plan: Plan, parts: PlanningGraphs, value: float, folder: Folder
+    source: str, plan: Plan, parts: WeightedBatches, value: float, folder: Path
 ) -> Iterator[Rounding]:
-    loaded = load_for(source, plan)
-    restore_weights(loaded.model, folder)
-    loss, reference = steady(loss_of_kind(plan.model.loss, loaded.loss)), (value, load_file(folder.gradients))
+    loaded = _load_as_reference(source, plan, folder)
+    loss, reference = steady(loss_of_kind(plan.model.loss, loaded.loss)), (value, load_file(folder / _GRADIENTS))
     return own_roundings(loaded.model, loss, parts, local_device(plan), plan.workload.precision, reference, plan.tp > 1)
 
 
-def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float, str | None, PlanningGraphs]:
+def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, str | None, WeightedBatches]:
     model, loss = loaded.model, steady(loss_of_kind(plan.model.loss, loaded.loss))
     require_match(model, plan, plan.cluster.size)
     slots = find_slots(model)
@@ -87,14 +99,14 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float,
         raise InputError(f"verify cannot turn off the randomness of {where(draw)}. Pass that draw in the batch.")
     accumulates = first.pipeline.program.mixing is not None and len(microbatches) > 1
     parts = [(microbatch.batch, microbatch.weight) for microbatch in microbatches] if accumulates else [(batch, 1.0)]
-    _save({name: slot.get() for name, slot in slots.items()}, folder.weights)
+    _save({name: slot.get() for name, slot in slots.items()}, folder / _WEIGHTS)
     rows, batched = plan.microbatches * plan.microbatch, first.pipeline.program.signature.batched
     shares = {
         f"{replica} {index}": tensor[replica * rows : (replica + 1) * rows] if has_rows else tensor
         for replica in range(plan.dp)
         for index, (tensor, has_rows) in enumerate(zip(batch.tensors, batched, strict=True))
     }
-    _save(shares, folder.batch)
+    _save(shares, folder / _BATCH)
     try:
         with full_precision():
             value, gradients = run_unsplit(model, loss, parts, local_device(plan), plan.workload.precision)
@@ -104,12 +116,55 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Folder) -> tuple[float,
         raise InputError(
             f"Nothing to compare with: the unsplit loss is {value}, and its gradients are zero or not finite."
         )
-    _save(gradients, folder.gradients)
+    _save(gradients, folder / _GRADIENTS)
     return value, first.pipeline.program.graph.mixing if accumulates else None, parts
 
 
 def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    """Copies, because safetensors refuses tensors that share memory."""
+    """Saves copies, because safetensors refuses tensors that share memory."""
     copies = {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     with writing_safetensors(path):
         save_file(copies, path)
+
+
+def _load_as_reference(source: str, plan: Plan, folder: Path) -> Loaded:
+    """Loads the model again and gives it the reference's weights, since a user's function need not be deterministic."""
+    loaded = load_with_weights(source, plan)
+    slots = find_slots(loaded.model)
+    for name, tensor in load_file(folder / _WEIGHTS).items():
+        if not torch.equal(own := slots[name].get().detach(), tensor.to(own.device)):  # it may be expanded
+            own.copy_(tensor)
+    return loaded
+
+
+def _run_rank(directory: str, source: str) -> dict[str, Any]:
+    """Compares one rank's gradients with the reference's, and then measures its step."""
+    report_progress("Loading the model in each process")
+    folder = Path(directory)
+    plan = Plan.load(folder / _PLAN)
+    loaded, tensors = _load_as_reference(source, plan, folder), load_file(folder / _BATCH)
+    example, loss = Batch.of(loaded.example), loss_of_kind(plan.model.loss, loaded.loss)
+    report_progress("Running the split model")
+    split = parallelize(loaded.model, plan, loss=steady(loss))
+    split._expect_shares()
+    batch = example.keywords([tensors[f"{split.dp_rank} {at}"] for at in range(len(example.tensors))])
+    with full_precision():
+        value = split.forward_backward(**batch).item()
+    errors = gradient_errors(split.named_parameters(), load_file(folder / _GRADIENTS))
+    digests = gradient_digests(split.named_parameters())
+    split.zero_grad()
+    # The prediction is for training as it really runs, so measure with dropout on, and on full rows as planned.
+    report_progress("Measuring the time and the memory of a step")
+    split = parallelize(loaded.model, plan, loss=loss)
+    split._expect_shares()
+    batch |= {name: torch.ones_like(batch[name]) for name in loaded.padding}
+    step_s, peak_bytes = measure(split, batch, plan.workload.optimizer)
+    with split.record() as timeline:
+        split.forward_backward(**batch)
+    spans = [span for span in timeline if span.device == plan.mesh.coordinate(split.rank, "pp")]
+    device = torch.cuda.get_device_name(split.device) if split.device.type == "cuda" else "cpu"
+    return asdict(RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend, spans))
+
+
+if __name__ == "__main__":
+    serve(_run_rank)

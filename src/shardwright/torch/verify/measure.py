@@ -1,7 +1,6 @@
 """Measures a training step's time and peak tensor memory."""
 
 import statistics
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
@@ -13,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.core.schedule import is_asynchronous
 from shardwright.core.workload import Optimizer
+from shardwright.torch.calibrate.device_benchmark import time_s
 from shardwright.torch.internals import KernelObserver, tree_leaves
 from shardwright.torch.profile.updates import OPTIMIZERS
 from shardwright.torch.runtime.dtensor_shards import local_part
@@ -37,17 +37,9 @@ def measure(split: Split, batch: dict[str, Any], optimizer_name: Optimizer) -> t
 
 
 def median_step_s(step: Callable[[], object], device: torch.device) -> float:
-    """The first step compiles and allocates, and does not count."""
-
-    def time_s() -> float:
-        start_s = time.perf_counter()
-        step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - start_s
-
-    time_s()
-    return statistics.median(time_s() for _ in range(TIMED_STEPS))
+    """The median time of a few steps, after a first one that compiles and allocates."""
+    step()
+    return statistics.median(time_s(step, 1, device) for _ in range(TIMED_STEPS))
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device, resident: Iterable[Any]) -> int:
@@ -70,12 +62,12 @@ def _steps(split: Split, batch: dict[str, Any], optimizer: torch.optim.Optimizer
 
 
 def resident_tensors(split: Split, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -> list[Any]:
-    """What a rank has between steps."""
+    """The tensors that a rank holds between steps."""
     return [*split.parameters(), *split.model.buffers(), *tree_leaves([list(optimizer.state.values()), batch])]
 
 
 def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignored: Sequence[torch.Tensor] = ()) -> int:
-    """The CPU allocator keeps no statistics, so we follow each storage that a kernel returns until it is freed."""
+    """Finds the peak by following each storage that a kernel returns, since the CPU allocator keeps no count."""
     sizes = {id(tensor.untyped_storage()): 0 for tensor in ignored}
     live = peak = 0
 

@@ -1,4 +1,4 @@
-"""How far the unsplit model's own loss and gradients are from exact.
+"""Measures how far the unsplit model's own loss and gradients are from exact.
 
 In 16 bits that is around a percent. In fp32, a convolution's bias sums so many terms that it can pass the tolerance.
 """
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.verification import Rounding, relative_error
 from shardwright.torch.program import LossFunction
-from shardwright.torch.verify.compare import PlanningGraphs, gradient_errors, roundoff, run_unsplit
+from shardwright.torch.verify.compare import WeightedBatches, gradient_errors, roundoff, run_unsplit
 from shardwright.torch.verify.job import full_precision
 
 REDRAWS = 8
@@ -21,7 +21,7 @@ _PRODUCTS = "linear", "addmm", "mm", "bmm", "matmul", "conv1d", "conv2d", "conv3
 
 
 class _Widening(TorchFunctionMode):
-    """For what is not the model's own: the batch, a loss's class weights, and whatever the forward pass makes.
+    """Widens what is not the model's own: the batch, a loss's class weights, and what the forward pass makes.
 
     With `noise`, the operands of products are rounded at random, to that relative spacing.
     """
@@ -46,15 +46,14 @@ class _Widening(TorchFunctionMode):
     def _jittered(self, value: Any) -> Any:
         if not (torch.is_tensor(value) and value.is_floating_point()):
             return value
-        return value * torch.empty_like(value).uniform_(
-            1 - self.noise / 2, 1 + self.noise / 2, generator=self.generator
-        )
+        low, high = 1 - self.noise / 2, 1 + self.noise / 2
+        return value * torch.empty_like(value).uniform_(low, high, generator=self.generator)
 
 
 def own_roundings(
     model: nn.Module,
     loss: LossFunction,
-    parts: PlanningGraphs,
+    parts: WeightedBatches,
     device: torch.device,
     precision: str,
     reference: tuple[float, Mapping[str, torch.Tensor]],

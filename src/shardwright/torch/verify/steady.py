@@ -24,7 +24,7 @@ _FIXED_DRAW = {
 }
 
 
-class _Steady(TorchFunctionMode):
+class _FixedRandomness(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _RATE_ARGUMENT:
@@ -50,8 +50,8 @@ class _Steady(TorchFunctionMode):
 def steady(loss: LossFunction) -> LossFunction:
     """The same loss with dropout off, and with other random draws replaced by fixed values."""
 
-    def steady_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:
-        with _Steady():
+    def deterministic_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:
+        with _FixedRandomness():
             return loss(model, **batch)
 
-    return steady_loss
+    return deterministic_loss

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.lines import is_users, source_line
-from shardwright.torch.capture.python.bytecode import DRAWING, Tracer
+from shardwright.torch.capture.python.bytecode_tracer import DRAWING, Tracer
 from shardwright.torch.capture.python.writes import MISSING, Write
 from shardwright.torch.guards import Guards, Line, Read
 from shardwright.torch.internals import FakeTensor, example_value, tree_leaves
@@ -19,7 +19,7 @@ _METADATA = (torch.dtype, torch.device, torch.Size, torch.SymInt, int)  # to ask
 
 
 class Effects:
-    """Of one pass through the user's code."""
+    """What one pass through the user's code has read and written."""
 
     def __init__(self, *roots: Any) -> None:
         self.tracer = Tracer(*roots)
@@ -36,8 +36,8 @@ class Effects:
         finally:
             self.writes = list(reads.snapshots.writes())
             drawing = [(line, DRAWING) for line in reads.rewind_generators()]
-        for line, what in [*drawing, *reads.unguardable][:1]:
-            raise _frozen(line, what)
+        if refusals := drawing + reads.unguardable:
+            raise _frozen(*refusals[0])
         # torch's recurrent layers note anew which tensors stand in for their weights.
         self.changed = [read for read, new in reads.changed() if not _traced_leaves(new) and is_users(read.line[0])]
 
@@ -46,7 +46,7 @@ class Effects:
         return bool(self.changed) or self.tracer.reads_clock or self.tracer.file_line is not None
 
     def left_tensors(self, others_than: Iterable[torch.Tensor]) -> dict[str, tuple[torch.Tensor, bool]]:
-        """Those that it stored in an object, by name, each with whether it took the place of another."""
+        """The tensors that the pass stored in objects, by name, each with whether it took the place of another."""
         left: dict[str, tuple[torch.Tensor, bool]] = {}
         skipped = set(map(id, others_than))
         for write in self.writes:
@@ -58,12 +58,13 @@ class Effects:
         return left
 
     def require_repeated_by(self, second: "Effects", builds_tables: bool) -> None:
-        """A value that is worked out on first use is harmless. A counter is not, and nor is a step that runs once."""
+        """Refuses a second pass that differs, as with a counter. A value that is cached on first use is harmless."""
         if second.tracer.file_line:
             raise _frozen(second.tracer.file_line, "reads a file")
         later = iter(self.calls)
         alike = all(call in later for call in second.calls) if builds_tables else self.calls == second.calls
-        for read in (second.changed or ([] if alike else self.changed))[-1:]:
+        if changed := second.changed or ([] if alike else self.changed):
+            read = changed[-1]
             raise CaptureError(
                 f"Cannot capture the model: {source_line(read.line)} changes the Python value {read.name}, which would "
                 "keep its first value. Make it a buffer of the model, or change it between steps."
@@ -84,7 +85,7 @@ def leaving_no_trace() -> Iterator[list[Effects]]:
 
 
 def undo(passes: Sequence[Effects], everything: bool) -> None:
-    """Whatever holds a traced value is always put back. A list that a hook logs to may keep its new entry."""
+    """Undoes all writes, or only those of traced values. Then a list that a hook logs to keeps its new entry."""
     for effects in reversed(passes):
         for write in effects.writes:
             if everything or _traced_leaves(write.new):
@@ -93,7 +94,7 @@ def undo(passes: Sequence[Effects], everything: bool) -> None:
 
 
 def guards_of(passes: Sequence[Effects], own_tensors: Iterable[torch.Tensor]) -> Guards:
-    """The model's own tensors are a capture's inputs, so they may be replaced at will."""
+    """The guards on all that the passes read, except the model's own tensors, which are a capture's inputs."""
     own = set(map(id, own_tensors))
     found = {place: item for effects in passes for place, item in effects.tracer.reads.found.items()}
     return Guards(read for read, first in found.values() if not (_stood_in(first) and id(read.get()) in own))
@@ -107,7 +108,7 @@ def _frozen(line: Line, what: str) -> CaptureError:
 
 
 def _stood_in(value: Any) -> bool:
-    """While it is traced, a tensor of the model is fake, or has moved from an attribute to the buffers."""
+    """Whether it may be a model's tensor, which during a trace is fake or has moved to the buffers."""
     return value is MISSING or isinstance(value, FakeTensor)
 
 

@@ -38,7 +38,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shardwright.torch.capture.python.owners import MACHINERY, is_library
+from shardwright.torch.capture.python.trace_rules import MACHINERY, is_library
 from shardwright.torch.capture.python.writes import MISSING, Snapshots, cell_value, field_value, is_built_in
 from shardwright.torch.guards import COMPARED_BY_VALUE, Line, Read, same
 from shardwright.torch.internals import OPERATOR_TYPES, FakeTensor, members_of
@@ -99,11 +99,7 @@ class Reads:
             for name in ".".join(value.__reduce__()[1]).split("."):
                 self.loose_attribute(name)
         elif _is(value, _WRAPPERS) or (callable(value) and is_built_in(type(value))):
-            for part in _parts(value):
-                self.escape(None if _is(part, ModuleType) else part, reaching=True)
-            for cache in _users_caches(value):  # they may grow, but a result that is dropped will be worked out anew
-                for key in cache:
-                    self.item(cache, key, f"the cache of {value.__name__}")
+            self._reach_wrapper(value)
         elif _is(value, torch.Tensor):  # a capture reads its memory at every step
             self._read(value, _Aspect("memory"), partial(_tensor_facts, value), "a tensor")
         if (namespace := _namespace(value)) is not None and not _is(value, type):
@@ -149,7 +145,7 @@ class Reads:
         return self._read(mapping, key, partial(dict.get, mapping, key, MISSING), name)
 
     def free_variable(self, name: str, value: Any) -> None:
-        """A function that the code has made may share the variable with a known one."""
+        """Notes the read of a free variable, which a function that the code has made may share with a known one."""
         for cell in self.cells.get(name, ()):
             if cell_value(cell) is value:
                 self._read(cell, "cell_contents", partial(cell_value, cell), name)
@@ -202,7 +198,7 @@ class Reads:
         return ((read, now) for read, first in self.found.values() if not same(first, now := read.get()))
 
     def rewind_generators(self) -> list[Line]:
-        """Returns the lines that have drawn from them."""
+        """Restores the known random generators, and returns the lines that have drawn from them."""
         lines = []
         for generator, state, line in self.generators:
             if repr(_state_of(generator)) != repr(state):
@@ -211,7 +207,7 @@ class Reads:
         return lines
 
     def _read(self, holder: Any, key: Hashable, get: Callable[[], Any], name: str) -> Any:
-        """What the code has put there itself says nothing of earlier steps, and is not among the known objects."""
+        """Reads a place, and guards it unless the code has itself put the value there."""
         value, place = get(), (id(holder), type(key), key)
         found = self._counters if self.counting else self.found
         if place in self._counters and place not in found:
@@ -224,7 +220,7 @@ class Reads:
         return value
 
     def _class_attribute(self, kind: type, name: str) -> Any:
-        """Each class that has one is read, since `super()` gets to the later ones."""
+        """Looks up a class attribute. Every base is guarded, since `super()` gets to the later ones."""
         values = [
             vars(base).get(name, MISSING)
             if is_built_in(base)
@@ -239,6 +235,13 @@ class Reads:
         for name, member in list(vars(kind).items()):
             if name.startswith("__") and type(member) is FunctionType:  # Python calls these without naming them
                 self._class_attribute(kind, name)
+
+    def _reach_wrapper(self, value: Any) -> None:
+        for part in _parts(value):
+            self.escape(None if _is(part, ModuleType) else part, reaching=True)
+        for cache in _users_caches(value):  # they may grow, but a result that is dropped will be worked out anew
+            for key in cache:
+                self.item(cache, key, f"the cache of {value.__name__}")
 
     def _reach_function(self, function: FunctionType) -> None:
         code = function.__code__
@@ -282,7 +285,7 @@ class Reads:
 
 
 def _is(value: Any, kinds: Any) -> bool:
-    """`isinstance` may run the object's own code."""
+    """Like `isinstance`, which may run the object's own code."""
     return issubclass(type(value), kinds)
 
 

@@ -100,7 +100,7 @@ def cell_value(cell: CellType) -> Any:
 
 
 def field_value(descriptor: Any, instance: Any) -> Any:
-    """Of a slot, or of a field of a type that is written in C."""
+    """The value of a slot, or of a field of a type that is written in C."""
     try:
         return descriptor.__get__(instance)
     except Exception:

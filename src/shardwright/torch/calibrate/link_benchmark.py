@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from shardwright.core.cluster import Link
 from shardwright.cost.calibration import link_of
-from shardwright.torch.calibrate.devices import time_s
+from shardwright.torch.calibrate.device_benchmark import time_s
 from shardwright.torch.runtime.ranks import Ranks
 
 LARGEST_BYTES = {"gloo": 2**24, "nccl": 2**28}
@@ -18,7 +18,7 @@ Pairs = Sequence[tuple[int, int]]
 
 
 def pairs_within(nodes: Sequence[Sequence[int]]) -> list[Pairs]:
-    """Each rank with both of its neighbours, in two turns."""
+    """Pairs each rank with both of its neighbours in the node, in two turns."""
     return [[pair for node in nodes for pair in zip(node[at::2], node[at + 1 :: 2], strict=False)] for at in (0, 1)]
 
 
@@ -29,7 +29,7 @@ def pairs_between(nodes: Sequence[Sequence[int]]) -> list[Pairs]:
 
 
 def measure_link(turns: Sequence[Pairs], ranks: Ranks) -> Link | None:
-    """The slowest of the pairs, since a ring or a pipeline goes at its pace. Every rank must call this."""
+    """Returns the slowest pair's link, which limits a ring or a pipeline. Every rank must call this."""
     links = [_measure_turn(pairs, ranks) for pairs in turns if pairs]
     if not links:
         return None
@@ -46,7 +46,7 @@ def _measure_turn(pairs: Pairs, ranks: Ranks) -> Link:
 
 
 def _one_way_s(pairs: Pairs, size_bytes: int, trips: int, ranks: Ranks) -> float:
-    """The same on every rank, so that all choose the same next size."""
+    """A message's time. It is the same on every rank, so that all choose the same next size."""
     calls = [(call, other) for one, other in pairs if one == ranks.rank for call in (dist.isend, dist.irecv)]
     calls += [(call, one) for one, other in pairs if other == ranks.rank for call in (dist.irecv, dist.isend)]
     message = torch.zeros(size_bytes, dtype=torch.uint8, device=ranks.wire)

@@ -15,7 +15,7 @@ from shardwright.core.workload import Precision
 from shardwright.torch.api import parallelize, plan
 from shardwright.torch.batch import Batch
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.selftest.models import RULES, small_batch, small_model
+from shardwright.torch.selftest.small_models import RULES, small_batch, small_model
 from shardwright.torch.split import Split
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit, tolerance
 from shardwright.torch.verify.job import full_precision
@@ -27,15 +27,13 @@ LEARNING_RATE = 0.01
 class Case(NamedTuple):
     family: str
     precision: Precision
-    pins: dict[str, Any]
+    options: dict[str, Any]
 
     @property
     def name(self) -> str:
-        pins = (
-            f"{pin}={value}" if isinstance(value, int) or pin == "recompute" else value
-            for pin, value in self.pins.items()
-        )
-        return " ".join([self.family, self.precision, *pins])
+        named = ("pp", "tp", "dp", "recompute")
+        words = (f"{option}={value}" if option in named else value for option, value in self.options.items())
+        return " ".join([self.family, self.precision, *words])
 
 
 # The likeliest uses come first, since the last are lost if time runs out.
@@ -55,7 +53,7 @@ SHARED_CARD_CASES = CASES[:4]  # gloo differs from NCCL only in how tensors trav
 
 
 def compare(case: Case, device: torch.device, backend: str) -> Comparison:
-    """Two steps, on unpadded and then padded rows. The update between them shows whether ranks share new weights."""
+    """Compares two steps, on unpadded and then padded rows. The update between them shows if ranks share weights."""
     model = small_model(case.family)
     plain, limit = copy.deepcopy(model).to(device), tolerance(model, case.precision)
     split = parallelize(model, _plan_once(model, case), device=device)
@@ -71,18 +69,18 @@ def compare(case: Case, device: torch.device, backend: str) -> Comparison:
 
 
 def _plan_once(model: nn.Module, case: Case) -> Plan:
-    """A plan for one kind of card runs on any device, so every machine checks the same plans."""
+    """Plans on rank 0, for H100s. That runs on any device, so every machine checks the same plans."""
     made: list[Any] = [None]
     if dist.get_rank() == 0:
-        rules = RULES[case.family] if "tp" in case.pins else None
-        pins: dict[str, Any] = {"pp": 1, "tp": 1, "dp": 1, "microbatch": 2, "rules": rules} | case.pins
-        made = [plan(model, small_batch(padded=False), devices=f"{RANKS}xh100", precision=case.precision, **pins)]
+        rules = RULES[case.family] if "tp" in case.options else None
+        options: dict[str, Any] = {"pp": 1, "tp": 1, "dp": 1, "microbatch": 2, "rules": rules} | case.options
+        made = [plan(model, small_batch(padded=False), devices=f"{RANKS}xh100", precision=case.precision, **options)]
     dist.broadcast_object_list(made)
     return made[0]
 
 
 def _step_errors(split: Split, plain: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, float]:
-    """The largest over the ranks, for the loss and for each parameter. One that no rank holds has an infinite error."""
+    """The largest error over the ranks, of the loss and of each parameter; infinite if no rank holds it."""
     share = {name: tensor.chunk(split.dp_size)[split.dp_rank] for name, tensor in batch.items()}
     with full_precision():
         loss = split.forward_backward(**share).item()

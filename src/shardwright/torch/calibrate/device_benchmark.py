@@ -1,5 +1,7 @@
 """Measures this rank's device while all the others measure theirs, since they share memory, cores or power."""
 
+import json
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from shardwright.core.cluster import Device
+from shardwright.core.errors import summary
 from shardwright.core.graph import Work
-from shardwright.cost.calibration import with_rate
+from shardwright.cost.calibration import MEASURED, with_rate
 from shardwright.cost.device_catalogue import cluster_of, recognise, usable_bytes
 from shardwright.cost.gpu_data_sheets import Card
 from shardwright.torch.capture.formulas import arithmetic
@@ -22,7 +25,7 @@ CHAIN = 200
 
 
 def measure_device(device: torch.device, sharers: int, ranks: Ranks | None, progress: Callable[[str], None]) -> Device:
-    """`sharers` is the number of ranks that have this device's memory between them. Outside a job `ranks` is `None`."""
+    """Times a device whose memory `sharers` ranks have between them. Outside a job `ranks` is `None`."""
 
     def sustained_s(work: Callable[[], object]) -> float:
         once_s = min(time_s(work, 1, device) for _ in range(2))
@@ -85,7 +88,7 @@ def _products_to_time(device: torch.device, ranks: Ranks | None) -> dict[str, to
 
 
 def _chain(device: torch.device) -> Callable[[], object]:
-    """Forward and backward, called as a stage's code calls its ops."""
+    """Many tiny ops, forward and backward, called as a stage's code calls its ops."""
     start = torch.ones(8, device=device, requires_grad=True)
 
     def run() -> None:
@@ -103,7 +106,7 @@ def _sum(device: torch.device) -> tuple[Callable[[], object], Work]:
 
 
 def _product(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], object], Work]:
-    """As large as is quick: some CPUs take seconds over a large one in bf16. Random values draw a model's power."""
+    """The largest product that is quick: some CPUs take seconds in bf16. Random values draw a model's power."""
     side = 128
     while True:
         left, right, result = torch.randn(3, side, side, dtype=dtype, device=device)
@@ -116,3 +119,17 @@ def _product(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], obj
         if side == LARGEST_SIDE[device.type] or min(time_s(multiply, 1, device) for _ in range(2)) > LONG_PRODUCT_S:
             return multiply, Work(3 * 2 * side**3, 3 * 3 * result.nbytes, 3, arithmetic(dtype))
         side *= 2
+
+
+def main(where: str) -> None:
+    """Times one card by itself. The last line of output is its rates as JSON, or else why it failed."""
+    try:
+        found = measure_device(torch.device(where), 1, None, lambda _: None)
+    except Exception as error:
+        print(summary(error))
+        raise
+    print(json.dumps({name: rate for name in MEASURED if (rate := getattr(found, name)) is not None}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

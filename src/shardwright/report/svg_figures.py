@@ -45,7 +45,7 @@ class Figure(NamedTuple):
 
 
 def device_colour(device: int) -> str:
-    """Neighbours differ widely, however many there are."""
+    """A colour that differs widely from the neighbouring devices', however many there are."""
     return f"oklch({52 + 4 * (device % 3)}% 0.105 {(250 + 137.5 * device) % 360:.0f})"
 
 
@@ -73,14 +73,12 @@ def memory(plan: Plan) -> Figure:
         boxes.append(Box(x, y + 1, scale * min(capacity, most), row - 3, "idle"))
         for name, size_bytes in summary.memory_parts(device).items():
             label = _first_that_fits(scale * size_bytes, size_text(size_bytes)) if row > 18 else ""
-            boxes.append(
-                Box(x, y + 1, scale * size_bytes, row - 3, name.split()[0], label, f"{name}: {size_text(size_bytes)}")
-            )
+            tip = f"{name}: {size_text(size_bytes)}"
+            boxes.append(Box(x, y + 1, scale * size_bytes, row - 3, name.split()[0], label, tip))
             x += scale * size_bytes
         if capacity <= most:
-            boxes.append(
-                Box(MARGIN + scale * capacity - 1, y, 2, row, "over" if device.peak_bytes > capacity else "capacity")
-            )
+            style = "over" if device.peak_bytes > capacity else "capacity"
+            boxes.append(Box(MARGIN + scale * capacity - 1, y, 2, row, style))
         labels.append(Label(WIDTH, y + row / 2 + 3, f"{size_text(device.peak_bytes)} of {size_text(capacity)}", "end"))
     return Figure(WIDTH, plan.pp * row, boxes, labels)
 
@@ -98,49 +96,36 @@ def schedule(timeline: Timeline, devices: int, total_s: float) -> list[Figure]:
     else:
         window_s = min(MOST_WIDTH / scale, total_s * MOST_SPANS / len(spans), total_s) / 2
         views = {"The start; scroll sideways": (0.0, window_s), "The end": (total_s - window_s, total_s)}
-    closer = [
-        _passes(spans, devices, start_s, end_s, max(scale, (WIDTH - MARGIN) / (end_s - start_s)))._replace(
-            caption=caption, scrolls=True
-        )
-        for caption, (start_s, end_s) in views.items()
-    ]
-    distinct = usual_s * WIDTH > 3 * total_s and len(spans) <= MOST_SPANS
-    whole = (
-        _passes(spans, devices, 0.0, total_s, (WIDTH - MARGIN) / total_s)
-        if distinct
-        else _overview(spans, devices, total_s)
-    )
-    return [whole._replace(caption="The whole step"), *closer]
+    if usual_s * WIDTH > 3 * total_s and len(spans) <= MOST_SPANS:  # passes can still be told apart
+        whole = _passes(spans, devices, 0.0, total_s, (WIDTH - MARGIN) / total_s)
+    else:
+        whole = _overview(spans, devices, total_s)
+    figures = [whole._replace(caption="The whole step")]
+    for caption, (start_s, end_s) in views.items():
+        closer = _passes(spans, devices, start_s, end_s, max(scale, (WIDTH - MARGIN) / (end_s - start_s)))
+        figures.append(closer._replace(caption=caption, scrolls=True))
+    return figures
 
 
 def _passes(spans: Timeline, devices: int, start_s: float, end_s: float, scale: float) -> Figure:
     row, width = _row_height(devices), MARGIN + scale * (end_s - start_s)
-    boxes = [Box(MARGIN, 18 + device * row, width - MARGIN, row - 2, "idle") for device in range(devices)]
+    boxes = _idle_rows(devices, width - MARGIN)
     for span in spans:
         if span.end_s > start_s and span.start_s < end_s:
             left, right = max(span.start_s, start_s) - start_s, min(span.end_s, end_s) - start_s
-            own = f" of microbatch {span.microbatch}, stage {span.stage}" * (span.kind in PASSES)
+            own = f" of microbatch {span.microbatch}, stage {span.stage}" if span.kind in PASSES else ""
             label = _first_that_fits(scale * (right - left), str(span.microbatch) if own else span.kind)
             tip = f"{span.kind}{own}: {duration(span.end_s - span.start_s)}"
-            boxes.append(
-                Box(
-                    MARGIN + scale * left,
-                    18 + span.device * row,
-                    scale * (right - left),
-                    row - 2,
-                    span.kind,
-                    label,
-                    tip,
-                )
-            )
+            x, y = MARGIN + scale * left, 18 + span.device * row
+            boxes.append(Box(x, y, scale * (right - left), row - 2, span.kind, label, tip))
     return Figure(width, 18 + devices * row, boxes, _device_labels(devices, row, 18) + _ticks(start_s, end_s, scale))
 
 
 def _overview(spans: Timeline, devices: int, total_s: float) -> Figure:
-    """In each sliver of time, the kinds of work are stacked by their shares. What is left over is a bubble."""
+    """Draws a long schedule in slivers of time, with the kinds of work stacked by share. The rest is bubble."""
     row, columns = _row_height(devices), max(min(250, 6000 // devices), 20)
     step = (WIDTH - MARGIN) / columns
-    boxes = [Box(MARGIN, 18 + device * row, WIDTH - MARGIN, row - 2, "idle") for device in range(devices)]
+    boxes = _idle_rows(devices, WIDTH - MARGIN)
     for device, cells in enumerate(occupancy(spans, devices, columns, total_s)):
         x = float(MARGIN)
         for shares, same in groupby({kind: round(share, 1) for kind, share in cell.items()} for cell in cells):
@@ -155,30 +140,19 @@ def _overview(spans: Timeline, devices: int, total_s: float) -> Figure:
 
 
 def traffic(plan: Plan) -> Figure:
-    """A row for each sender, and a column for each receiver."""
+    """A matrix of the bytes between devices, with a row for each sender and a column for each receiver."""
     totals = {ends: size_bytes for ends, (size_bytes, _) in summary.traffic(plan).items()}
     most, row = max(totals.values(), default=1), _row_height(plan.pp)
     column = min((WIDTH - MARGIN) / plan.pp, 110.0)
     every = max(round(26 / column), 1)
-    boxes = [Box(MARGIN, 18 + sender * row, column * plan.pp, row - 2, "idle") for sender in range(plan.pp)]
+    boxes = _idle_rows(plan.pp, column * plan.pp)
     for (sender, receiver), size_bytes in totals.items():
         colour, text = f"hsl(212 55% {60 - 28 * size_bytes / most:.0f}%)", size_text(size_bytes)
         tip = f"From device {sender} to device {receiver}: {text}"
-        boxes.append(
-            Box(
-                MARGIN + receiver * column,
-                18 + sender * row,
-                column,
-                row - 2,
-                colour,
-                _first_that_fits(column, text),
-                tip,
-            )
-        )
-    heads = [
-        Label(MARGIN + (at + 0.5) * column, 12, f"{'to ' * (column > 50)}{at}", "middle")
-        for at in range(0, plan.pp, every)
-    ]
+        x, y = MARGIN + receiver * column, 18 + sender * row
+        boxes.append(Box(x, y, column, row - 2, colour, _first_that_fits(column, text), tip))
+    to = "to " if column > 50 else ""
+    heads = [Label(MARGIN + (at + 0.5) * column, 12, f"{to}{at}", "middle") for at in range(0, plan.pp, every)]
     return Figure(WIDTH, 18 + plan.pp * row, boxes, _device_labels(plan.pp, row, 18) + heads)
 
 
@@ -196,6 +170,11 @@ def comparison(plan: Plan) -> Figure:
         figures = duration(step_s) + ratio + ("" if fits else ", does not fit")
         labels += [Label(320, 24 * at + 16, name, "end"), Label(338 + scale * step_s, 24 * at + 16, figures)]
     return Figure(WIDTH, 24 * len(bars), boxes, labels)
+
+
+def _idle_rows(devices: int, width: float) -> list[Box]:
+    row = _row_height(devices)
+    return [Box(MARGIN, 18 + device * row, width, row - 2, "idle") for device in range(devices)]
 
 
 def _row_height(devices: int) -> int:

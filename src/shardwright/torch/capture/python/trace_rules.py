@@ -1,4 +1,4 @@
-"""Whose code a frame runs, which decides whether it is followed."""
+"""Decides which frames the tracer follows, by whose code they run."""
 
 import sys
 import sysconfig
@@ -18,7 +18,7 @@ _LOGGING_PREFIXES = ("log_", "set_description", "set_postfix", "add_scalar", "ad
 
 @lru_cache(maxsize=4096)
 def kind_of_module(name: str | None) -> Literal["user", "standard", "machinery", "silent"]:
-    """A silent module gives no values to compute with, and nor does anything that it calls."""
+    """Classifies a module. A silent one gives no values to compute with, and nor does anything that it calls."""
     package = str(name).partition(".")[0]
     if package in _SILENT:
         return "silent"

@@ -12,10 +12,10 @@ from shardwright.core.selftest import OURS, PLAIN, Timing
 from shardwright.torch.api import parallelize, plan
 from shardwright.torch.internals import tree_leaves
 from shardwright.torch.model_state import mixed_precision
-from shardwright.torch.selftest.models import from_config
+from shardwright.torch.selftest.small_models import from_config
 from shardwright.torch.verify.measure import median_step_s, peak_bytes
 
-CONTENDERS = (OURS, PLAIN, f"{PLAIN}, compiled", f"{OURS}, compiled")
+VARIANTS = (OURS, PLAIN, f"{PLAIN}, compiled", f"{OURS}, compiled")
 ROWS, HEAD_SIZE = 2, 64
 
 
@@ -64,13 +64,13 @@ def llama(size: Size) -> nn.Module:
     return from_config("CausalLM", config)
 
 
-def time_contender(contender: str, size: Size, device: torch.device) -> Timing:
-    """Every contender has the same weights and batch, takes the batch in one piece, and recomputes nothing."""
+def time_variant(variant: str, size: Size, device: torch.device) -> Timing:
+    """Times a step. Every variant has the same weights and batch, in one microbatch, and recomputes nothing."""
     with device:  # drawing a billion weights takes the host many seconds
         model = llama(size)
     tokens = torch.randint(size.vocabulary, (ROWS, size.length), generator=torch.Generator().manual_seed(0))
-    compiled = contender.endswith("compiled")
-    if contender.startswith(PLAIN):
+    compiled = variant.endswith("compiled")
+    if variant.startswith(PLAIN):
         backward = partial(_plain_backward, torch.compile(model) if compiled else model, tokens, device)
         return _time(backward, model, device, compiled)
     batch = {"input_ids": tokens, "labels": tokens}

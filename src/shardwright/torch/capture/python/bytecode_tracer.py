@@ -26,23 +26,16 @@ import numpy as np
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardwright.torch.capture.python.owners import is_logging, kind_of_module
 from shardwright.torch.capture.python.reads import FOREIGN, UNKNOWN, Reads
+from shardwright.torch.capture.python.trace_rules import is_logging, kind_of_module
 from shardwright.torch.capture.python.writes import MISSING
 from shardwright.torch.guards import Line
 
 DRAWING = "draws from Python's or NumPy's random numbers"
 _PLAIN_DICTS = (dict, OrderedDict, defaultdict)
 _ADDING = ("append", "appendleft", "extend", "add")
-_CLOCKS: tuple[Any, ...] = (
-    time.time,
-    time.time_ns,
-    time.monotonic,
-    time.monotonic_ns,
-    time.perf_counter,
-    time.perf_counter_ns,
-)
-_CLOCKS += (date, datetime)  # for their `today` and `now`
+_CLOCKS = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
+_CLOCKS += [date, datetime]  # for their `today` and `now`
 _READING = ("read", "readline", "readlines", "readinto")
 # Each with the number of values on the stack that only serve the store which follows.
 _LOADING_TARGETS = {"LOAD_GLOBAL": 1, "LOAD_DEREF": 1, "LOAD_ATTR": 2, "BINARY_SUBSCR": 3}
@@ -300,7 +293,7 @@ def _is_plain_item(container: Any, key: Any) -> bool:
 
 
 class _PausingInKernels(TorchFunctionMode):
-    """Most of a trace's time goes into torch's own Python, behind each op."""
+    """Stops tracing inside torch's ops, whose own Python would take most of a trace's time."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -318,7 +311,7 @@ class _PausingInKernels(TorchFunctionMode):
 
 @lru_cache(maxsize=4096)
 def _instructions(code: CodeType) -> dict[int, _Instruction]:
-    """By the offset at which Python reports each. For one with a large operand, that is its prefix's offset."""
+    """The code's instructions, by the offset that Python reports. With a large operand, that is its prefix's."""
     every = list(dis.get_instructions(code))
     stored = {each.positions for each in every if each.opname.startswith("STORE_")}
     found, start = {}, None

@@ -63,7 +63,7 @@ RULES: dict[str, list[tuple[str, list[str | None]]]] = {
 
 
 def from_config(task: str, config: dict[str, Any]) -> nn.Module:
-    """With the same random weights in every process."""
+    """Builds a model with the same random weights in every process."""
     import transformers
 
     torch.manual_seed(0)
@@ -72,7 +72,7 @@ def from_config(task: str, config: dict[str, Any]) -> nn.Module:
 
 
 def small_model(family: str) -> nn.Module:
-    """Its biases and norms are moved away from 0 and 1, where a mistake with them would not show."""
+    """A model whose biases and norms are moved away from 0 and 1, where a mistake with them would not show."""
     task, config = FAMILIES[family]
     model = from_config(task, config | {"vocab_size": VOCABULARY})
     with torch.no_grad():
