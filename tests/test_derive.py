@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from unittest.mock import Mock
 
@@ -18,16 +18,16 @@ import shardwright
 from shardwright import Rules
 from shardwright.core.cluster import Link
 from shardwright.core.param_tree import ParamTree, Tensor
-from shardwright.core.partition_specs import Roles, parse_mesh
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.formats.objects import read_object
 from shardwright.report.check import render_check
 from shardwright.sharding import ilp_solver
+from shardwright.sharding.check import Target
 from shardwright.sharding.derive import Deriver
-from shardwright.sharding.dimension_groups import Regions
 from shardwright.sharding.ilp_solver import Setting
 from shardwright.sharding.op_propagation import Follower
 from shardwright.sharding.specs_to_rules import fold_specs
+from shardwright.sharding.tensor_parallel_regions import Regions
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.relating import relate
@@ -51,7 +51,14 @@ def configured(name):
 
 
 def deriver(described, mesh, devices="8xa100", optimizer="adamw"):
-    return Deriver(*described, parse_mesh(mesh), Roles.of(parse_mesh(mesh)), parse_cluster(devices), optimizer)
+    return Deriver(*described, Target(mesh, devices, optimizer))
+
+
+def cluster_file(folder, devices, memory_bytes):
+    cluster = asdict(parse_cluster(devices))
+    cluster["devices"][0]["memory_bytes"] = memory_bytes
+    (folder / "small.json").write_text(json.dumps(cluster))
+    return folder / "small.json"
 
 
 def checked(described, rules, mesh):
@@ -89,10 +96,7 @@ def test_heads_and_a_vocabulary_that_do_not_divide():
 
 
 def test_a_vocabulary_is_split_at_any_price_if_memory_needs_it(tmp_path):
-    cluster = asdict(parse_cluster("4xa100"))
-    cluster["devices"][0]["memory_bytes"] = 30 * 10**6
-    (tmp_path / "small.json").write_text(json.dumps(cluster))
-    _, check = deriver(configured("gpt2"), "model=4", str(tmp_path / "small.json")).derive()
+    _, check = deriver(configured("gpt2"), "model=4", cluster_file(tmp_path, "4xa100", 30 * 10**6)).derive()
     assert check.specs["transformer.wte.weight"] == (None, "model") and check.training_bytes_per_device < 30 * 10**6
 
 
@@ -239,13 +243,9 @@ def test_products_are_priced_at_their_own_precision(dtype, autocast):
     assert saved_s("adamw") - saved_s("sgd") == pytest.approx((20 - 3) * pass_s, rel=0.02)
 
 
-def test_only_an_optimizer_with_state_makes_a_vocabulary_give_way():
-    graph, tree = configured("gpt2")
-    cluster, mesh = parse_cluster("5xa100"), parse_mesh("model=5")
-    roomy = Deriver(graph, tree, mesh, Roles.of(mesh), cluster, "adamw").derive()[1]
-    small = replace(cluster, devices=(replace(cluster.devices[0], memory_bytes=int(2.2 * roomy.bytes_per_device)),))
-    with_sgd, with_adamw = (
-        Deriver(graph, tree, mesh, Roles.of(mesh), small, each).derive()[1] for each in ("sgd", "adamw")
-    )
+def test_only_an_optimizer_with_state_makes_a_vocabulary_give_way(tmp_path):
+    roomy = deriver(configured("gpt2"), "model=5", "5xa100").derive()[1]
+    small = cluster_file(tmp_path, "5xa100", int(2.2 * roomy.bytes_per_device))
+    with_sgd, with_adamw = (deriver(configured("gpt2"), "model=5", small, o).derive()[1] for o in ("sgd", "adamw"))
     assert with_sgd.specs == roomy.specs and with_sgd.training_bytes_per_device == 2 * roomy.bytes_per_device
     assert with_adamw.bytes_per_device < roomy.bytes_per_device

@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec as P
 import shardwright
 import shardwright.jax as swj
 from shardwright import InputError
-from shardwright.core.partition_specs import shard_shape
+from shardwright.core.partition_specs import parse_mesh, shard_shape
 from shardwright.formats.checkpoint import Checkpoint
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -73,7 +73,7 @@ def test_shard_shapes_and_verdicts_are_jaxs(dims, sizes):
     except Exception:  # it has a class of its own for a repeated axis
         assert not check.ok
     else:
-        assert check.ok and shard_shape(shape, check.specs["w"], mesh.shape) == theirs
+        assert check.ok and shard_shape(shape, check.specs["w"], parse_mesh(mesh)) == theirs
         assert check.bytes_per_device == 4 * np.prod(theirs)
 
 

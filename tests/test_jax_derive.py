@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 import shardwright.jax as swj
 from shardwright import InputError, Rules
-from shardwright.jax.specs import named_leaves
-from shardwright.jax.tracing import trace
+from shardwright.jax.jaxpr_relations import trace
+from shardwright.jax.named_shardings import named_leaves
 
 jax.config.update("jax_num_cpu_devices", 8)
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -77,7 +77,7 @@ def test_derived_rules_are_the_usual_ones_and_keep_the_gradients(model):
     check = swj.check(loss, abstract, batch, rules, mesh=mesh)
     assert check.traffic == check.derived_traffic
     assert check.traffic.bytes_per_device == pytest.approx(step.sent_bytes, rel=0.05)
-    assert [finding.code for finding in check.findings] == ["split-fused"] * (model == "fused")
+    assert [finding.code for finding in check.findings] == (["split-fused"] if model == "fused" else [])
 
 
 def test_an_odd_vocabulary_stays_whole():

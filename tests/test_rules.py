@@ -49,7 +49,7 @@ def test_nested_specs_may_hold_lists_of_layers():
 
 def test_a_tp_plan_on_torchs_layout():
     shapes = {
-        f"model.layers.3.{name}": (8,) * (1 + ("weight" in name))
+        f"model.layers.3.{name}": (8, 8) if "weight" in name else (8,)
         for name in ("q.weight", "q.bias", "o.weight", "o.bias")
     }
     plan = {"layers.*.q": "colwise", "layers.*.o": "rowwise"}

@@ -3,8 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +11,11 @@ from shardwright.core.check_findings import Check
 from shardwright.core.errors import ShardwrightError
 from shardwright.core.files import PathLike, require_free
 from shardwright.core.param_tree import ParamTree
-from shardwright.core.partition_specs import Mesh, Roles, parse_mesh
 from shardwright.core.sharding_rules import Rules
-from shardwright.core.workload import EXAMPLES_PER_DEVICE, Optimizer, require_choice, require_counts
+from shardwright.core.workload import EXAMPLES_PER_DEVICE, Optimizer, require_counts
 
 if TYPE_CHECKING:
+    from shardwright.sharding.check import Target
     from shardwright.sharding.derive import Deriver
 
 
@@ -71,21 +70,20 @@ def check(
     its heads and fused weights, and their traffic on such a batch is predicted.
     """
     from shardwright.formats.rules import read_rules
-    from shardwright.sharding.check import check_rules
+    from shardwright.sharding.check import Target, check_rules
 
-    require_choice("optimizer", optimizer, Optimizer)
-    sizes, parsed, example = parse_mesh(mesh), read_rules(rules), Example(batch, seq, target_seq)
+    target, parsed, example = Target(mesh, None, optimizer), read_rules(rules), Example(batch, seq, target_seq)
     stored, has_model = _shapes(source, progress)
     if stored and not has_model:
-        return check_rules(stored, parsed, sizes, optimizer)
+        return check_rules(stored, parsed, target.mesh, optimizer)
     try:
-        deriver = _deriver(source, sizes, example, None, optimizer, progress)
+        deriver = _deriver(source, target, example, progress)
         deriver = deriver.for_checkpoint(stored, parsed) if stored else deriver
     except ShardwrightError as error:
         if example != Example():
             raise
-        result = check_rules(stored or inspect(source), parsed, sizes, optimizer)
-        return replace(result, notes=(*result.notes, f"Only the shapes were checked. {error}"))
+        result = check_rules(stored or inspect(source), parsed, target.mesh, optimizer)
+        return result.with_notes(f"Only the shapes were checked. {error}")
     progress("Pricing the rules")
     return deriver.check(parsed)
 
@@ -101,28 +99,23 @@ def shard(
     optimizer: Optimizer = "adamw",
 ) -> Rules:
     """Rules for `source` on `mesh`: tensor parallel if it names a model, and FSDP if it has only shapes."""
-    rules, result = derive(source, mesh, Example(batch, seq, target_seq), devices, optimizer)
+    from shardwright.sharding.check import Target
+
+    rules, result = derive(source, Target(mesh, devices, optimizer), Example(batch, seq, target_seq))
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
     return rules
 
 
 def derive(
-    source: Any,
-    mesh: Any,
-    example: Example,
-    devices: str | None,
-    optimizer: Optimizer,
-    progress: Callable[[str], None] = lambda _: None,
+    source: Any, target: "Target", example: Example, progress: Callable[[str], None] = lambda _: None
 ) -> tuple[Rules, Check]:
     from shardwright.sharding.derive import derive_from_shapes
 
-    require_choice("optimizer", optimizer, Optimizer)
-    sizes = parse_mesh(mesh)
     tree, has_model = _shapes(source, progress)
     if tree and not has_model:
-        return derive_from_shapes(tree, sizes, Roles.of(sizes), optimizer)
-    deriver = _deriver(source, sizes, example, devices, optimizer, progress)
+        return derive_from_shapes(tree, target)
+    deriver = _deriver(source, target, example, progress)
     progress("Choosing the splits")
     return deriver.derive()
 
@@ -145,22 +138,15 @@ def _shapes(source: Any, progress: Callable[[str], None]) -> tuple[ParamTree | N
     return checkpoint.tree, has_config and from_torch
 
 
-def _deriver(
-    source: Any,
-    mesh: Mesh,
-    example: Example,
-    devices: str | None,
-    optimizer: Optimizer,
-    progress: Callable[[str], None],
-) -> "Deriver":
-    from shardwright.sharding.derive import Deriver, cluster_for
+def _deriver(source: Any, target: "Target", example: Example, progress: Callable[[str], None]) -> "Deriver":
+    from shardwright.sharding.derive import Deriver
 
-    cluster, usual_rows = cluster_for(mesh, devices), EXAMPLES_PER_DEVICE * prod(mesh.values())
+    usual_rows = EXAMPLES_PER_DEVICE * target.mesh.size
     progress(f"Capturing {source} without weights")
     from shardwright.torch.model_relations import load_relations  # takes seconds, so bad input is refused first
 
     graph, tree = load_relations(os.fspath(source), example.batch, usual_rows, example.seq, example.target_seq)
-    return Deriver(graph, tree, mesh, Roles.of(mesh), cluster, optimizer)
+    return Deriver(graph, tree, target)
 
 
 def convert(

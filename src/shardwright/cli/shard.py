@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -25,13 +25,14 @@ def shard(
     """Derive sharding rules: tensor parallel from a model, FSDP from shapes alone."""
     from shardwright.export.rules import form_of, format_rules
     from shardwright.report.check import render_check
+    from shardwright.sharding.check import Target
 
     form = form_of(to, output)
     if output:
         require_other_file(output, source)
-    chosen: Any = optimizer
+    target, example = Target(mesh, devices, optimizer), api.Example(batch, seq, target_seq)
     with progress() as say:
-        rules, result = api.derive(source, mesh, api.Example(batch, seq, target_seq), devices, chosen, say)
+        rules, result = api.derive(source, target, example, say)
     text = format_rules(rules, result.specs, form)
     if output:
         write_text(output, text)
@@ -42,5 +43,6 @@ def shard(
     else:
         print(text, end="")
         show_notes(render_check(result, derived=len(rules)).plain.splitlines())
-    lost = rules.by_segment and to in ("flat", "nested")
-    show_notes([*result.notes, *["Specs cannot say that fused weights are to be split piece by piece."] * lost])
+    show_notes(result.notes)
+    if rules.by_segment and to in ("flat", "nested"):
+        show_notes(["Specs cannot say that fused weights are to be split piece by piece."])

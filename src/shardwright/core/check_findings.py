@@ -1,11 +1,12 @@
-"""What `check` found."""
+"""The result of `check`: findings, bytes on each device, and predicted traffic."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Literal
 
 from shardwright.core.errors import InputError
-from shardwright.core.partition_specs import Mesh, Spec
+from shardwright.core.partition_specs import Spec
 from shardwright.core.workload import Optimizer
 
 Severity = Literal["error", "warning"]
@@ -21,7 +22,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Predicted for one training step."""
+    """The predicted communication of one training step."""
 
     collectives: Mapping[str, int]  # how many of each kind
     bytes_per_device: int  # that each device sends, if collectives run as rings
@@ -31,7 +32,7 @@ class Traffic:
 class Check:
     findings: tuple[Finding, ...]  # errors first
     specs: Mapping[str, Spec] = field(repr=False)  # an entry for each dimension; unmatched tensors are absent
-    mesh: Mesh
+    mesh: Mapping[str, int]
     bytes_per_device: int  # of the parameters; a tensor without a usable spec counts as replicated
     total_bytes: int
     optimizer: Optimizer
@@ -49,6 +50,12 @@ class Check:
         if not self.ok:
             errors = [f"\n  {f.code}: {f.message}" for f in self.findings if f.severity == "error"]
             raise InputError("The rules do not fit these parameters:" + "".join(errors))
+
+    def with_findings(self, *findings: Finding) -> "Check":
+        return replace(self, findings=tuple(sorted(self.findings + findings, key=attrgetter("severity", "code"))))
+
+    def with_notes(self, *notes: str) -> "Check":
+        return replace(self, notes=(*self.notes, *notes))
 
     def to_dict(self) -> dict[str, Any]:
         priced = {name: vars(value) for name, value in vars(self).items() if isinstance(value, Traffic)}

@@ -1,20 +1,21 @@
-"""Partition specs and meshes, from the forms in which users have them."""
+"""Partition specs, the notation in which users write shardings: parsing them and meshes, and their placements."""
 
 import ast
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from shardwright.core.errors import InputError
+from shardwright.core.mesh import Mesh
 from shardwright.core.param_tree import MAX_NAME_LENGTH, MAX_RANK
+from shardwright.core.placement import REPLICATE, Placement, Shard
 
 Axes = str | tuple[str, ...] | None
 """The mesh axes that split one dimension."""
 Spec = tuple[Axes, ...]
-Mesh = Mapping[str, int]
+AxisNames = str | Sequence[str] | None
 
 DATA_AXES = ("data", "dp", "batch")
 
@@ -46,17 +47,13 @@ def parse_axes(axes: Any) -> Axes:
 
 @lru_cache(maxsize=256)  # a file of specs repeats a few of them many times
 def _parse_text(text: str) -> Spec:
-    return parse_spec(_from_text(text.strip()))
-
-
-def _from_text(text: str) -> Any:
-    if re.fullmatch(r"[\w-]+", text):
-        return None if text.lower() in ("none", "null", "replicate") else [text]
+    if re.fullmatch(r"[\w-]+", text := text.strip()):
+        return () if text.lower() in ("none", "null", "replicate") else (text,)
     try:
         value = ast.literal_eval(re.sub(r"^[\w.]+\((.*?),?\s*\)$", r"[\1]", text[:MAX_NAME_LENGTH]))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise InputError(f"{text!r:.60} is not a spec, such as \"(None, 'model')\".") from None
-    return [value] if isinstance(value, str) else value
+    return parse_spec([value] if isinstance(value, str) else value)
 
 
 class Fsdp(NamedTuple):
@@ -85,21 +82,37 @@ def axes_of(spec: Spec) -> list[str]:
     return [name for axes in spec for name in names_in(axes)]
 
 
-def degree(axes: Axes, mesh: Mesh) -> int:
-    """Into how many parts a dimension is split. An axis that the mesh lacks does not split."""
-    return prod(mesh.get(name, 1) for name in names_in(axes))
-
-
 def padded(spec: Spec, rank: int) -> Spec:
     return spec + (None,) * (rank - len(spec))
 
 
+def placements_of(spec: Spec, shape: Sequence[int], mesh: Mesh) -> dict[str, Placement]:
+    """A tensor's placement along each axis of the mesh. Of the axes that shard one dimension, the major comes first.
+
+    What `check` reports as an error is ignored: an unknown axis, an axis's second use, and entries beyond the shape.
+    """
+    shards: dict[str, Placement] = {}
+    for dim, (size, axes) in enumerate(zip(shape, spec, strict=False)):
+        shards |= {axis: Shard(dim, (max(size, 1),)) for axis in names_in(axes) if axis in mesh and axis not in shards}
+    return shards | {axis: REPLICATE for axis in mesh if axis not in shards}
+
+
 def shard_shape(shape: tuple[int, ...], spec: Spec, mesh: Mesh) -> tuple[int, ...]:
-    """The largest part that any device holds."""
-    return tuple(-(-size // degree(axes, mesh)) for size, axes in zip(shape, padded(spec, len(shape)), strict=False))
+    """The shape of the largest shard that any device holds."""
+    local = list(shape)
+    for axis, placement in placements_of(spec, shape, mesh).items():
+        if isinstance(placement, Shard):
+            local[placement.dim] = -(-local[placement.dim] // mesh[axis])
+    return tuple(local)
 
 
-def parse_mesh(mesh: Any) -> dict[str, int]:
+def shard_largest_dim(shape: Sequence[int], axes: Axes, mesh: Mesh) -> Spec:
+    """A spec that shards the largest dimension that the axes divide, and of equal ones the last. `()` if none does."""
+    candidates = [(size, dim) for dim, size in enumerate(shape) if size % mesh.degree(*names_in(axes)) == 0]
+    return padded((None,) * max(candidates)[1] + (axes,), len(shape)) if candidates else ()
+
+
+def parse_mesh(mesh: Any) -> Mesh:
     """Takes `data=2,model=4`, a mapping, or a JAX mesh."""
     if isinstance(mesh, str):
         entries = [re.fullmatch(r"\s*([\w-]+)\s*=\s*([0-9]{1,9})\s*", entry) for entry in mesh.strip(", ").split(",")]
@@ -109,20 +122,25 @@ def parse_mesh(mesh: Any) -> dict[str, int]:
         pairs = list(sizes.items()) if isinstance(sizes, Mapping) else []
     if not pairs or len(dict(pairs)) < len(pairs) or not all(isinstance(n, Integral) and int(n) > 0 for _, n in pairs):
         raise InputError(f"The mesh {mesh!r:.80} must give each axis once with a positive size, as in data=2,model=4.")
-    return {axis: int(size) for axis, size in pairs}
+    return Mesh({axis: int(size) for axis, size in pairs})
 
 
 class Roles(NamedTuple):
-    """What a mesh's axes are for. The batch is split over the first two kinds."""
+    """The kind of parallelism that each axis of a mesh is for: data, FSDP or tensor (model)."""
 
     data: tuple[str, ...]
     fsdp: tuple[str, ...]
     model: tuple[str, ...]
 
+    @property
+    def batch(self) -> tuple[str, ...]:
+        """The axes that shard the batch."""
+        return self.data + self.fsdp
+
     @staticmethod
-    def of(mesh: Mesh, data: str | Sequence[str] | None = None, fsdp: str | Sequence[str] | None = None) -> "Roles":
-        """By the axes' names, except where told. Any other axis is a model axis."""
-        named = [() if axes is None else names_in(parse_axes(axes)) for axes in (data, fsdp)]
+    def of(mesh: Mesh, data: AxisNames = None, fsdp: AxisNames = None) -> "Roles":
+        """Roles follow the axes' names, unless `data` or `fsdp` gives them. Any other axis is a model axis."""
+        named = [names_in(parse_axes(axes)) for axes in (data, fsdp)]
         for axis in (*named[0], *named[1]):
             if axis not in mesh or (axis in named[0] and axis in named[1]):
                 raise InputError(f"Give {axis!r} one role, and make it one of the mesh's axes: {', '.join(mesh)}.")

@@ -87,11 +87,7 @@ class Rules:
         if isinstance(rules, Mapping) and "logical_axis_rules" in rules:  # a MaxText config
             rules, match = rules["logical_axis_rules"], match or "logical"
         elif isinstance(rules, Mapping) and _is_rule_file(rules):
-            if rules.get("format", 1) != 1:
-                raise InputError(f"The rules have format {rules['format']!r:.20}. Upgrade Shardwright.")
-            for key, value in () if "match" in rules else rules.items():
-                if isinstance(value, str) and value in get_args(Dialect):  # guessing the dialect would overrule it
-                    raise InputError(f'The key that names the dialect is "match", not {key!r:.40}.')
+            _check_header(rules)
             rules, match, axis = rules.get("rules"), match or rules.get("match"), axis or rules.get("axis")
         if isinstance(rules, str) or not isinstance(rules, Iterable):
             raise InputError(f"Expected a list of (pattern, spec) pairs or a dict of specs, not {rules!r:.60}.")
@@ -128,9 +124,17 @@ class Rules:
 
 
 def _is_rule_file(document: Mapping[Any, Any]) -> bool:
-    """As opposed to specs by name, or a tp_plan."""
+    """Whether a mapping is our rule file, as opposed to specs by name or a tp_plan."""
     only_ours = "rules" in document and set(document) <= {"format", "match", "axis", "by_segment", "rules"}
     return only_ours or isinstance(document.get("match"), str) or isinstance(document.get("rules"), list)
+
+
+def _check_header(document: Mapping[Any, Any]) -> None:
+    if document.get("format", 1) != 1:
+        raise InputError(f"The rules have format {document['format']!r:.20}. Upgrade Shardwright.")
+    for key, value in () if "match" in document else document.items():
+        if isinstance(value, str) and value in get_args(Dialect):  # guessing the dialect would overrule it
+            raise InputError(f'The key that names the dialect is "match", not {key!r:.40}.')
 
 
 def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[Any, Any]]:
@@ -193,7 +197,8 @@ def _parse(dialect: Dialect, number: int, pattern: Any, spec: Any) -> Rule:
 
 def _regex(pattern: Any) -> str:
     if isinstance(pattern, re.Pattern):
-        pattern = "(?i)" * bool(pattern.flags & re.IGNORECASE and "(?i" not in pattern.pattern) + pattern.pattern
+        needs_flag = pattern.flags & re.IGNORECASE and "(?i" not in pattern.pattern
+        pattern = "(?i)" + pattern.pattern if needs_flag else pattern.pattern
     if not isinstance(pattern, str) or len(pattern) > 64 * MAX_NAME_LENGTH:
         raise InputError(f"a pattern must be a regex of at most {64 * MAX_NAME_LENGTH} characters.")
     try:

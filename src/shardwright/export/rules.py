@@ -1,4 +1,4 @@
-"""Rules as our file, as one spec for each parameter, or as a Python list."""
+"""Writes sharding rules as our rule file, as one spec for each parameter, or as a Python list."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -31,8 +31,8 @@ def format_rules(rules: Rules, specs: Mapping[str, Spec], form: str) -> str:
 
 
 def _python(rules: Rules) -> str:
-    """Every name goes through `repr`, so it stays text."""
-    by_segment = "RULES_BY_SEGMENT = True\n" * rules.by_segment
+    """The rules as Python source. Every name goes through `repr`, so none can become code."""
+    by_segment = "RULES_BY_SEGMENT = True\n" if rules.by_segment else ""
     if rules.match == "tp_plan":
         axis = f"RULES_AXIS = {rules.axis!r}\n" if rules.axis else ""
         entries = "".join(f"    {name!r}: {style!r},\n" for name, style in rules.rules)

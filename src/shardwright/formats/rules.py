@@ -1,4 +1,4 @@
-"""What `--rules` takes: a JSON file, or `file.py:name`, with the dialect in `name_MATCH`, if there is one."""
+"""Reads sharding rules from a JSON file or `file.py:name`, with the dialect in `name_MATCH`, if there is one."""
 
 import os
 from dataclasses import replace
@@ -10,7 +10,7 @@ from shardwright.formats.python import blaming, import_object, names_python
 
 
 def read_rules(source: Any, match: str | None = None) -> Rules:
-    """Also takes anything that `Rules.of` does, or a function that returns it."""
+    """`source` is a path, anything that `Rules.of` takes, or a function that returns that."""
     if not isinstance(source, str | os.PathLike):
         return Rules.of(source() if callable(source) else source, match)
     source = os.fspath(source)

@@ -14,7 +14,6 @@ if find_spec("jax") is None:
 
 from shardwright.jax.checkpoint_loading import load
 from shardwright.jax.derive_rules import check, derive
-from shardwright.jax.optax_shardings import optimizer_shardings
-from shardwright.jax.specs import partition_specs, shardings
+from shardwright.jax.named_shardings import optimizer_shardings, partition_specs, shardings
 
 __all__ = ["check", "derive", "load", "optimizer_shardings", "partition_specs", "shardings"]

@@ -17,7 +17,7 @@ from shardwright.core.names import abridge
 from shardwright.core.param_tree import Path, Tensor, loose_key, nest
 from shardwright.formats.checkpoint import Checkpoint
 from shardwright.formats.sources import open_values
-from shardwright.jax.specs import named_leaves, shardings
+from shardwright.jax.named_shardings import named_leaves, shardings
 
 
 def load(source: PathLike, target: Any, mesh: Mesh | None = None, *, prefix: str = "") -> Any:
@@ -47,9 +47,9 @@ def _below(tensors: Sequence[Tensor], prefix: str) -> dict[str, Tensor]:
     above = tuple(filter(None, prefix.replace(".", "/").split("/")))
     found: dict[str, Tensor] = {}
     for tensor in (tensor for tensor in tensors if tensor.path[: len(above)] == above):
-        twin = found.setdefault("/".join(tensor.path[len(above) :]), tensor)
-        if twin is not tensor:
-            raise InputError(f"{twin.name} and {tensor.name} would have the same place in a tree.")
+        first = found.setdefault("/".join(tensor.path[len(above) :]), tensor)
+        if first is not tensor:
+            raise InputError(f"{first.name} and {tensor.name} would have the same place in a tree.")
     return found
 
 
@@ -58,7 +58,7 @@ def _abstract(stored: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _find(names: Sequence[str], stored: Mapping[str, Tensor], source: PathLike) -> list[Tensor]:
-    """By exact name, or else whatever the separators, a leading `params` and the `value` that Flax's boxes append."""
+    """The stored tensor for each name. Without an exact match, separators, `params/` and `/value` are ignored."""
     loosely: dict[Path, list[Tensor]] = defaultdict(list)
     for name, tensor in stored.items():
         loosely[loose_key(name.removesuffix("/value"))].append(tensor)
@@ -70,7 +70,7 @@ def _find(names: Sequence[str], stored: Mapping[str, Tensor], source: PathLike) 
 
 
 def _wanted(leaf: Any, box: Any, tensor: Tensor) -> jax.ShapeDtypeStruct:
-    """The array to make of the tensor."""
+    """The shape, dtype and sharding that the tensor is loaded into."""
     if tensor.dtype == "string":
         raise InputError(f"{tensor.name} holds strings, which JAX cannot.")
     sharding, shape = getattr(leaf, "sharding", leaf), tensor.shape

@@ -1,8 +1,7 @@
 """Derives rules from a loss function, and checks other rules against it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,15 +9,14 @@ from jax.sharding import AxisType
 
 from shardwright.core.check_findings import Check
 from shardwright.core.files import PathLike
-from shardwright.core.partition_specs import Roles, degree, parse_mesh
+from shardwright.core.partition_specs import AxisNames
 from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import Optimizer
-from shardwright.jax.specs import rules_of
-from shardwright.jax.tracing import LossFunction, trace
-from shardwright.sharding.derive import Deriver, cluster_for
+from shardwright.jax.jaxpr_relations import LossFunction, trace
+from shardwright.jax.named_shardings import rules_of
+from shardwright.sharding.check import Target
+from shardwright.sharding.derive import Deriver
 from shardwright.sharding.finding_text import sized
-
-AxisNames = str | Sequence[str] | None
 
 
 def derive(
@@ -38,7 +36,8 @@ def derive(
     `fsdp` have those roles unless `data_axes` and `fsdp_axes` say otherwise, and any other is a model axis. Times and
     memory are predicted for `optimizer` on `devices`: `COUNTxKIND` or a cluster file, by default A100s of 80 GB.
     """
-    deriver = _deriver(loss_fn, params, batch, mesh, data_axes, fsdp_axes, devices, optimizer)
+    target = Target(mesh, devices, optimizer, data_axes, fsdp_axes)
+    deriver = Deriver(*trace(loss_fn, params, batch, target.mesh), target)
     rules, result = deriver.derive()
     for note in (*result.notes, *_notes(deriver, batch)):
         warnings.warn(note, stacklevel=2)
@@ -61,36 +60,20 @@ def check(
 
     `rules` is anything that `shardings` takes. The other arguments are those of `derive`.
     """
-    parsed = rules_of(rules)
-    deriver = _deriver(loss_fn, params, batch, mesh, data_axes, fsdp_axes, devices, optimizer)
-    result = deriver.check(parsed)
-    return replace(result, notes=(*result.notes, *_notes(deriver, batch)))
-
-
-def _deriver(
-    loss_fn: LossFunction,
-    params: Any,
-    batch: Any,
-    mesh: Any,
-    data_axes: AxisNames,
-    fsdp_axes: AxisNames,
-    devices: str | PathLike | None,
-    optimizer: Optimizer,
-) -> Deriver:
-    sizes = parse_mesh(mesh)
-    roles, cluster = Roles.of(sizes, data_axes, fsdp_axes), cluster_for(sizes, devices)
-    return Deriver(*trace(loss_fn, params, batch, sizes), sizes, roles, cluster, optimizer)
+    parsed, target = rules_of(rules), Target(mesh, devices, optimizer, data_axes, fsdp_axes)
+    deriver = Deriver(*trace(loss_fn, params, batch, target.mesh), target)
+    return deriver.check(parsed).with_notes(*_notes(deriver, batch))
 
 
 def _notes(deriver: Deriver, batch: Any) -> Iterator[str]:
-    graph, axes = deriver.graph, deriver.roles.data + deriver.roles.fsdp
+    graph, axes = deriver.graph, deriver.target.roles.batch
     meshes = [getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in jax.tree.leaves(batch)]
     if any(AxisType.Explicit in mesh.axis_types for mesh in (jax.sharding.get_abstract_mesh(), *meshes) if mesh):
         yield (
             "jax.set_mesh or the batch has a mesh with Explicit axes, on which the model must say how each activation "
             "is split. For XLA to do that, give jax.make_mesh axis_types=(AxisType.Auto, ...)."
         )
-    if graph.inputs and (rows := graph.values[graph.inputs[0]].shape[0]) % degree(axes, deriver.mesh):
+    if graph.inputs and (rows := graph.values[graph.inputs[0]].shape[0]) % deriver.mesh.degree(*axes):
         over = sized(axes, deriver.mesh)
         yield f"A batch of {rows} cannot be split over {over}. Pass the whole batch of one step, as its size matters."
     if any(op.kind == "sharding_constraint" for op in graph.ops):

@@ -1,4 +1,4 @@
-"""The ways in which each of JAX's primitives can be shared out."""
+"""The sharding strategies and FLOPs of JAX's primitives."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import accumulate
@@ -31,8 +31,8 @@ class Call(NamedTuple):
         return [*self.operands, *self.results]
 
 
-def ways_of(primitive: str, call: Call) -> Strategies | None:
-    """`None` if there is no rule."""
+def strategies_of(primitive: str, call: Call) -> Strategies | None:
+    """The primitive's sharding strategies, or `None` if we have no rule for it."""
     rule = elementwise if primitive in ELEMENTWISE else _RULES.get(primitive)
     if rule is None:
         return None
@@ -58,7 +58,7 @@ def flops_of(primitive: str, call: Call) -> int:
 
 
 def is_lookup(primitive: str, call: Call) -> bool:
-    """Whole rows of a table, as opposed to an entry of each row."""
+    """Whether this is an embedding lookup: a gather of whole rows, as opposed to an entry of each row."""
     if primitive != "gather":
         return False
     numbers = call.params["dimension_numbers"]
@@ -66,7 +66,7 @@ def is_lookup(primitive: str, call: Call) -> bool:
 
 
 def elementwise(call: Call, whole: Collection[int] = ()) -> Strategies:
-    """Along every dimension but those. A scalar, or a size of 1, is broadcast."""
+    """A strategy for each dimension that is not in `whole`. A scalar, or a size of 1, is broadcast."""
     full = call.results[0]
     return tuple(
         Strategy(tuple(dim if shape[dim : dim + 1] == (size,) else None for shape in call.ends))
@@ -76,11 +76,10 @@ def elementwise(call: Call, whole: Collection[int] = ()) -> Strategies:
 
 
 def stacked(call: Call, axis: int) -> Strategies:
-    """Some of the ends have one more dimension, which stays whole."""
+    """Strategies for an op where some tensors have one more dimension, at `axis`, which is not sharded."""
     rank = min(map(len, call.ends))
-    return tuple(
-        Strategy(tuple(dim + (len(shape) > rank and dim >= axis) for shape in call.ends)) for dim in range(rank)
-    )
+    dims = [[dim for dim in range(len(shape)) if len(shape) == rank or dim != axis] for shape in call.ends]
+    return tuple(map(Strategy, zip(*dims, strict=True)))
 
 
 def _except(param: str) -> Callable[[Call], Strategies]:
@@ -130,7 +129,7 @@ def _product(call: Call) -> Strategies:
 
 
 def _ragged_product(call: Call) -> Strategies:
-    """The experts and their rows stay whole, since only the data tells which rows go to which."""
+    """The experts and their rows are not sharded, since only the data tells which rows go to which."""
     numbers = call.params["ragged_dot_dimension_numbers"]
     left, right, result = _product_labels(call, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
     result = [None] * (len(call.results[0]) - len(result)) + result
@@ -141,8 +140,9 @@ def _ragged_product(call: Call) -> Strategies:
 def _convolution(call: Call) -> Strategies:
     (batch, inward, *_), (kernel_out, kernel_in, *_), (rows, outward, *_) = call.params["dimension_numbers"]
     feature_groups, batch_groups = call.params["feature_group_count"], call.params["batch_group_count"]
-    strategies = [Strategy((batch, None, rows))] * (batch_groups == 1)
-    strategies += [Strategy((inward, kernel_in, None), sums=True)] * (feature_groups == 1)
+    strategies = [Strategy((batch, None, rows))] if batch_groups == 1 else []
+    if feature_groups == 1:
+        strategies.append(Strategy((inward, kernel_in, None), sums=True))
     if feature_groups == batch_groups == 1:
         return (*strategies, Strategy((None, kernel_out, outward)))
     grouped = inward if feature_groups > 1 else batch  # the second in the gradient of a grouped kernel
@@ -158,7 +158,7 @@ def _pool(call: Call) -> Strategies:
     return elementwise(call, [dim for dim, span in enumerate(spans) if span != (1, 1, (0, 0))])
 
 
-def _stretches(call: Call, starts: Mapping[int, Sequence[int]], whole: Collection[int] = ()) -> Strategies:
+def _slices(call: Call, starts: Mapping[int, Sequence[int]], whole: Collection[int] = ()) -> Strategies:
     """`starts` has where each end begins, for the dimensions that the op cuts or joins."""
     strategies = []
     for dim in range(len(call.results[0])):
@@ -171,27 +171,28 @@ def _stretches(call: Call, starts: Mapping[int, Sequence[int]], whole: Collectio
 
 def _slice(call: Call) -> Strategies:
     strided = [dim for dim, stride in enumerate(call.params["strides"] or ()) if stride > 1]
-    return _stretches(call, {dim: (0, start) for dim, start in enumerate(call.params["start_indices"])}, strided)
+    return _slices(call, {dim: (0, start) for dim, start in enumerate(call.params["start_indices"])}, strided)
 
 
 def _split(call: Call) -> Strategies:
-    return _stretches(call, {call.params["axis"]: (0, *accumulate(call.params["sizes"][:-1], initial=0))})
+    return _slices(call, {call.params["axis"]: (0, *accumulate(call.params["sizes"][:-1], initial=0))})
 
 
 def _concatenate(call: Call) -> Strategies:
     dim = call.params["dimension"]
-    return _stretches(call, {dim: (*accumulate((shape[dim] for shape in call.operands[:-1]), initial=0), 0)})
+    return _slices(call, {dim: (*accumulate((shape[dim] for shape in call.operands[:-1]), initial=0), 0)})
 
 
 def _pad(call: Call) -> Strategies:
     padding = list(enumerate(call.params["padding_config"]))
     whole = [dim for dim, (low, high, between) in padding if between or min(low, high) < 0]
-    return _stretches(call, {dim: (low, 0, 0) for dim, (low, _, _) in padding}, whole)
+    return _slices(call, {dim: (low, 0, 0) for dim, (low, _, _) in padding}, whole)
 
 
-def _indexed(table: Shape, indices: Shape, picked: Shape, numbers: Sequence[Sequence[int]]) -> list[list[Hashable]]:
+def _indexed(call: Call) -> list[list[Hashable]]:
     """Labels for the three tensors of a gather or a scatter, whose dimension numbers come in the same order."""
-    window_dims, collapsed, _, table_batch, index_batch = numbers
+    table, indices, picked = call.ends[:3]
+    window_dims, collapsed, _, table_batch, index_batch = call.params["dimension_numbers"]
     partner = dict(zip(table_batch, index_batch, strict=True))
     of_table: list[Hashable] = [("index", partner[dim]) if dim in partner else dim for dim in range(len(table))]
     of_indices: list[Hashable] = [("index", dim) for dim in range(len(indices) - 1)]
@@ -211,18 +212,14 @@ def _indexed(table: Shape, indices: Shape, picked: Shape, numbers: Sequence[Sequ
 
 def _gather(call: Call) -> Strategies:
     """If the table's rows are split, each device gives zeros for those that it lacks."""
-    table, indices, picked = _indexed(
-        call.operands[0], call.operands[1], call.results[0], call.params["dimension_numbers"]
-    )
+    table, indices, picked = _indexed(call)
     return labelled_strategies([table, indices], [picked])
 
 
 def _scatter(call: Call) -> Strategies:
-    labels = _indexed(call.operands[0], call.operands[1], call.operands[2], call.params["dimension_numbers"])
-    return tuple(
-        strategy._replace(added=0) if strategy.sums else strategy
-        for strategy in labelled_strategies(labels, labels[:1])
-    )
+    labels = _indexed(call)
+    strategies = labelled_strategies(labels, labels[:1])
+    return tuple(strategy._replace(added=0) if strategy.sums else strategy for strategy in strategies)
 
 
 def _leading(call: Call) -> Strategies:
@@ -264,7 +261,7 @@ _RULES: dict[str, Callable[[Call], Strategies]] = {
     **_named("bitcast_convert_type empty iota random_bits random_split random_unwrap random_wrap", _leading),
     **_named("cholesky triangular_solve", _matrices),
     **_named("cumlogsumexp cummax cummin cumprod cumsum top_k", _except("axis")),
-    **_named("dynamic_slice dynamic_update_slice", lambda call: _stretches(call, {})),
+    **_named("dynamic_slice dynamic_update_slice", lambda call: _slices(call, {})),
     **_named("reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_scatter_add", _pool),
     **_named("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub", _scatter),
     **_named("stack unstack", lambda call: stacked(call, call.params["axis"])),

@@ -1,4 +1,4 @@
-"""The findings of `check` in the terminal."""
+"""Renders the result of `check` for the terminal."""
 
 from collections import Counter
 
@@ -18,22 +18,16 @@ def render_check(check: Check, derived: int | None = None) -> Text:
     for finding in check.findings:
         shown[finding.code] += 1
         if shown[finding.code] <= SHOWN_PER_CODE:
-            extent = f" ({counted(len(finding.tensors), 'tensor')})" * bool(finding.tensors)
+            extent = f" ({counted(len(finding.tensors), 'tensor')})" if finding.tensors else ""
             style = "bold red" if finding.severity == "error" else "bold yellow"
-            lines += [
-                plain(f"{finding.severity}: {finding.code}{extent}", style),
-                plain(f"  {finding.message}"),
-                Text(),
-            ]
+            heading = plain(f"{finding.severity}: {finding.code}{extent}", style)
+            lines += [heading, plain(f"  {finding.message}"), Text()]
     for code, count in shown.items():
         if count > SHOWN_PER_CODE:
             lines.append(plain(f"There are {count - SHOWN_PER_CODE:,} more findings of {code}; --json lists them all."))
     severities = Counter(finding.severity for finding in check.findings)
-    verdict = (
-        f"{counted(severities['error'], 'error')}, {counted(severities['warning'], 'warning')}."
-        if shown
-        else "No faults."
-    )
+    counts = f"{counted(severities['error'], 'error')}, {counted(severities['warning'], 'warning')}."
+    verdict = counts if check.findings else "No faults."
     mesh = ",".join(f"{axis}={size}" for axis, size in check.mesh.items())
     weights = f"{size_text(check.bytes_per_device)} ({check.bytes_per_device:,} bytes)"
     training = size_text(check.training_bytes_per_device)

@@ -1,1 +1,1 @@
-"""Applies sharding rules to a `ParamTree`, and finds their faults."""
+"""Sharding rules for torch and JAX: matching and checking them, deriving them from a graph, and pricing them."""

@@ -3,55 +3,52 @@
 from collections.abc import Iterator
 from math import gcd
 
-from shardwright.sharding.op_propagation import Follower
+from shardwright.sharding.op_propagation import Follower, strategies_along
 
-Place = tuple[int, int]  # a value, and one of its dimensions
-_Step = tuple[int, int, int]  # a place, and how many groups its entries are, once a reshape has told
+_Step = tuple[int, int, int]  # a value, its dimension, and its number of groups (0 until a reshape shows it)
 _WIDTH = -1  # in place of that number: the entries lie within a group
 
 
-def find_heads(follower: Follower) -> dict[Place, int]:
-    """The number of heads along each dimension of a parameter that has any. Of fused ones, the fewest."""
+def find_heads(follower: Follower) -> dict[tuple[int, int], int]:
+    """The number of heads, by parameter and dimension. A fused dimension has that of its piece with the fewest."""
     graph, found = follower.graph, {}
-    fruitless: set[_Step] = set()  # or the residual stream would be walked again for every layer
+    headless: set[_Step] = set()  # kept so that the residual stream is not walked again for every layer
     for value in graph.parameters.values():
         for dim in range(len(graph.values[value].shape)):
             seen, pending, heads = {(value, dim, 0)}, [(value, dim, 0)], 0
             while pending:
                 step = pending.pop()
                 heads = gcd(heads, step[2]) if step[2] > 0 and _attends(follower, step) else heads
-                fresh = set(_onwards(follower, step)) - seen - fruitless
+                fresh = set(_neighbours(follower, step)) - seen - headless
                 seen |= fresh
                 pending += fresh
             if heads:
                 found[value, dim] = heads
             else:
-                fruitless |= seen
+                headless |= seen
     return found
 
 
 def _attends(follower: Follower, step: _Step) -> bool:
-    """Whether a product of two activations is a separate one for each group. A single head is in any such product."""
+    """Whether a product of two activations is batched over the groups. For a single head, any batched one counts."""
     value, dim, groups = step
     for index, end in follower.touching[value]:
         op = follower.graph.ops[index]
         if op.flops and "conv" not in op.kind and follower.activations.issuperset(op.operands[:2]):
-            batched = [
-                strategy.dims for strategy in op.strategies or () if None not in (*strategy.dims[:2], strategy.dims[-1])
-            ]
-            if any(groups == 1 or dims[end] == dim for dims in batched):
+            strategies = (op.strategies or ()) if groups == 1 else strategies_along(op, end, dim)
+            if any(None not in (*strategy.dims[:2], strategy.dims[-1]) for strategy in strategies):
                 return True
     return False
 
 
-def _onwards(follower: Follower, step: _Step) -> Iterator[_Step]:
-    """Through the weight's own product, and then through light ops alone, in either direction."""
+def _neighbours(follower: Follower, step: _Step) -> Iterator[_Step]:
+    """The next steps in either direction: through a weight's own product, and through ops that are no products."""
     (value, dim, groups), graph = step, follower.graph
     for index, end in follower.touching[value]:
         op = graph.ops[index]
         if op.flops and value in follower.activations:
             continue
-        strategies = [strategy for strategy in op.strategies or () if strategy.dims[end] == dim]
+        strategies = strategies_along(op, end, dim)
         for strategy in strategies:
             for other, its in zip(op.ends, strategy.dims, strict=True):
                 if its is None or other == value or other not in follower.learned:

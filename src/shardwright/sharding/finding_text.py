@@ -1,12 +1,13 @@
-"""Rules, specs and groups of tensors as findings spell them."""
+"""Formats rules, specs and groups of tensors for the messages of findings."""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from shardwright.core.mesh import Mesh
 from shardwright.core.names import abridge
-from shardwright.core.partition_specs import Mesh, Spec
+from shardwright.core.partition_specs import Spec
 from shardwright.core.sharding_rules import Rules
 from shardwright.sharding.rule_matching import Match, plan_key, style_for
 
@@ -14,7 +15,7 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def spelled(value: object) -> str:
-    """As in a rule file, so that it can be pasted there."""
+    """The value as a rule file writes it, so that it can be pasted there."""
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -1,25 +1,31 @@
 """Faults in the rules themselves: ones that do nothing, and ones that match more than they seem to."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from functools import cache
+from typing import Any, NamedTuple
 
 from shardwright.core.check_findings import Finding
+from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
-from shardwright.core.partition_specs import Spec, names_in
-from shardwright.core.sharding_rules import Rules
-from shardwright.sharding.finding_text import cite, names, spelled
-from shardwright.sharding.rule_matching import Match, components_fitting, separator_for, window_matches
+from shardwright.core.param_tree import ParamTree, Tensor
+from shardwright.core.partition_specs import Spec, names_in, padded
+from shardwright.core.sharding_rules import Rule, Rules
+from shardwright.sharding.finding_text import any_layer, cite, names, spelled, unnumbered
+from shardwright.sharding.rule_matching import Match, apply_rules, components_fitting, separator_for, window_matches
 from shardwright.sharding.rule_regex import Pattern
-from shardwright.sharding.rule_suggestions import Corrector
 
 _FLAGS = re.compile(r"^(\(\?[a-z]+\))+")  # such as (?i), which is valid only at the very start
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")
+_MOST_CANDIDATES = 2000  # comparing each takes long
+_WORD = re.compile(r"(?<![\\\w])[A-Za-z_]\w+")
+_FLAX_LEAVES = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
 
 
 def dead_rules(matches: Sequence[Match], rules: Rules, derived: Mapping[str, Spec]) -> Iterator[Finding]:
-    """Also one `unmatched` finding for the tensors that they were meant for, which need no rules of their own."""
+    """Finds rules that match nothing. The tensors that they were meant for share one `unmatched` finding."""
     live = {index for match in matches for index in match.matches}
     dead = [index for index in range(len(rules)) if index not in live]
     if not dead:
@@ -43,12 +49,86 @@ def dead_rules(matches: Sequence[Match], rules: Rules, derived: Mapping[str, Spe
     owner = {name: index for index, found in reversed(corrections.items()) for name in found.tensors}
     if missed := tuple(name for name in unmatched if name in owner):
         indices = sorted({owner[name] for name in missed})
-        cause = "These are PyTorch's names and the rules have Flax's, whose kernel is a Linear's weight transposed. "
-        message = (
-            f"{abridge(missed, 2)}: no rule matches. {cause * any(corrections[at].for_torch for at in indices)}"
-            f"Correct rule{'s' * (len(indices) > 1)} {', '.join(str(at + 1) for at in indices)}, as dead-rule says."
-        )
+        cause = ""
+        if any(corrections[at].for_torch for at in indices):
+            cause = (
+                "These are PyTorch's names and the rules have Flax's, whose kernel is a Linear's weight transposed. "
+            )
+        cited = f"{'rules' if len(indices) > 1 else 'rule'} {', '.join(str(at + 1) for at in indices)}"
+        message = f"{abridge(missed, 2)}: no rule matches. {cause}Correct {cited}, as dead-rule says."
         yield Finding("unmatched", "error", missed, message)
+
+
+class Correction(NamedTuple):
+    rule: Rule
+    tensors: tuple[str, ...]  # that it matches
+    for_torch: bool  # the rule was written for Flax's names and layout
+
+
+class Corrector:
+    """Suggests a correction for a rule that matches no tensor."""
+
+    def __init__(self, tensors: Iterable[Tensor], rules: Rules, derived: Mapping[str, Spec]) -> None:
+        self.rules, self.derived = rules, derived
+        self.having: dict[str, list[Tensor]] = defaultdict(list)  # by component, whatever its numbers
+        self.components: set[str] = set()
+        for tensor in tensors:
+            self.components.update(path := tensor.path)
+            for kind in set(map(unnumbered, path)):
+                self.having[kind].append(tensor)
+        self.spellings = Counter(map(unnumbered, self.components))
+        kinds = {unnumbered(component): component for component in sorted(self.components, reverse=True)}
+        self.examples = list(kinds.values())[:_MOST_CANDIDATES]
+
+    def nearest(self, index: int) -> Iterator[tuple[str, str]]:
+        """Each word of a rule that is no component, with the component that is most like it."""
+        for word in self._unknown_words(index):
+            yield from ((word, near) for near in get_close_matches(word, self.examples, n=1))
+
+    def correction(self, index: int) -> Correction | None:
+        """The rule with PyTorch's names for Flax's, one other word changed, or both, if it then matches."""
+        if self.rules.match not in ("window", "search", "fullmatch"):
+            return None
+        leaves = {word: "weight" for word in self._unknown_words(index) if word in _FLAX_LEAVES}
+        if "weight" not in self.components:
+            leaves = {}
+        elif leaves and (found := self._tried(index, leaves, "weight")):
+            return found
+        for word, near in self.nearest(index):
+            pattern = any_layer(near) if self.spellings[unnumbered(near)] > 1 else re.escape(near)
+            if found := self._tried(index, {word: pattern} | leaves, near):
+                return found
+        return None
+
+    def _unknown_words(self, index: int) -> list[str]:
+        words = _WORD.findall(" ".join(names_in(self.rules.rules[index].pattern)))
+        return [word for word in dict.fromkeys(words) if word not in self.components]
+
+    def _tried(self, index: int, changes: Mapping[str, str], component: str) -> Correction | None:
+        old, spec = self.rules.rules[index]
+        parts = tuple(_WORD.sub(lambda word: changes.get(word[0], word[0]), part) for part in names_in(old))
+        pattern: Any = parts if self.rules.match == "window" else parts[0]
+        needed = {component, *(parts if self.rules.match == "window" else ())} & self.components
+        fewest = min((self.having[unnumbered(each)] for each in needed), key=len)
+        candidates = ParamTree(tuple(fewest))
+        try:
+            matches = apply_rules(candidates, Rules.of([(pattern, ())], self.rules.match))
+        except InputError:  # the word was part of the regex's own syntax, or the new one backtracks
+            return None
+        tensors = [match.tensor for match in matches if match.matches]
+        ranks = {len(tensor.shape) for tensor in tensors}
+        if not tensors or (isinstance(spec, tuple) and len(spec) > min(ranks)):
+            return None
+        if changes.get("kernel") == "weight" and isinstance(spec, tuple) and any(spec):
+            if len(ranks) > 1:
+                return None
+            spec = padded(spec, *ranks)
+            # Flax ends with inputs and outputs, and PyTorch begins with outputs. A layer may keep Flax's layout,
+            # which shows in the derived specs.
+            if not all(self.derived.get(tensor.name) == spec for tensor in tensors):
+                spec = (*spec[::-1][:2], *spec[:-2])
+        for_torch = any(changes.get(word) == leaf for word, leaf in _FLAX_LEAVES.items())
+        return Correction(Rule(pattern, spec), tuple(tensor.name for tensor in tensors), for_torch)
 
 
 def shadowed_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
@@ -68,7 +148,7 @@ def shadowed_rules(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
 
 
 def _ahead_of(index: int, group: Sequence[Match], rules: Rules) -> list[int]:
-    """The rules that shadow one that never wins. None do if it is a fallback, which is meant to be idle."""
+    """The rules that shadow one that never wins. A final catch-all has none, as it may well go unused."""
     rule = rules.rules[index]
     if rules.match == "logical":
         earlier = enumerate(rules.rules[:index])
@@ -81,7 +161,7 @@ def _ahead_of(index: int, group: Sequence[Match], rules: Rules) -> list[int]:
 
 
 def loose_windows(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
-    """A pattern with `|` to which T5X's own matcher would give more components than ours does."""
+    """Finds patterns with `|` that match more components in T5X's own matcher than in ours."""
     if not any("|" in pattern for rule in rules.rules for pattern in rule.pattern):
         return
     components = list({component for match in matches for component in match.tensor.path})
@@ -102,7 +182,7 @@ def loose_windows(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
 
 
 def loose_searches(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
-    """A pattern that covers whole components of some paths, but only part of a component of others."""
+    """Finds patterns that cover whole components of some paths, but only part of a component of others."""
     won: dict[int, list[Match]] = defaultdict(list)
     for match in matches:
         for index in match.winners:

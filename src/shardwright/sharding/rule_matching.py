@@ -1,4 +1,4 @@
-"""Which rules match which tensor, in each dialect."""
+"""Matches sharding rules to tensors, in each dialect."""
 
 import re
 from collections import Counter
@@ -8,14 +8,16 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from shardwright.core.errors import InputError
+from shardwright.core.mesh import Mesh
 from shardwright.core.param_tree import ParamTree, Path, Tensor, loose_key
-from shardwright.core.partition_specs import Axes, Fsdp, Mesh, Roles, Spec, degree, names_in, parse_fsdp
+from shardwright.core.partition_specs import Axes, Roles, Spec, axes_of, names_in, parse_fsdp, shard_largest_dim
 from shardwright.core.sharding_rules import TP_STYLES, Rules
 from shardwright.sharding.rule_regex import Pattern
 
 Matches = list[tuple[int, ...]]
 """For each tensor, all the rules that match it, the one that wins first."""
 
+NO_MESH = Mesh()
 REPLICATING_BY_DEFAULT = ("fullmatch", "logical", "tp_plan")
 
 
@@ -26,7 +28,7 @@ class Match(NamedTuple):
     matches: tuple[int, ...]
 
 
-def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> list[Match]:
+def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh = NO_MESH) -> list[Match]:
     if rules.match == "logical":
         if all(tensor.axes is None for tensor in tree):
             raise InputError("These rules are for logical axes, but no tensor here has names for its dimensions.")
@@ -40,7 +42,8 @@ def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> list
         if rules.match == "tp_plan" and matches:
             spec = _style_spec(spec, tensor, axis)
         elif isinstance(spec, str):
-            spec = _fsdp_spec(strategies(spec), tensor, mesh or {})
+            fsdp = strategies(spec)
+            spec = shard_largest_dim(tensor.shape, fsdp.axes, mesh) if tensor.size_bytes > fsdp.min_bytes else ()
         if not matches and (rules.match in REPLICATING_BY_DEFAULT or not tensor.shape):
             spec = ()
         if rules.match == "search" and tensor.values == 1:  # EasyLM never splits a single number
@@ -49,14 +52,28 @@ def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> list
     return result
 
 
+def unit_mesh(tree: ParamTree, rules: Rules) -> Mesh:
+    """A mesh of size 1 that has every axis that the rules use, for checking them where no sizes are known."""
+    matches = apply_rules(without_boxes(tree, rules), rules)
+    return Mesh({axis: 1 for match in matches for axis in axes_of(match.spec or ())})
+
+
+def sharded_by_segment(tree: ParamTree, rules: Rules, mesh: Mesh) -> set[str]:
+    """The tensors whose fused dimensions the rules shard piece by piece."""
+    if rules.by_segment:
+        return {tensor.name for tensor in tree}
+    matches = apply_rules(tree, rules, mesh) if rules.match == "tp_plan" else ()
+    return {match.tensor.name for match in matches for at in match.winners if "packed" in rules.rules[at].spec}
+
+
 def unboxed_names(names: Collection[str]) -> dict[str, str]:
-    """`kernel` for each `kernel/value` that is alone under its `kernel`."""
+    """Maps each `kernel/value` to `kernel`, if it is the only name below that."""
     boxes = {name: name.removesuffix("/value") for name in names if name.endswith("/value")}
     below = Counter(name[: end.start()] for name in (names if boxes else ()) for end in re.finditer("(?<=.)/|$", name))
     return {name: bare for name, bare in boxes.items() if below[bare] == 1}
 
 
-def without_boxes(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> ParamTree:
+def without_boxes(tree: ParamTree, rules: Rules, mesh: Mesh = NO_MESH) -> ParamTree:
     """The tensors under the names that the rules were written for, in the same order.
 
     Flax saves a boxed `kernel` as `kernel/value`, and the rules must give it what they give the live parameter. The
@@ -74,7 +91,7 @@ def without_boxes(tree: ParamTree, rules: Rules, mesh: Mesh | None = None) -> Pa
 
 
 def window_matches(tensors: Sequence[Tensor], rules: Rules, as_t5x: bool = False) -> Matches:
-    """Layers look alike to the patterns, so a path is reduced to the patterns that each component fits."""
+    """Matches T5X's rules. A path is reduced to the patterns that each component fits, so layers share one result."""
     paths = [tensor.path for tensor in tensors]
     components = list(dict.fromkeys(chain.from_iterable(paths)))
     fitting: dict[str, frozenset[str]] = dict.fromkeys(components, frozenset())
@@ -148,8 +165,8 @@ _MATCHERS: dict[str, Callable[[Sequence[Tensor], Rules], Matches]] = {
 }
 
 
-def _model_axis(rules: Rules, mesh: Mesh | None) -> str:
-    candidates = Roles.of(mesh or {}).model
+def _model_axis(rules: Rules, mesh: Mesh) -> str:
+    candidates = Roles.of(mesh).model
     if rules.axis is None and len(candidates) > 1:
         raise InputError(
             f"A tp_plan splits over one axis, which could be {' or '.join(candidates)}. Set its axis: "
@@ -160,7 +177,8 @@ def _model_axis(rules: Rules, mesh: Mesh | None) -> str:
 
 def _style_spec(style: str, tensor: Tensor, axis: str) -> Spec:
     rank = len(tensor.shape)
-    dim = TP_STYLES[style][rank < 2 or tensor.name.endswith("bias")]
+    weight_dim, bias_dim = TP_STYLES[style]
+    dim = bias_dim if rank < 2 or tensor.name.endswith("bias") else weight_dim
     if dim in (-1, -2) and rank > 1 and tensor.name.endswith("kernel"):  # Flax stores the transpose of torch's weight
         dim = -3 - dim
     return () if dim is None else tuple(axis if index == dim % rank else None for index in range(rank))
@@ -172,15 +190,6 @@ def style_for(spec: Spec, tensor: Tensor) -> str:
     embedding = ("embedding_rowwise", "embedding_colwise") if "embed" in tensor.name else ()
     styles = (*embedding, "colwise", "rowwise", "grouped_gemm")
     return next((style for style in styles if _style_spec(style, tensor, str(axis)) == spec), "colwise")
-
-
-def _fsdp_spec(strategy: Fsdp, tensor: Tensor, mesh: Mesh) -> Spec:
-    """The largest dimension that can be split, and of equal ones the last."""
-    dims = [dim for dim, size in enumerate(tensor.shape) if size % degree(strategy.axes, mesh) == 0]
-    if not dims or tensor.size_bytes <= strategy.min_bytes:
-        return ()
-    best = max(dims, key=lambda dim: (tensor.shape[dim], dim))
-    return tuple(strategy.axes if dim == best else None for dim in range(len(tensor.shape)))
 
 
 def _resolve_logical(axes: tuple[str | None, ...], rules: Rules) -> tuple[Spec, tuple[int, ...], tuple[int, ...]]:

@@ -5,13 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardwright.core.param_tree import Path, path_of
+from shardwright.core.param_tree import ParamTree, Path, path_of
 from shardwright.core.partition_specs import Spec
 from shardwright.core.sharding_rules import Rules
 from shardwright.sharding.finding_text import any_layer
 from shardwright.sharding.rule_matching import unboxed_names
+from shardwright.sharding.tensor_faults import may_be_misaligned
 
 Member = tuple[Path, Spec]
+FEW_RULES = 12  # up to so many, full-length specs are worth more than fewer rules
 MOST_MERGED = 200  # more rules than that are not read anyway
 
 
@@ -21,13 +23,17 @@ class _Draft(NamedTuple):
     spec: Spec
 
     @property
+    def outline(self) -> tuple[str, int, Spec]:
+        return self.start, len(self.components), self.spec
+
+    @property
     def pattern(self) -> str:
         choices = (each[0] if len(each) == 1 else f"({'|'.join(each)})" for each in self.components)
         return f"{self.start}{'/'.join(choices)}$"
 
 
 def fold_specs(specs: Mapping[str, Spec]) -> Rules:
-    """Each ending of a path gets its commonest spec, and longer endings come first to make the exceptions."""
+    """Each suffix of a path gets its commonest spec, and longer suffixes come first to make the exceptions."""
     boxes = unboxed_names(specs)
     members = [(path_of(boxes.get(name, name)), spec) for name, spec in specs.items()]
     drafts = list(_endings(members, (), None))
@@ -35,14 +41,25 @@ def fold_specs(specs: Mapping[str, Spec]) -> Rules:
     return Rules.from_search((draft.pattern, draft.spec) for draft in drafts)
 
 
+def compact_rules(specs: Mapping[str, Spec], tree: ParamTree) -> Rules:
+    """`fold_specs`, without trailing `None`s if that saves rules: tensors of several ranks can then share one."""
+    trimmed = {}
+    for tensor in tree:
+        spec = specs[tensor.name]
+        last = max((dim for dim, axes in enumerate(spec) if axes), default=-1)
+        unclear = tensor.shape[:1] == (1,) or may_be_misaligned(spec[: last + 1], tensor.shape)
+        trimmed[tensor.name] = spec if unclear else spec[: last + 1]
+    in_full = fold_specs(specs)
+    return in_full if len(in_full) <= FEW_RULES else min(in_full, fold_specs(trimmed), key=len)
+
+
 def _endings(members: list[Member], ending: Path, inherited: Spec | None) -> Iterator[_Draft]:
     """Rules for the members, whose paths all end with the patterns in `ending`, wherever `inherited` is wrong."""
     exhausted = [(path, spec) for path, spec in members if len(path) == len(ending)]
     longer = _by_component([member for member in members if len(member[0]) > len(ending)], -len(ending) - 1)
     if len({spec for _, spec in exhausted}) > 1:  # layers that differ from each other can only be named
-        yield from (
-            _Draft("^", tuple(zip(map(re.escape, path))), spec) for path, spec in exhausted if spec != inherited
-        )
+        named = ((tuple(zip(map(re.escape, path))), spec) for path, spec in exhausted if spec != inherited)
+        yield from (_Draft("^", components, spec) for components, spec in named)
     elif exhausted and exhausted[0][1] != inherited:
         yield _Draft("^", tuple(zip(ending)), exhausted[0][1])
     by_spec: dict[Spec, list[str]] = defaultdict(list)
@@ -59,7 +76,7 @@ def _endings(members: list[Member], ending: Path, inherited: Spec | None) -> Ite
 
 
 def _merged(drafts: list[_Draft], members: list[Member]) -> list[_Draft]:
-    """Joins rules that have one spec and differ in one component, unless a rule between them cares for the order."""
+    """Joins rules that have one spec and differ in one component, unless that overtakes a rule between them."""
     paths = ["/".join(path) for path, _ in members]
     rules = [(draft, set(filter(re.compile(draft.pattern).search, paths))) for draft in drafts]
     later = 1
@@ -67,13 +84,8 @@ def _merged(drafts: list[_Draft], members: list[Member]) -> list[_Draft]:
         second, matched = rules[later]
         for earlier in reversed(range(later)):
             first, its = rules[earlier]
-            alike = (first.start, len(first.components), first.spec) == (
-                second.start,
-                len(second.components),
-                second.spec,
-            )
             pairs = list(zip(first.components, second.components, strict=False))
-            if alike and sum(one != other for one, other in pairs) == 1:
+            if first.outline == second.outline and sum(one != other for one, other in pairs) == 1:
                 components = tuple(tuple(dict.fromkeys(one + other)) for one, other in pairs)
                 rules[earlier] = first._replace(components=components), its | matched
                 del rules[later]
@@ -86,7 +98,7 @@ def _merged(drafts: list[_Draft], members: list[Member]) -> list[_Draft]:
 
 
 def _by_component(members: list[Member], at: int) -> dict[str, list[Member]]:
-    """Numbers in that component count for nothing, unless they are what tells specs apart, as in `fc1` and `fc2`."""
+    """Groups the members by one component, ignoring its numbers unless they tell specs apart, as in `fc1` and `fc2`."""
     kinds: dict[str, list[Member]] = defaultdict(list)
     for member in members:
         kinds[any_layer(member[0][at])].append(member)

@@ -1,4 +1,4 @@
-"""Faults in what the rules give each tensor."""
+"""Faults in the spec that the rules give each tensor, such as a wrong rank or a size that does not divide."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,8 +7,9 @@ from math import gcd
 
 from shardwright.core.check_findings import Finding, Severity
 from shardwright.core.errors import suggestion
+from shardwright.core.mesh import Mesh
 from shardwright.core.names import abridge, size_text
-from shardwright.core.partition_specs import DATA_AXES, Mesh, Spec, axes_of, degree, names_in, padded, parse_axes
+from shardwright.core.partition_specs import DATA_AXES, Spec, axes_of, names_in, padded, parse_axes, shard_largest_dim
 from shardwright.core.sharding_rules import Rules
 from shardwright.sharding.finding_text import cite, either, names, remedy, sized, spelled, subject, unnumbered
 from shardwright.sharding.rule_matching import Match
@@ -64,7 +65,7 @@ class TensorFaults:
             winners = sorted({index for match in members for index in match.winners})
             if self.rules.match == "logical":
                 winners = [index for index in winners if axis in names_in(self.rules.rules[index].spec)]
-            more = f" (as do {len(winners) - 1} more)" * (len(winners) > 1)
+            more = f" (as do {len(winners) - 1} more)" if len(winners) > 1 else ""
             message = (
                 f"{abridge(names(members))}: {cite(self.rules, winners[:1])} uses {axis}{more}, which the mesh lacks."
                 f"{suggestion(axis, self.mesh)} Use {either(list(self.mesh))}, or add {axis}=1 to the mesh."
@@ -103,8 +104,8 @@ class TensorFaults:
 
     def _indivisible(self, group: Group) -> Faults:
         for dim, (size, axes) in enumerate(zip(group[0].tensor.shape, self._meant(group[0]), strict=False)):
-            if size % (parts := degree(axes, self.mesh)):
-                dividers = [axis for axis in names_in(axes) if self.mesh.get(axis, 1) > 1]
+            if size % (parts := self.mesh.degree(*names_in(axes))):
+                dividers = [axis for axis in names_in(axes) if self.mesh.degree(axis) > 1]
                 over = sized(dividers, self.mesh)
                 problem = f"{self._cite(group)} splits dimension {dim}, but {size} is not a multiple of {over}."
                 options = [f"{axis}={either(sizes)}" for axis in dividers if (sizes := self.working_sizes(axis))]
@@ -143,7 +144,7 @@ class TensorFaults:
         return shifted if behind_ones or (on_window and self._divides(shape, shifted)) else spec
 
     def _divides(self, shape: Shape, spec: Spec) -> bool:
-        return all(size % degree(axes, self.mesh) == 0 for size, axes in zip(shape, spec, strict=False))
+        return all(size % self.mesh.degree(*names_in(axes)) == 0 for size, axes in zip(shape, spec, strict=False))
 
     def _working_sizes(self, axis: str) -> list[int]:
         """The first few sizes at which the axis divides all that it splits, if the other axes stay as they are."""
@@ -151,24 +152,19 @@ class TensorFaults:
         for match, *_ in self.groups:
             for size, axes in zip(match.tensor.shape, self._meant(match), strict=False):
                 if axis in names_in(axes):
-                    left, rest = divmod(size, degree(axes, self.mesh) // self.mesh[axis])
+                    left, rest = divmod(size, self.mesh.degree(*names_in(axes)) // self.mesh[axis])
                     if rest:
                         return []
                     common = gcd(common, left)
         return [size for size in range(1, min(common, 2**14) + 1) if common % size == 0][:12]
 
     def _split(self, shape: Shape) -> Spec | None:
-        """A spec that splits the largest dimension that it can."""
-        for axis in self.splitting:
-            dims = [dim for dim, size in enumerate(shape) if size % self.mesh[axis] == 0]
-            if dims:
-                best = max(dims, key=lambda dim: (shape[dim], dim))
-                return tuple(axis if dim == best else None for dim in range(len(shape)))
-        return None
+        """A spec that shards the largest dimension that it can, over the most used axis that divides one."""
+        return next(filter(None, (shard_largest_dim(shape, axis, self.mesh) for axis in self.splitting)), None)
 
 
 def tied_apart(matches: Sequence[Match], rules: Rules) -> Iterator[Finding]:
-    """Names that share their values, but not their spec."""
+    """Finds tied tensors that the rules give different specs."""
     tied = [match for match in matches if match.tensor.tied_to and match.spec is not None]
     by_name = {match.tensor.name: match for match in matches} if tied else {}
     for match in tied:

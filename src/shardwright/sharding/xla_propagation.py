@@ -1,17 +1,20 @@
-"""Predicts how Shardy, XLA's propagation, spreads the splits of a step's arguments over all of its values.
+"""Predicts how Shardy, XLA's sharding propagation, gives every value of a step a layout from those of its arguments.
 
-It works in both directions until nothing changes, and never takes a split back. So the order decides conflicts: ops
-that only pass values on come first, and sums and broadcasts last. Within an op, the largest tensor has its way.
+It works in both directions until nothing changes, and never removes a sharding. So the order decides conflicts:
+pass-through ops come first, and reductions and broadcasts last. Within an op, the largest tensor wins.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from math import gcd, prod
 from typing import NamedTuple
 
 from shardwright.core.dimension_relations import Relation, Relations, Strategy
-from shardwright.core.partition_specs import Mesh, Spec, names_in, padded
+from shardwright.core.mesh import Mesh
+from shardwright.core.partition_specs import Spec, placements_of
+from shardwright.core.placement import Shard
+from shardwright.sharding.op_propagation import ops_touching
 
 
 class Factor(NamedTuple):
@@ -24,23 +27,22 @@ class Factor(NamedTuple):
 
 Factors = tuple[Factor, ...]
 Layout = tuple[Factors, ...]
-"""What splits each dimension, the major factor first."""
+"""The factors that shard each dimension, the major one first."""
 
-# The rounds. Each also repeats what the earlier ones did.
+# The rounds of propagation. Each also repeats what the earlier ones did.
 SINGLE_USE, PASSING, UNSUMMED, SUMS, BROADCASTS = range(5)
 _NOT_PASSING = ("broadcast_in_dim", "concatenate", "gather", "pad", "reduce", "scatter", "slice", "sort", "split")
 
 
-def layout_of(spec: Spec, rank: int, mesh: Mesh) -> Layout:
-    """Whatever JAX would refuse in the spec is left out."""
-    free = dict(mesh)
-    return tuple(
-        tuple(factor for axis in names_in(entry) for factor in _factors(axis, free.pop(axis, 1)))
-        for entry in padded(spec, rank)[:rank]
-    )
+def _layout_of(spec: Spec, shape: Sequence[int], mesh: Mesh) -> Layout:
+    layout: list[Factors] = [()] * len(shape)
+    for axis, placement in placements_of(spec, shape, mesh).items():
+        if isinstance(placement, Shard):
+            layout[placement.dim] += tuple(_factors(axis, mesh[axis]))
+    return tuple(layout)
 
 
-def parts_of(factors: Iterable[Factor]) -> int:
+def degree_of(*factors: Factor) -> int:
     return prod(factor.size for factor in factors)
 
 
@@ -56,8 +58,8 @@ def _factors(axis: str, size: int) -> list[Factor]:
     return factors
 
 
-class Form(NamedTuple):
-    """An op without its place in the graph, so that layers share their answers."""
+class Signature(NamedTuple):
+    """An op's kind, strategies and shapes: the key under which identical layers share their results."""
 
     kind: str
     strategies: tuple[Strategy, ...]
@@ -66,31 +68,31 @@ class Form(NamedTuple):
     product: bool
 
     @staticmethod
-    def of(graph: Relations, op: Relation) -> "Form":
+    def of(graph: Relations, op: Relation) -> "Signature":
         """To XLA, a broadcast that only adds dimensions of size 1 is a reshape."""
         shapes = tuple(graph.values[value].shape for value in op.ends)
         kind = "reshape" if op.kind == "broadcast_in_dim" and prod(shapes[0]) == prod(shapes[-1]) else op.kind
-        return Form(kind, op.strategies or (), shapes, len(op.operands), op.flops > 0)
+        return Signature(kind, op.strategies or (), shapes, len(op.operands), op.flops > 0)
 
     def along(self, strategy: Strategy, end: int, layout: Layout) -> Factors:
-        """The factors of one end's layout that split the op in that way."""
+        """The factors of one end's layout that shard the op by that strategy."""
         dim = strategy.dims[end]
         if dim is None:
             return ()
         if not strategy.scales:
             return layout[dim]
         above, room = self._extent(strategy, end)
-        skipped = next((n for n in range(len(layout[dim])) if parts_of(layout[dim][:n]) == above), len(layout[dim]))
+        skipped = next((n for n in range(len(layout[dim])) if degree_of(*layout[dim][:n]) == above), len(layout[dim]))
         own = layout[dim][skipped:]
-        return next(own[:n] for n in range(len(own), -1, -1) if room % parts_of(own[:n]) == 0)
+        return next(own[:n] for n in range(len(own), -1, -1) if room % degree_of(*own[:n]) == 0)
 
     def extended(self, strategy: Strategy, end: int, layout: Layout, factors: Factors) -> Layout:
-        """With as many more of the factors as it can take."""
+        """One end's layout, with as many more of the factors along the strategy as it can take."""
         dim, own = strategy.dims[end], self.along(strategy, end, layout)
         if dim is None or factors[: len(own)] != own:
             return layout
         above = self._extent(strategy, end)[0] if strategy.scales else 1
-        if parts_of(layout[dim]) != above * parts_of(own):
+        if degree_of(*layout[dim]) != above * degree_of(*own):
             return layout
         grown = layout[dim]
         for factor in factors[len(own) :]:
@@ -100,11 +102,9 @@ class Form(NamedTuple):
         return (*layout[:dim], grown, *layout[dim + 1 :])
 
     def _extent(self, strategy: Strategy, end: int) -> tuple[int, int]:
-        """A reshape's way is a stretch of each dimension: how many entries lie above it, and how many it has."""
-        lengths = [
-            shape[dim or 0] * scale
-            for shape, dim, scale in zip(self.shapes, strategy.dims, strategy.scales, strict=True)
-        ]
+        """For the sub-dimension that a reshape's strategy shards: the size of what is major to it, and its own."""
+        sizes = (shape[dim or 0] for shape, dim in zip(self.shapes, strategy.dims, strict=True))
+        lengths = [size * scale for size, scale in zip(sizes, strategy.scales, strict=True)]
         top = min(lengths)
         if any(length % top for length in lengths) or any(top % scale for scale in strategy.scales):
             return 1, 1
@@ -112,7 +112,7 @@ class Form(NamedTuple):
 
 
 def constants(graph: Relations) -> set[int]:
-    """Values made from no argument, and broadcast scalars. Each use gets a copy, split as it likes."""
+    """Values made from no argument, and broadcast scalars. Each use gets a copy, in the layout that it needs."""
     varying = {*graph.parameters.values(), *graph.inputs}
     for op in graph.ops:
         if op.kind in ("carry", "random_bits") or any(at in varying and graph.values[at].shape for at in op.operands):
@@ -120,21 +120,20 @@ def constants(graph: Relations) -> set[int]:
     return set(range(len(graph.values))) - varying
 
 
-def spread(graph: Relations, given: Mapping[int, Layout]) -> list[Layout]:
-    """The layout of every value. Those that are given stay as they are."""
+def xla_layouts(graph: Relations, specs: Mapping[str, Spec], mesh: Mesh, batch_axes: tuple[str, ...]) -> list[Layout]:
+    """The layout of every value, if the batch is sharded over those axes and each gradient like its parameter."""
+    fixed = {at: specs.get(name, ()) for name, at in (*graph.parameters.items(), *(graph.gradients or {}).items())}
+    fixed |= dict.fromkeys(graph.inputs, (batch_axes,))
+    given = {at: _layout_of(spec, graph.values[at].shape, mesh) for at, spec in fixed.items()}
     layouts = [given.get(at, ((),) * len(value.shape)) for at, value in enumerate(graph.values)]
-    closed = constants(graph) | given.keys()
-    touching: list[list[int]] = [[] for _ in graph.values]
-    for index, op in enumerate(graph.ops):
-        for value in op.ends:
-            touching[value].append(index)
+    closed, touching = constants(graph) | given.keys(), ops_touching(graph)
     uses = Counter(value for op in graph.ops for value in op.operands if value not in closed or value in given)
-    numbers: dict[Form, int] = {}
-    form_of = [numbers.setdefault(Form.of(graph, op), len(numbers)) for op in graph.ops]
-    forms = list(numbers)
-    shut = [tuple(value in closed for value in op.ends) for op in graph.ops]
+    numbers: dict[Signature, int] = {}
+    number_of = [numbers.setdefault(Signature.of(graph, op), len(numbers)) for op in graph.ops]
+    signatures = list(numbers)
+    closed_ends = [tuple(value in closed for value in op.ends) for op in graph.ops]
     shared = [any(uses[value] > 1 for value in op.operands) for op in graph.ops]
-    step = cache(lambda number, *rest: _step(forms[number], *rest))
+    step = cache(lambda number, *rest: _step(signatures[number], *rest))
     for turn in range(BROADCASTS + 1):
         pending = list(reversed(range(len(graph.ops))))
         waiting = set(pending)
@@ -143,37 +142,37 @@ def spread(graph: Relations, given: Mapping[int, Layout]) -> list[Layout]:
             if turn == SINGLE_USE and shared[index]:
                 continue
             ends = graph.ops[index].ends
-            after = step(form_of[index], tuple(layouts[value] for value in ends), shut[index], turn)
+            after = step(number_of[index], tuple(layouts[value] for value in ends), closed_ends[index], turn)
             for value, layout in zip(ends, after, strict=True):
                 if layout is not None and sum(map(len, layout)) > sum(map(len, layouts[value])):
                     layouts[value] = layout
-                    woken = [other for other in dict.fromkeys(reversed(touching[value])) if other not in waiting]
+                    woken = [other for other in dict(reversed(touching[value])) if other not in waiting]
                     pending += woken
                     waiting.update(woken)
     return layouts
 
 
-def _step(form: Form, layouts: Sequence[Layout], closed: Sequence[bool], turn: int) -> list[Layout | None]:
+def _step(op: Signature, layouts: Sequence[Layout], closed: Sequence[bool], turn: int) -> list[Layout | None]:
     """The new layout of each end that changes."""
-    passing = not (form.product or form.kind.startswith(_NOT_PASSING))
+    passing = not (op.product or op.kind.startswith(_NOT_PASSING))
     if turn < UNSUMMED and not passing:
         return [None] * len(layouts)
     offers = []
-    for number, strategy in enumerate(form.strategies):
-        held = [form.along(strategy, end, layout) for end, layout in enumerate(layouts)]
+    for number, strategy in enumerate(op.strategies):
+        held = [op.along(strategy, end, layout) for end, layout in enumerate(layouts)]
         if (turn >= SUMS or not (strategy.sums or strategy.starts)) and (factors := _agreed(held)):
             size, end = max(
-                (prod(form.shapes[end]), -end) for end, own in enumerate(held) if own[: len(factors)] == factors
+                (prod(op.shapes[end]), -end) for end, own in enumerate(held) if own[: len(factors)] == factors
             )
-            offers.append((-size, -parts_of(factors) * passing, -end, number, factors))
+            offers.append((-size, -degree_of(*factors) if passing else 0, -end, number, factors))
     after = list(layouts)
-    forward = turn == BROADCASTS or form.kind != "broadcast_in_dim"
-    for end in reversed(range(len(layouts) if forward else form.operands)):
+    forward = turn == BROADCASTS or op.kind != "broadcast_in_dim"
+    for end in reversed(range(len(layouts) if forward else op.operands)):
         for *_, number, factors in sorted(offers) if not closed[end] else ():
-            strategy = form.strategies[number]
-            if passing and end < form.operands:  # an operand takes nothing that the result has refused
-                factors = factors[: len(form.along(strategy, -1, after[-1]))]
-            after[end] = form.extended(strategy, end, after[end], factors)
+            strategy = op.strategies[number]
+            if passing and end < op.operands:  # an operand takes nothing that the result has refused
+                factors = factors[: len(op.along(strategy, -1, after[-1]))]
+            after[end] = op.extended(strategy, end, after[end], factors)
     return [None if new == old else new for new, old in zip(after, layouts, strict=True)]
 
 

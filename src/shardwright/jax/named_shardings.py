@@ -1,32 +1,41 @@
-"""From rules to a tree of `PartitionSpec`s or `NamedSharding`s."""
+"""Makes trees of `PartitionSpec`s or `NamedSharding`s: for parameters from rules, and for optax states from those."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shardwright.core.check_findings import Check
 from shardwright.core.errors import InputError
 from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
-from shardwright.core.partition_specs import axes_of, parse_mesh
+from shardwright.core.partition_specs import Spec, padded, parse_mesh
 from shardwright.core.sharding_rules import Rules
 from shardwright.formats.objects import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.ilp_solver import REPLICATED_SHARE
-from shardwright.sharding.rule_matching import apply_rules, without_boxes
+from shardwright.sharding.rule_matching import unit_mesh
+
+# Adafactor's factors are means over the parameter's largest dimension and over its second largest.
+_FACTOR_DROPS = {"v_row": -1, "v_col": -2}
 
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = is_boxed) -> list[tuple[str, Any]]:
-    """In the order of `jax.tree.leaves`. Flax's boxes stay whole, so that they add nothing to a name."""
+    """Each leaf with its name, in the order of `jax.tree.leaves`. A Flax box is a leaf, and adds nothing to a name."""
     flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_leaf)
     return [
         ("/".join(key_names(path)) or "tensor", leaf)
         for path, leaf in flat
         if not is_boxed(leaf) or jax.tree.leaves(leaf)
     ]
+
+
+def param_tree(params: Any, is_leaf: Callable[[Any], bool] = is_boxed) -> ParamTree:
+    leaves = named_leaves(params, is_leaf)
+    return checked_tree("params", (describe(name, leaf) or Tensor(name, ()) for name, leaf in leaves))
 
 
 def partition_specs(params: Any, rules: Any, mesh: Any = None) -> Any:
@@ -53,10 +62,8 @@ def shardings(params: Any, rules: Any, mesh: Mesh) -> Any:
 
 def _specs(params: Any, rules: Any, mesh: Any) -> Any:
     only_shapes = all(type(leaf) is int for leaf in jax.tree.leaves(params))  # as in {"kernel": (8, 16)}
-    leaves = named_leaves(params, is_shape if only_shapes else is_boxed)
-    tensors = (describe(name, leaf) or Tensor(name, ()) for name, leaf in leaves)
-    tree, parsed = checked_tree("params", tensors), rules_of(rules)
-    check = check_rules(tree, parsed, _any_mesh(tree, parsed) if mesh is None else parse_mesh(mesh))
+    tree, parsed = param_tree(params, is_shape if only_shapes else is_boxed), rules_of(rules)
+    check = check_rules(tree, parsed, unit_mesh(tree, parsed) if mesh is None else parse_mesh(mesh))
     check.require_ok()
     _warn(check, tree)
     structure = jax.tree.structure(params, is_leaf=is_shape if only_shapes else None)
@@ -76,19 +83,42 @@ def _warn(check: Check, tree: ParamTree) -> None:
 
 
 def rules_of(rules: Any) -> Rules:
-    return read_rules(_named_specs(rules))
+    """Takes what `read_rules` does, or a list, a `TrainState` or any other pytree that holds only specs."""
+    leaves = [] if isinstance(rules, Mapping) else jax.tree.leaves(rules)
+    if leaves and all(isinstance(leaf, PartitionSpec | NamedSharding) for leaf in leaves):
+        rules = dict(named_leaves(rules, lambda node: node is None or is_boxed(node)))
+    return read_rules(rules)
 
 
-def _named_specs(rules: Any) -> Any:
-    """A list, a `TrainState` or any other pytree that holds only specs becomes a dict of them."""
-    if isinstance(rules, Mapping):
-        return rules
-    leaves = jax.tree.leaves(rules)
-    if not leaves or not all(isinstance(leaf, PartitionSpec | NamedSharding) for leaf in leaves):
-        return rules
-    return dict(named_leaves(rules, lambda node: node is None or is_boxed(node)))
+def optimizer_shardings(state: Any, params: Any, shardings: Any) -> Any:
+    """A `NamedSharding` for each leaf of `state`, or a `PartitionSpec` if given those. The trees may be abstract.
+
+    A leaf that belongs to a parameter is split like it, a factor of Adafactor's like the dimensions that it keeps, and
+    anything else, such as a step count, is replicated.
+    """
+    if len({jax.tree.structure(params), jax.tree.structure(shardings)}) > 1:
+        raise InputError("shardings must have the same tree structure as params.")
+    pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(shardings), strict=True)
+    owners = {key_names(path): (np.shape(leaf), sharding) for (path, leaf), sharding in pairs}
+    replicated = _respecified(jax.tree.leaves(shardings)[0], ())
+
+    def sharding_of(path: Any, leaf: Any) -> Any:
+        keys = key_names(path)
+        start = next((start for start in range(len(keys) + 1) if keys[start:] in owners), None)
+        if start is None:
+            return replicated
+        shape, sharding = owners[keys[start:]]
+        if np.shape(leaf) == shape:
+            return sharding
+        if start and keys[start - 1] in _FACTOR_DROPS and len(shape) > 1:
+            dropped = int(np.argsort(shape)[_FACTOR_DROPS[keys[start - 1]]])
+            if np.shape(leaf) == shape[:dropped] + shape[dropped + 1 :]:
+                spec = padded(tuple(getattr(sharding, "spec", sharding)), len(shape))
+                return _respecified(sharding, spec[:dropped] + spec[dropped + 1 :])
+        return replicated
+
+    return jax.tree.map_with_path(sharding_of, state)
 
 
-def _any_mesh(tree: ParamTree, rules: Rules) -> dict[str, int]:
-    matches = apply_rules(without_boxes(tree, rules), rules)
-    return {axis: 1 for match in matches for axis in axes_of(match.spec or ())}
+def _respecified(like: NamedSharding | PartitionSpec, spec: Spec) -> NamedSharding | PartitionSpec:
+    return like.update(spec=PartitionSpec(*spec)) if isinstance(like, NamedSharding) else PartitionSpec(*spec)
