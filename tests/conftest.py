@@ -72,3 +72,9 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_enumeration(monkeypatch):
+    """The planner tries every layout of a graph that is small enough for brute force, and never of a real model."""
+    monkeypatch.setattr("shardwright.search.local_search.LocalSearch._all_layouts_if_few", lambda *_: ())

@@ -13,9 +13,11 @@ from torch import nn
 
 import shardwright.torch as swt
 from shardwright import InputError
-from shardwright.core.schedule import Edge
-from shardwright.pipeline.async_schedule import Rounds
-from shardwright.pipeline.deadlock import check_schedule
+from shardwright.core.mesh import Mesh
+from shardwright.core.schedule import Edge, Pace, actions_on
+from shardwright.pipeline.deadlock import require_complete, require_no_deadlock
+from shardwright.pipeline.schedules import SCHEDULES, Schedule
+from shardwright.pipeline.schedules.list_scheduling import with_transfers
 from shardwright.pipeline.timeline import predicted_timeline
 from shardwright.torch.verify.measure import measure
 
@@ -250,13 +252,14 @@ def test_the_memory_of_gradients_is_used_again(workers):
 @pytest.mark.parametrize("placement", [(0, 1), (0, 1, 2, 3), (0, 1, 1, 0), (0, 1, 2, 0, 1)])
 @pytest.mark.parametrize("microbatches", [1, 3])
 def test_rounds_cannot_deadlock_and_end_with_their_batch(placement, microbatches):
-    rounds = Rounds(placement, microbatches)
     edges = [Edge(source, target) for target in range(len(placement)) for source in range(target)]
-    schedule = rounds.schedule(range(rounds.ticks(3).stop), edges)
-    schedule = replace(schedule, actions=tuple(a for a in schedule.actions if a.microbatch < 4 * microbatches))
-    check_schedule([schedule.on(device) for device in sorted(set(placement))], placement, edges, 4 * microbatches)
-    batches = {action.microbatch // microbatches for action in rounds.passes(rounds.ticks(5))}
-    assert batches == set(range(5, 6 + rounds.staleness))
+    schedule, devices = SCHEDULES["async"](placement, edges, microbatches), max(placement) + 1
+    passes = [each for batch in range(4) for each in schedule.round(batch) if each.microbatch < 4 * microbatches]
+    actions = with_transfers(passes, edges)
+    require_complete(actions, Schedule(placement, edges, 4 * microbatches), [Pace(1, 1)] * len(placement), True)
+    require_no_deadlock(Mesh(pp=devices), [actions_on(at, actions, placement) for at in range(devices)], placement)
+    batches = {action.microbatch // microbatches for action in schedule.round(5)}
+    assert batches == set(range(5, 6 + schedule.staleness()))
 
 
 def test_the_plan_counts_the_stash_and_is_never_asynchronous_unasked():

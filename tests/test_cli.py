@@ -45,7 +45,7 @@ def with_batch_norm():
 
 def with_unreduced_tie():
     if "RANK" in os.environ:
-        parameter_collectives.Reduction.complete = lambda self: None
+        parameter_collectives.ParameterCollectives.run = lambda *_: None
     return build()
 
 def with_rounding():

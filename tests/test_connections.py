@@ -16,6 +16,7 @@ from traffic import calls_made
 import shardwright.torch as swt
 from shardwright import RankError
 from shardwright.core.dry_run import DryRun
+from shardwright.core.mesh import Mesh
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.nccl_memory import GROUP_BYTES, PEER_BYTES
 from shardwright.pipeline.process_groups import Connections
@@ -223,7 +224,7 @@ def test_ranks_on_one_card_use_nccl_only_under_different_host_ids(monkeypatch):
 
 
 def test_a_device_that_exchanges_nothing_is_joined_to_its_neighbour():
-    connections = Connections.of(4, 1, 1, [(3, 0), (0, 3), (1, 1)], [{0}, {3, 0}])
+    connections = Connections.of(Mesh(pp=4), [(3, 0), (0, 3), (1, 1)], [(0, ["own", "tied"]), (3, ["tied"])])
     assert (connections.pairs, connections.ties) == (((0, 1), (0, 3), (1, 2)), ((0, 3),))
     assert connections.tree(2) == [(2, 1), (1, 0), (0, 3)]
 

@@ -12,7 +12,8 @@ from torch import nn
 from traffic import calls_made
 
 from shardwright import RankError
-from shardwright.torch.runtime import divergence_check, parameter_collectives
+from shardwright.pipeline import collective_buckets
+from shardwright.torch.runtime import divergence_check
 from shardwright.torch.runtime.dtensor_shards import local_part
 
 RULES = [(r"blocks\.1\.0\.weight", ("model", None)), (".*", None)]
@@ -134,15 +135,15 @@ def test_each_way_of_diverging_is_noticed(workers):
 
 
 def round_differently():
-    split, twin = split_and_twin(Tied(), tokens(), tp=2, rules=RULES)
+    with mock.patch.object(collective_buckets, "DETERMINISTIC_PLATFORMS", ()):
+        split, twin = split_and_twin(Tied(), tokens(), tp=2, rules=RULES)
     noise = 1 + 1e-6 * dist.get_rank()
     split._weights.working("blocks.0.0.bias").register_hook(lambda gradient: gradient * noise)
-    with mock.patch.object(parameter_collectives, "DETERMINISTIC_PLATFORMS", ()):
-        split.forward_backward(**tokens())
-        backward(twin, tokens())
-        assert_same_gradients(split, twin)
-        train(split, 3)
-        split.forward_backward(**tokens())
+    split.forward_backward(**tokens())
+    backward(twin, tokens())
+    assert_same_gradients(split, twin)
+    train(split, 3)
+    split.forward_backward(**tokens())
     return [
         local_part(tensor).tolist() for tensor in (split.model.blocks[0][0].bias, split.model.blocks[0][0].bias.grad)
     ]

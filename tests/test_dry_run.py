@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import shardwright.torch as swt
-from shardwright.core.schedule import Edge, Pace
-from shardwright.pipeline.schedules import build_schedule
+from shardwright.core.schedule import Edge, Pace, actions_on
+from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.torch.verify.dry import split as dry_split
 from shardwright.torch.verify.dry.run import dry_run
 from shardwright.torch.verify.dry.thinning import telling_microbatches
@@ -115,7 +115,7 @@ def test_leaving_microbatches_out_does_not_change_the_peak(monkeypatch):
 @pytest.mark.parametrize(("schedule", "most"), [("1f1b", 8), ("gpipe", 200)])
 def test_a_steady_state_is_stepped_once(schedule, most):
     edges = [Edge(stage, stage + 1) for stage in range(3)]
-    actions = build_schedule(schedule, range(4), edges, 200, [Pace(1.0, 2.0)] * 4).on(0)
+    actions = actions_on(0, SCHEDULES[schedule](range(4), edges, 200).one_batch([Pace(1.0, 2.0)] * 4), range(4))
     assert most / 2 < len(telling_microbatches(actions, range(4), 0)) <= most
 
 

@@ -13,21 +13,22 @@ from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
 from shardwright.cost.time import COLLECTIVE_EFFICIENCY, transfer_s, work_s
 from shardwright.pipeline import cost_tables
-from shardwright.pipeline.balancer import Balancer, Outlook
-from shardwright.pipeline.baselines import even_cuts, parameter_cuts
+from shardwright.pipeline.balancer import Assumptions, Balancer
 from shardwright.pipeline.cost_tables import Band, Units, time_tables
 from shardwright.pipeline.cuts import assign_contiguous, possible_cuts
 from shardwright.pipeline.module_assignment import assign, list_modules
 from shardwright.pipeline.partition import partition
 from shardwright.pipeline.performance_model import PerformanceModel
+from shardwright.pipeline.schedules import Schedule
+from shardwright.search.whole_block_split import even_cuts, parameter_cuts
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 @pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (2, 1), (4, 2), (4, 9)])
 def test_a_uniform_pipeline_matches_the_closed_forms(schedule, stages, microbatches):
     graph = graph_of([layer(index, result_bytes=0) for index in range(stages)])
-    problem = PerformanceModel(graph, cluster(stages), Workload(microbatches), 1)
-    estimate = estimate_of(problem, range(1, stages), range(stages), schedule=schedule)
+    model = PerformanceModel(graph, cluster(stages), Workload(microbatches), 1)
+    estimate = estimate_of(model, range(1, stages), range(stages), schedule=schedule)
     assert estimate.step_s == pytest.approx(3 * (microbatches + stages - 1))
     in_flight = [microbatches if schedule == "gpipe" else min(stages - s, microbatches) for s in range(stages)]
     assert list(estimate.peak_bytes) == [4 * 100 + 1000 * count for count in in_flight]
@@ -35,12 +36,12 @@ def test_a_uniform_pipeline_matches_the_closed_forms(schedule, stages, microbatc
 
 def test_transfers_and_ties_take_time():
     graph = graph_of([layer(0), layer(1), layer(2, inputs=(0, 1))])
-    problem = PerformanceModel(graph, cluster(3, link_bytes_per_s=10), Workload(1, "sgd"), 1)
-    estimate = estimate_of(problem, (1, 2), range(3), schedule="1f1b")
+    model = PerformanceModel(graph, cluster(3, link_bytes_per_s=10), Workload(1, "sgd"), 1)
+    estimate = estimate_of(model, (1, 2), range(3), schedule="1f1b")
     assert estimate.forward_bytes_between_devices == 30  # the skip goes straight to the last stage
     assert estimate.step_s == pytest.approx(9 + 4)
     tied = replace(graph, ops=(*graph.ops[:2], replace(graph.ops[2], parameters=("h.0.w", "h.2.w"))))
-    estimate = estimate_of(replace(problem, graph=tied), (1, 2), range(3), schedule="1f1b")
+    estimate = estimate_of(replace(model, graph=tied), (1, 2), range(3), schedule="1f1b")
     assert estimate.step_s == pytest.approx(13 + 10 / COLLECTIVE_EFFICIENCY)
 
 
@@ -48,8 +49,8 @@ def test_transfers_and_ties_take_time():
 def test_dynamic_programming_equals_brute_force(seed):
     draw = random.Random(seed)
     graph, stages = random_graph(draw), draw.randint(2, 4)
-    problem = PerformanceModel(graph, cluster(stages, link_bytes_per_s=draw.choice([1, 10])), Workload(8, "sgd"), 1)
-    device, link = problem.cluster.device(0), problem.cluster.within_node
+    model = PerformanceModel(graph, cluster(stages, link_bytes_per_s=draw.choice([1, 10])), Workload(8, "sgd"), 1)
+    device, link = model.cluster.device(0), model.cluster.within_node
 
     def slowest_stage_s(cuts):
         split = partition(graph, assign_contiguous(graph, cuts), range(stages))
@@ -59,22 +60,23 @@ def test_dynamic_programming_equals_brute_force(seed):
         return max(times)
 
     units = Units(graph, possible_cuts(graph))
-    band, (table, _) = Band(units, 0, units.count, stages), time_tables(units, problem, device, link)
+    band, (table, _) = Band(units, 0, units.count, stages), time_tables(units, model, device, link)
     found = [units.cuts[start - 1] for start in band.balance([band.of(table)] * stages)]
     assert slowest_stage_s(found) == pytest.approx(min(map(slowest_stage_s, all_splits(graph, stages))))
 
 
+@pytest.mark.usefixtures("no_enumeration")
 @pytest.mark.parametrize("seed", range(20))
-def test_the_planner_equals_brute_force_under_the_simulator(seed):
+def test_the_contiguous_search_equals_brute_force_under_the_simulator(seed):
     draw = random.Random(seed)
     graph, stages = random_graph(draw), draw.randint(2, 3)
     devices = cluster(stages, memory_bytes=draw.choice([4000, 10**9]), link_bytes_per_s=5)
     pins = {"schedule": draw.choice(["1f1b", "gpipe"])}
-    plan, problem = (
+    plan, model = (
         plan_of(graph, devices, 6, split="contiguous", **pins),
         PerformanceModel(graph, devices, Workload(6), 1),
     )
-    estimates = [estimate_of(problem, cuts, range(stages), **pins) for cuts in all_splits(graph, stages)]
+    estimates = [estimate_of(model, cuts, range(stages), **pins) for cuts in all_splits(graph, stages)]
     fitting = [estimate.step_s for estimate in estimates if estimate.fits]
     assert plan.estimate.fits == bool(fitting)
     assert not fitting or plan.estimate.step_s == pytest.approx(min(fitting))
@@ -136,9 +138,9 @@ def test_a_long_pipeline_is_balanced_in_little_memory(monkeypatch):
     """Whole tables would take 200 x 401 x 401 x 8 bytes, twice."""
     monkeypatch.setattr(cost_tables, "MOST_BAND_ENTRIES", 100_000)
     graph = graph_of([layer(index, flops=(1, 1, 1, 3)[index % 4]) for index in range(400)])
-    problem = PerformanceModel(graph, cluster(200), Workload(8, "sgd"), 1)
+    model = PerformanceModel(graph, cluster(200), Workload(8, "sgd"), 1)
     tracemalloc.start()
-    [(_, layout)] = Balancer(problem, problem.cuts).patterned(range(200), Outlook(None, False, 0))
+    [(_, layout)] = Balancer(model, model.cuts).patterned(range(200), Assumptions(None, Schedule))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert layout.cuts == tuple(cut for cut in range(1, 400) if cut % 4 in (0, 3)) and peak_bytes < 40e6

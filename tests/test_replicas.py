@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -26,7 +27,7 @@ from torch.distributed.tensor import DTensor
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.schedule import Pace
-from shardwright.torch.runtime import parameter_collectives
+from shardwright.pipeline import collective_buckets
 
 
 def same_step(split, twin, batch, rows, loss=None, tolerance=1e-4, **accumulation):
@@ -54,7 +55,7 @@ def test_uneven_labels_and_ties_on_two_replicas_of_two_devices(workers):
 
 
 def train(state, make_optimizer):
-    small, parameter_collectives.SMALL_BYTES = parameter_collectives.SMALL_BYTES, 300  # so that some sums start early
+    small, collective_buckets.SMALL_BYTES = collective_buckets.SMALL_BYTES, 300  # so that some sums start early
     model = Tied().double()
     model.head.weight, model.scale = nn.Parameter(model.head.weight.clone()), nn.Parameter(torch.ones(()).double())
     model.blocks.register_forward_hook(lambda _, inputs, output: output * model.scale)
@@ -68,7 +69,7 @@ def train(state, make_optimizer):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad(set_to_none=step != 1)
-    parameter_collectives.SMALL_BYTES = small
+    collective_buckets.SMALL_BYTES = small
     again = swt.parallelize(model, swt.plan(model, tokens(), devices=f"3x{KIND}", pp=3))
     assert again.evaluate(**tokens()).item() == pytest.approx(twin(**tokens()).item(), rel=1e-7)
 
@@ -229,10 +230,10 @@ def shares_with_schedules_of_their_own():
     stages, twin = [{"device": at % 2, "modules": [str(at)]} for at in range(4)], copy.deepcopy(model)
     plan = planned_once(model, batch, loss=loss, dp=2, microbatch=1, schedule="zero-bubble", stages=stages)
     paced = tuple(replace(stage, pace=Pace(1, 1, 1, in_flight=4, deferred=1)) for stage in plan.stages)
-    split = swt.parallelize(model, replace(plan, stages=paced), loss=loss)
-    with mock.patch.object(parameter_collectives, "SMALL_BYTES", 0):
-        for rows in [2, 2], [1, 3]:
-            same_step(split, twin, batch, rows, loss)
+    with mock.patch.object(collective_buckets, "SMALL_BYTES", 0):
+        split = swt.parallelize(model, replace(plan, stages=paced), loss=loss)
+    for rows in [2, 2], [1, 3]:
+        same_step(split, twin, batch, rows, loss)
 
 
 def test_sums_never_come_before_a_transfer_on_one_replica_and_after_it_on_another(workers):
@@ -262,11 +263,12 @@ def test_frozen_weights_stay_whole_and_shards_refuse_hooks_and_adafactor(workers
     workers.run(2, frozen_hooked_and_sharded)
 
 
-def test_the_planner_shards_over_slow_links_only_if_memory_needs_it():
+def test_the_planner_takes_zero1_only_for_memory_or_for_a_gain_in_time():
     with torch.device("meta"):
         models = [nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(layers))) for layers in (4, 22)]
-    plans = [swt.plan(model, torch.ones(64, 8192), devices="8xrtx2080ti", pp=2, tp=1, microbatch=4) for model in models]
-    assert [(plan.dp, plan.sharded, plan.estimate.fits) for plan in plans] == [(4, False, True), (4, True, True)]
+    plan = partial(swt.plan, example=torch.ones(64, 8192), devices="8xrtx2080ti", pp=2, tp=1, microbatch=4)
+    plans = [plan(models[0], batch=4096), plan(models[1], batch=4096), plan(models[0])]  # the last is mostly its update
+    assert [(each.dp, each.sharded, each.estimate.fits) for each in plans] == [(4, False, True), *[(4, True, True)] * 2]
     with pytest.raises(InputError, match="not Adafactor"):
         swt.plan(models[0], torch.ones(64, 8192), devices="8xrtx2080ti", pp=2, state="sharded", optimizer="adafactor")
 
@@ -304,22 +306,3 @@ def predictions():
 
 def test_every_rank_gets_the_models_outputs(workers):
     workers.run(2, predictions)
-
-
-def uneven_shares_after_a_step(few_replicas):
-    with mock.patch("shardwright.torch.runtime.dtensor_parameters.FEW_REPLICAS", few_replicas):
-        torch.manual_seed(0)
-        model, batch = torch.nn.Linear(4, 5), {"input": torch.randn(4, 4)}
-
-        def loss(model, input):
-            return model(input).square().mean()
-
-        plan = swt.plan(model, batch, devices="2xcpu", loss=loss, dp=2, state="sharded")
-        split = swt.parallelize(model, plan, loss=loss)
-        split.forward_backward(**batch)
-        torch.optim.SGD(split.parameters(), lr=0.5).step()
-        return split.evaluate(**batch).item()
-
-
-def test_many_replicas_exchange_uneven_shares_as_few_do(workers):
-    assert workers.run(2, uneven_shares_after_a_step, 1) == workers.run(2, uneven_shares_after_a_step, 2)

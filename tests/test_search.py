@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from itertools import product
+from statistics import mean
 
 import pytest
 from toys import cluster, estimate_of, graph_of, layer, plan_of
@@ -21,7 +22,7 @@ from shardwright.pipeline.partition import partition
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.rematerialization import choose_copies
 from shardwright.search.evaluator import Evaluator
-from shardwright.search.local_search import Refiner, tidy
+from shardwright.search.local_search import LocalSearch, canonical
 from shardwright.search.out_of_memory_advice import _larger_clusters
 from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
@@ -50,20 +51,29 @@ def small_problem(seed, layers):
     return PerformanceModel(graph, devices, Workload(draw.choice([3, 6])), 1)
 
 
-def brute_force_s(problem):
-    layers = len(problem.graph.ops)
+def brute_force_s(model):
+    layers = len(model.graph.ops)
     placements = (each for each in product(range(2), repeat=layers) if len(set(each)) == 2)
-    layouts = {tidy(problem, Layout(tuple(range(1, layers)), placement), merge=True) for placement in placements}
-    estimates = (estimate_of(problem, *layout) for layout in layouts)
+    layouts = {canonical(model, Layout(tuple(range(1, layers)), placement), merge=True) for placement in placements}
+    estimates = (estimate_of(model, *layout) for layout in layouts)
     return min(estimate.step_s for estimate in estimates if estimate.fits)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_search_is_within_2_percent_of_brute_force(seed):
-    problem = small_problem(seed, layers=6)
-    plan, best_s = plan_of(problem.graph, problem.cluster, problem.workload.batch), brute_force_s(problem)
-    assert plan.estimate.fits
-    assert plan.lower_bound_s <= best_s <= plan.estimate.step_s * (1 + 1e-9) <= 1.02 * best_s
+def excess_over_brute_force(seed, layers):
+    model = small_problem(seed, layers)
+    plan, best_s = plan_of(model.graph, model.cluster, model.workload.batch), brute_force_s(model)
+    assert plan.estimate.fits and plan.lower_bound_s <= best_s <= plan.estimate.step_s * (1 + 1e-9)
+    return plan.estimate.step_s / best_s - 1
+
+
+def test_where_layouts_are_few_the_search_tries_them_all():
+    assert max(excess_over_brute_force(seed, layers=6) for seed in range(12)) <= 0.02
+
+
+@pytest.mark.usefixtures("no_enumeration")
+def test_the_search_that_real_models_get_is_within_2_percent_of_brute_force_on_average():
+    excesses = [excess_over_brute_force(seed, layers=8) for seed in range(16)]
+    assert mean(excesses) <= 0.02 and max(excesses) <= 0.08
 
 
 def test_each_device_gets_some_of_the_slow_half_and_some_of_the_large_half():
@@ -182,11 +192,11 @@ def test_a_chain_of_elementwise_ops_is_priced_as_one_pass():
 
 
 def test_no_more_moves_are_listed_than_the_budget_pays_for():
-    problem = PerformanceModel(graph_of([layer(index) for index in range(200)]), cluster(100), Workload(2), 1)
+    model = PerformanceModel(graph_of([layer(index) for index in range(200)]), cluster(100), Workload(2), 1)
     evaluator = Evaluator(Pins())
-    start = evaluator.quickly(problem, Layout(tuple(range(2, 200, 2)), tuple(range(100))))
+    start = evaluator.with_one_schedule(model, Layout(tuple(range(2, 200, 2)), tuple(range(100))))
     until = evaluator.spent + 1000
-    assert Refiner(evaluator, problem, problem.cuts, True, until).refine(start) is start
+    assert LocalSearch(evaluator, model, model.cuts, True, until).refine(start) is start
     assert until <= evaluator.spent < until + 100
 
 

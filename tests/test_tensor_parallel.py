@@ -1,4 +1,4 @@
-"""Layers that are split over a team of ranks give one process's loss and gradients."""
+"""Layers that are split over a tensor-parallel group give one process's loss and gradients."""
 
 import copy
 from collections import Counter
@@ -64,7 +64,7 @@ def test_gradients_under_tp_of_two(workers, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_gradients_on_two_teams_along_a_pipeline(workers, family):
+def test_gradients_on_two_tp_groups_along_a_pipeline(workers, family):
     pins = {"recompute": "full", "schedule": "zero-bubble", "stages_per_device": 2} if family is zoo.t5 else {}
     workers.run(4, same_gradients, family, {"pp": 2, "microbatch": 2} | pins)
 
@@ -134,7 +134,7 @@ def save_and_resume(family, folder):
         return torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-3)
 
     own = step(twin, adam(twin))
-    split.save_checkpoint(folder / "team", step(split, adam(split)))
+    split.save_checkpoint(folder / "tp", step(split, adam(split)))
     split.save_pretrained(folder / "model")
     logits = twin.eval()(**batch).logits
     assert_close(split.predict(**batch)["logits"], logits)
@@ -143,7 +143,7 @@ def save_and_resume(family, folder):
         empty = type(twin)(twin.config).train()
     assert_same_weights(swt.parallelize(empty, split.plan, weights=folder / "model"), twin)
 
-    for source, target, pins in ("team", "pipeline", {"pp": 2}), ("pipeline", "team", {"tp": 2}):
+    for source, target, pins in ("tp", "pipeline", {"pp": 2}), ("pipeline", "tp", {"tp": 2}):
         resumed, _ = split_and_twin(copy.deepcopy(fresh), batch, **pins)
         resumed.load_checkpoint(folder / source, optimizer := adam(resumed))
         resumed.save_checkpoint(folder / target, step(resumed, optimizer))
@@ -152,7 +152,7 @@ def save_and_resume(family, folder):
 
 
 @pytest.mark.parametrize("family", [zoo.gpt2, zoo.phi3])
-def test_what_a_team_saves_has_the_original_layout(workers, family, tmp_path):
+def test_what_a_tp_group_saves_has_the_original_layout(workers, family, tmp_path):
     workers.run(2, save_and_resume, family, tmp_path)
 
 
@@ -170,7 +170,7 @@ def start_from_scratch():
     assert_same_step(split, twin, shared[0])
 
 
-def test_a_team_starts_a_model_from_scratch(workers):
+def test_a_tp_group_starts_a_model_from_scratch(workers):
     workers.run(2, start_from_scratch)
 
 
@@ -284,7 +284,7 @@ def test_fewer_key_heads_than_ranks(workers):
     workers.run(4, fewer_key_heads_than_ranks)
 
 
-def test_a_plan_for_a_team_survives_its_file_and_takes_less_memory(tmp_path):
+def test_a_plan_for_a_tp_group_survives_its_file_and_takes_less_memory(tmp_path):
     model, make_batch, _ = zoo.llama()
     plan, alone = (swt.plan(model, make_batch(4, 9), devices=f"{tp}x{KIND}", tp=tp) for tp in (2, 1))
     plan.save(tmp_path / "plan.json")

@@ -80,6 +80,6 @@ def plan_of(graph, devices, batch, **pins):
     )
 
 
-def estimate_of(problem, cuts, placement, **pins):
+def estimate_of(model, cuts, placement, **pins):
     evaluator, layout = Evaluator(Pins(**pins)), Layout(tuple(cuts), tuple(placement))
-    return evaluator.thoroughly(evaluator.stage(problem, layout), layout).estimate
+    return evaluator.with_best_schedule(evaluator.costs_of(model, layout), layout).estimate

@@ -94,7 +94,7 @@ class Cluster:
         raise IndexError(index)
 
     def along_pipeline(self, width: int) -> "Cluster":
-        """One device of each `width` neighbours. Those share a place in the pipeline, as its teams and replicas."""
+        """One device for each place along the pipeline. It stands for `width` neighbours along the other axes."""
         if any(device.count % width for device in self.devices):
             raise InputError(f"dp x tp = {width} does not divide {self} into equal parts.")
         devices = tuple(replace(device, count=device.count // width) for device in self.devices)

@@ -34,7 +34,7 @@ class Work:
     kernels: int = 0
     dtype: Arithmetic = "fp32"  # of the values that the FLOPs are on
     measured_s: float | None = None  # if it has been profiled
-    waiting_s: float = 0.0  # for a collective among the devices that share a layer
+    waiting_s: float = 0.0  # for a collective in the tensor-parallel group
     unfused_bytes: int = 0  # moved by kernels that run between its products, and so overlap none of the FLOPs
 
 

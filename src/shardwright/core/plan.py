@@ -136,9 +136,9 @@ class Plan:
     __pydantic_config__: ClassVar = {"extra": "forbid"}  # a misspelt key must not pass for an edit that took effect
 
     workload: Workload
-    tp: int  # devices that share each layer
-    dp: int  # replicas of the pipeline
-    sharded: bool  # whether they share out the optimizer's state
+    tp: int  # the size of a tensor-parallel group
+    dp: int  # data-parallel replicas of the pipeline
+    sharded: bool  # whether they shard the optimizer's state (ZeRO-1)
     microbatch: int
     microbatch_pinned: bool  # only the user may choose it for a model that mixes examples
     schedule: ScheduleName
@@ -176,6 +176,11 @@ class Plan:
     @property
     def mesh(self) -> Mesh:
         return Mesh(pp=self.pp, dp=self.dp, tp=self.tp)
+
+    @property
+    def placement(self) -> list[int]:
+        """The device of each stage."""
+        return [stage.device for stage in self.stages]
 
     @property
     def microbatches(self) -> int:

@@ -1,9 +1,11 @@
-"""A schedule is data: the simulator, the checker and the runtime read the same actions."""
+"""The actions of a step. The simulator, the deadlock check and the runtime all read the same list of them."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardwright.core.errors import InputError
+from shardwright.core.placement import CollectiveKind
 
 ScheduleName = Literal["1f1b", "interleaved", "zero-bubble", "gpipe", "async", "async-predict"]
 Phase = Literal["forward", "backward", "weight"]
@@ -16,6 +18,8 @@ def is_asynchronous(name: ScheduleName | None) -> bool:
 
 
 class Compute(NamedTuple):
+    """One pass. A tensor-parallel group takes it together, since its ops include that group's collectives."""
+
     phase: Phase
     stage: int
     microbatch: int
@@ -30,7 +34,31 @@ class Transfer(NamedTuple):
     microbatch: int
 
 
-Action = Compute | Transfer
+class Collective(NamedTuple):
+    """On a bucket of parameters: an all-gather of their values, or any other kind on their gradients."""
+
+    kind: CollectiveKind
+    axis: str  # of the mesh
+    devices: tuple[int, ...]  # along the pipeline. The gradients of a tie are summed over several
+    parameters: tuple[str, ...]
+    overlaps: bool = False  # it starts within the pass before it, as soon as that has finished these gradients
+
+
+Action = Compute | Transfer | Collective
+
+
+def devices_of(action: Action, placement: Sequence[int]) -> tuple[int, ...]:
+    """`placement` has the device of each stage."""
+    if isinstance(action, Compute):
+        return (placement[action.stage],)
+    if isinstance(action, Transfer):
+        return placement[action.source], placement[action.target]
+    return action.devices
+
+
+def actions_on(device: int, actions: Iterable[Action], placement: Sequence[int]) -> list[Action]:
+    """All devices take their actions from one list, in its order, so the earliest unfinished one can always proceed."""
+    return [action for action in actions if device in devices_of(action, placement)]
 
 
 class Edge(NamedTuple):
@@ -43,7 +71,7 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Pace:
-    """What a schedule needs to know about a stage. Times are predicted for one microbatch. Any values are safe."""
+    """A stage's predicted times for one microbatch, and its in-flight limits. Any values give a valid schedule."""
 
     forward_s: float
     backward_s: float
@@ -59,18 +87,3 @@ class Pace:
     @property
     def passes_s(self) -> float:
         return self.forward_s + self.backward_s + self.weight_s
-
-
-@dataclass(frozen=True)
-class Schedule:
-    placement: tuple[int, ...]  # the device of each stage
-    edges: tuple[Edge, ...]
-    actions: tuple[Action, ...]  # one order for everybody; each device does its part in that order
-
-    def on(self, device: int) -> list[Action]:
-        here = [where == device for where in self.placement]
-        return [
-            action
-            for action in self.actions
-            if (here[action.stage] if isinstance(action, Compute) else here[action.source] or here[action.target])
-        ]

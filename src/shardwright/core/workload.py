@@ -26,6 +26,10 @@ class Workload:
         require_choice("optimizer", self.optimizer, Optimizer)
         require_choice("precision", self.precision, Precision)
 
+    def rows(self, dp: int) -> int:
+        """The examples of one replica."""
+        return -(-self.batch // dp)
+
     def microbatches(self, microbatch: int, dp: int) -> int:
         """Of one replica. A short last one is counted as a full one."""
         return -(-self.batch // (microbatch * dp))

@@ -39,10 +39,8 @@ def step_overhead_s(device: Device) -> float:
 
 def handling_s(size_bytes: int, messages: int, device: Device) -> float:
     """What a transfer takes of each end's own time. A CPU also copies the bytes through the system's buffers."""
-    return (
-        MESSAGE_KERNELS * messages * device.op_overhead_s
-        + (device.platform == "cpu") * 4 * size_bytes / device.memory_bytes_per_s
-    )
+    copying_s = 4 * size_bytes / device.memory_bytes_per_s if device.platform == "cpu" else 0.0
+    return MESSAGE_KERNELS * messages * device.op_overhead_s + copying_s
 
 
 def transfer_s(size_bytes: int, messages: int, link: Link) -> float:
@@ -62,16 +60,8 @@ def collective_s(kind: str, size_bytes: int, ranks: int, link: Link) -> float:
     )
 
 
-def replicas_s(
-    gradient_bytes: int, weight_bytes: int, gathers: int, replicas: int, link: Link, device: Device, beside_s: float
-) -> float:
-    """What a step waits for its replicas: to sum gradients, and with sharded state to gather each updated tensor.
-
-    On a GPU most of the sum can run beside `beside_s` of the last passes. A CPU does both itself.
-    """
-    if replicas == 1:
-        return 0.0
-    sum_s = collective_s("all-reduce", gradient_bytes, replicas, link) + handling_s(gradient_bytes, 1, device)
-    each_bytes = weight_bytes // max(gathers, 1)
-    gather_s = collective_s("all-gather", each_bytes, replicas, link) + handling_s(each_bytes, 1, device)
-    return sum_s - min(beside_s, 0.9 * sum_s) * (device.platform != "cpu") + gathers * gather_s
+def bucket_s(kind: str, size_bytes: int, messages: int, ranks: int, link: Link, device: Device) -> float:
+    """A collective in so many messages. The host posts them while a GPU sends, and a CPU does each in turn."""
+    sending_s = messages * collective_s(kind, size_bytes // messages, ranks, link)
+    posting_s = handling_s(size_bytes, messages, device)
+    return sending_s + posting_s if device.platform == "cpu" else max(sending_s, posting_s)

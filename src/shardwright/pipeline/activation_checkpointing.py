@@ -1,4 +1,4 @@
-"""Recomputation. A stage runs as segments, and a recomputed segment keeps only its inputs for the backward pass."""
+"""Activation checkpointing. A stage runs as segments, and a recomputed one keeps only its inputs."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ Runs = tuple[int, ...]
 
 
 class Segment(NamedTuple):
-    ops: tuple[int, ...]  # with the recomputable ones that it needs
+    ops: tuple[int, ...]  # with the rematerialized ones that it needs
     received: frozenset[int]
     results: frozenset[int]  # what later segments or other stages need
     recomputed: bool
@@ -42,6 +42,6 @@ def split_stage(graph: Graph, blocks: Sequence[Sequence[int]], results: Collecti
 
 
 def longer_runs(blocks: int) -> list[Runs]:
-    """Ways to recompute that many blocks which keep fewer inputs than block by block, but hold more while replaying."""
+    """Runs over that many blocks which keep fewer inputs than block by block, but hold more while replaying."""
     lengths = sorted({-(-blocks // parts) for parts in (1, 2, 4, 8, 16)} - {0, 1})
-    return [(length,) * (blocks // length) + (blocks % length,) * (blocks % length > 0) for length in lengths]
+    return [tuple(min(length, blocks - start) for start in range(0, blocks, length)) for length in lengths]

@@ -28,7 +28,7 @@ LEAST_REACH = 4  # a stage may always have so many times the units of the averag
 
 
 class Units:
-    """A graph's units, and who needs what among them."""
+    """A graph's units, with those in which each op runs and each value or parameter is used."""
 
     def __init__(self, graph: Graph, cuts: Sequence[int]) -> None:
         self.graph, self.cuts, self.count = graph, cuts, len(cuts) + 1
@@ -46,8 +46,8 @@ class Units:
                 self.parameter_in[name] |= self.runs_in[index]
         # A stage without parameters could leave its rank's optimizer with nothing, which torch refuses.
         self.valid = self.table((1, -1, units) for units in self.parameter_in.values()) > 0.5
-        weighty = sorted(frozenset().union(*self.parameter_in.values()))
-        self.longest_gap = max(after - before for before, after in pairwise((0, *weighty, self.count)))
+        with_parameters = sorted(frozenset().union(*self.parameter_in.values()))
+        self.longest_gap = max(after - before for before, after in pairwise((0, *with_parameters, self.count)))
         beside = frozenset([0])  # a parameter that nothing uses lives with the one that is declared before it
         for name in graph.parameters:
             if name not in graph.copied:
@@ -88,22 +88,22 @@ def narrow_cuts(graph: Graph, cuts: Sequence[int], most: int) -> list[int]:
     return [min(group, key=crossing_bytes.__getitem__) for group in groups]
 
 
-def time_tables(units: Units, problem: PerformanceModel, device: Device, link: Link) -> tuple[Table, Table]:
+def time_tables(units: Units, model: PerformanceModel, device: Device, link: Link) -> tuple[Table, Table]:
     """Time per microbatch, with what the stage receives and returns and with its update; and of its forward pass."""
-    times = problem.times(device)
-    shares = units.op_shares(map(sum, zip(times.forward_s, times.backward_s, times.weight_s, strict=True)))
-    for index, op in enumerate(problem.graph.ops):
+    times, updates_s = model.times(device), model.updates_s(device)
+    shares = units.op_shares(map(sum, zip(*times, strict=True)))
+    for index, op in enumerate(model.graph.ops):
         if not op.rematerialized and max(units.used_in[index], default=0) > units.home[index]:
-            crossing_s = (1 + op.differentiable) * transfer_s(op.result_bytes, 1, link)
+            crossing_s = (2 if op.differentiable else 1) * transfer_s(op.result_bytes, 1, link)
             shares.append((crossing_s, units.home[index], units.used_in[index]))
-    shares += units.parameter_shares(lambda name: times.update_s[name] / problem.microbatches)
+    shares += units.parameter_shares(lambda name: updates_s[name] / model.microbatches)
     return units.table(shares), units.table(units.op_shares(times.forward_s))
 
 
-def memory_tables(units: Units, problem: PerformanceModel) -> tuple[Table, Table, Table]:
+def memory_tables(units: Units, model: PerformanceModel) -> tuple[Table, Table, Table]:
     """What a stage always holds, and what it holds for a microbatch in flight: plainly, and if it recomputes."""
-    graph = problem.graph
-    owner, block = storages(graph), [bisect_right(problem.bounds, index) for index in range(len(graph.ops))]
+    graph = model.graph
+    owner, block = storages(graph), [bisect_right(model.bounds, index) for index in range(len(graph.ops))]
     saved_in: dict[int | None, frozenset[int]] = defaultdict(frozenset)
     kept_in: dict[int | None, frozenset[int]] = defaultdict(frozenset)
     for index, (op, runs_in) in enumerate(zip(graph.ops, units.runs_in, strict=True)):
@@ -118,7 +118,7 @@ def memory_tables(units: Units, problem: PerformanceModel) -> tuple[Table, Table
 
     saved, kept = shares(saved_in), shares(kept_in)
     saved += units.op_shares(op.saved_bytes for op in graph.ops)
-    return units.table(units.parameter_shares(problem.resident_bytes)), units.table(saved), units.table(kept)
+    return units.table(units.parameter_shares(model.resident_bytes)), units.table(saved), units.table(kept)
 
 
 class Band:
@@ -142,7 +142,7 @@ class Band:
         return np.ascontiguousarray(tables[..., self._first + self._starts, self._first + self._ends])
 
     def balance(self, costs: Iterable[Table]) -> list[int]:
-        """Where each stage but the first starts, so that the dearest is cheapest and, after that, the rest are even.
+        """Where each stage but the first starts, so that the costliest is cheapest and, after that, the rest are even.
 
         `costs` has the band's entries for each stage. The result is empty if no split is possible.
         """

@@ -43,13 +43,13 @@ def _blocks(graph: Graph, stages: int) -> tuple[list[int], list[int]]:
     depth = {call: level for calls in {op.calls for op in graph.ops} for level, call in enumerate(calls)}
     allowed = set(possible)
     openings = sorted((start, depth[call]) for call, (start, _) in spans.items() if start in allowed)
-    weighty = {op.calls for op in graph.ops if op.parameters and op.calls and not op.rematerialized}
-    numbered = [[call for call in calls if call.path.rpartition(".")[2].isdigit()] for calls in weighty]
+    with_parameters = {op.calls for op in graph.ops if op.parameters and op.calls and not op.rematerialized}
+    numbered = [[call for call in calls if call.path.rpartition(".")[2].isdigit()] for calls in with_parameters]
     levels = [
         {calls[min(level, len(calls) - 1)] for calls in numbered if calls}
         for level in range(max(map(len, numbered), default=0))
     ]
-    for blocks in (*levels, {calls[-1] for calls in weighty}):
+    for blocks in (*levels, {calls[-1] for calls in with_parameters}):
         cuts, extents = [], sorted(spans[block] for block in blocks)
         for (_, end), (start, _) in pairwise(extents):
             # What stands between two blocks, such as a decoder's embedding, goes with its own part of the model.
@@ -68,7 +68,7 @@ def assign_contiguous(graph: Graph, cuts: Sequence[int]) -> Assignment:
 
 
 def _spans(graph: Graph) -> dict[Call, tuple[int, int]]:
-    """The first and the last op of each call, recomputable ones aside."""
+    """The first and the last op of each call, rematerialized ones aside."""
     spans: dict[Call, tuple[int, int]] = {}
     for index, op in enumerate(graph.ops):
         if not op.rematerialized:

@@ -1,4 +1,4 @@
-"""From lists of modules to a stage for each op, and back.
+"""Assigns each op to a stage from a plan's lists of modules, and makes those lists from an assignment.
 
 A plan names module calls, not ops, so that it holds for every capture of the model: other lengths, eval mode, another
 device, another version of torch. The rule is that a stage takes over when a call that it lists begins. Ops between

@@ -8,13 +8,13 @@ from shardwright.core.graph import Graph
 from shardwright.core.schedule import Edge
 
 Assignment = tuple[int | None, ...]
-"""The stage of each op. A recomputable op has none: it runs in each stage that needs it."""
+"""The stage of each op. A rematerialized op has none: it runs in each stage that needs it."""
 
 
 @dataclass(frozen=True)
 class Partition:
     placement: tuple[int, ...]  # the device of each stage
-    ops: tuple[tuple[int, ...], ...]  # of each stage, in order, with the recomputable ones that it needs
+    ops: tuple[tuple[int, ...], ...]  # of each stage, in order, with the rematerialized ones that it needs
     crossings: dict[tuple[int, int], tuple[int, ...]]  # the ops whose results go from one stage straight to another
     edges: tuple[Edge, ...]
 
@@ -51,7 +51,7 @@ def operands(graph: Graph, ops: Sequence[int]) -> set[int]:
 
 
 def with_rematerialized(graph: Graph, ops: Sequence[int]) -> tuple[int, ...]:
-    """The ops and the recomputable ones that they need, in order."""
+    """The ops and the rematerialized ones that they need, in order."""
     members = set(ops)
     pending: Iterable[int] = ops
     while pending := {i for index in pending for i in graph.ops[index].inputs if graph.ops[i].rematerialized} - members:

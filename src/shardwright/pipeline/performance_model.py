@@ -1,26 +1,37 @@
-"""What is to be split, and what its parts cost. A search asks about the same parts many times."""
+"""The terms of the performance model: what ops, stages, model state and collectives cost.
 
+The simulator, the balancer's tables and the closed-form estimate all take their terms from here. They differ only in
+how finely they add them up. A search asks about the same parts many times, so answers are kept.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Graph
+from shardwright.core.mesh import Mesh
+from shardwright.core.schedule import Collective
 from shardwright.core.workload import Workload
 from shardwright.cost import optimizer
-from shardwright.cost.time import pass_overhead_s, work_s
+from shardwright.cost.time import bucket_s, pass_overhead_s, step_overhead_s, work_s
 from shardwright.pipeline.activation_checkpointing import Runs, Segment, split_stage, stage_blocks
 from shardwright.pipeline.activation_memory import Activations, segment_activations, stage_activations
+from shardwright.pipeline.collective_buckets import ParameterLayout
 from shardwright.pipeline.cuts import block_bounds, possible_cuts
+
+Recompute = Literal["none", "full"]
 
 
 class Times(NamedTuple):
-    """On one kind of device."""
+    """Of each op, on one kind of device."""
 
-    forward_s: list[float]  # of each op
+    forward_s: list[float]
     backward_s: list[float]
     weight_s: list[float]
-    update_s: dict[str, float]  # of each parameter
 
 
 class StageCost(NamedTuple):
@@ -33,12 +44,29 @@ class StageCost(NamedTuple):
     activations: Activations
 
 
-class Replicas(NamedTuple):
-    """Of the whole pipeline."""
+class Resident(NamedTuple):
+    """What a device holds whatever it runs, and its optimizer step."""
 
-    number: int
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    batch_bytes: int
+    nccl_bytes: int
+    update_scratch_bytes: int  # for the optimizer's temporaries, or for a collective's copies before them
+    update_s: float
+    trained_bytes: int  # of the weights that have gradients
+
+    @property
+    def size_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.batch_bytes + self.nccl_bytes
+
+
+class DataParallel(NamedTuple):
+    """The replicas of the whole pipeline."""
+
+    size: int
     link: Link  # the slowest among a device's replicas
-    sharded: bool = False
+    zero1: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,21 +77,38 @@ class PerformanceModel:
     cluster: Cluster
     workload: Workload
     microbatch: int
-    replicas: Replicas | None = None
+    data_parallel: DataParallel | None = None
     _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @staticmethod
+    def on_mesh(
+        graph: Graph, cluster: Cluster, workload: Workload, microbatch: int, mesh: Mesh, zero1: bool
+    ) -> "PerformanceModel":
+        """From the whole cluster."""
+        replicas = DataParallel(mesh.dp, cluster.link_among(mesh.dp, mesh.stride("dp")), zero1) if mesh.dp > 1 else None
+        return PerformanceModel(graph, cluster.along_pipeline(mesh.stride("pp")), workload, microbatch, replicas)
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(pp=self.cluster.size, dp=self.data_parallel.size if self.data_parallel else 1, tp=self.graph.tp)
 
     @property
     def microbatches(self) -> int:
-        return self.workload.microbatches(self.microbatch, self.dp)
+        return self.workload.microbatches(self.microbatch, self.mesh.dp)
 
     @property
-    def dp(self) -> int:
-        return self.replicas.number if self.replicas else 1
+    def zero1(self) -> bool:
+        return self.data_parallel is not None and self.data_parallel.zero1
 
     @property
     def state_shards(self) -> int:
         """The parts into which the optimizer's state and work are split."""
-        return self.dp if self.replicas and self.replicas.sharded else 1
+        return self.mesh.dp if self.zero1 else 1
+
+    @property
+    def hides_collectives(self) -> bool:
+        """A GPU computes while they run. A CPU does their work itself."""
+        return self.cluster.platform != "cpu"
 
     @cached_property
     def peak_flops_per_s(self) -> float:
@@ -75,7 +120,7 @@ class PerformanceModel:
         dtypes = {work.dtype for work in works} or {"fp32"}
         measured = max((work.flops / work.measured_s for work in works if work.measured_s), default=0.0)
         rates = (kind.count * max(measured, *map(kind.peak_flops_per_s, dtypes)) for kind in self.cluster.devices)
-        return sum(rates) * self.dp * self.graph.tp
+        return sum(rates) * self.mesh.degree("dp", "tp")
 
     @cached_property
     def cuts(self) -> list[int]:
@@ -85,25 +130,80 @@ class PerformanceModel:
     def bounds(self) -> list[int]:
         return block_bounds(self.graph)
 
+    @cached_property
+    def trained(self) -> set[str]:
+        return {name for name, parameter in self.graph.parameters.items() if parameter.trained}
+
+    @cached_property
+    def layouts(self) -> dict[str, ParameterLayout]:
+        shards, platform = self.graph.shards, self.cluster.platform
+        return {
+            name: ParameterLayout.of(
+                name, each.shape, each.size_bytes, shards.get(name), self.zero1 and each.trained, self.mesh, platform
+            )
+            for name, each in self.graph.parameters.items()
+        }
+
     def times(self, device: Device) -> Times:
         if device not in self._known:
-            passes = [[work_s(op.passes[phase], device) for op in self.graph.ops] for phase in range(3)]
-            updates = {
-                name: optimizer.update_s(
-                    parameter, self.workload.optimizer, device, self.state_shards, self.graph.tp > 1
-                )
-                for name, parameter in self.graph.parameters.items()
-            }
-            self._known[device] = Times(passes[0], passes[1], passes[2], updates)
+            self._known[device] = Times(*([work_s(op.passes[at], device) for op in self.graph.ops] for at in range(3)))
         return self._known[device]
 
-    def replays_s(self, device: Device, recomputes_all: bool) -> list[float]:
-        """Each op's second forward pass, which all but the last block have if everything is recomputed."""
-        last_block = self.bounds[-1] if self.bounds and recomputes_all else 0
-        return [time_s * (at < last_block) for at, time_s in enumerate(self.times(device).forward_s)]
+    def op_totals_s(self, device: Device, recompute: Recompute | None) -> list[float]:
+        """All of each op's passes. If everything is recomputed, all but the last block have a second forward pass."""
+        last_block = self.bounds[-1] if self.bounds and recompute == "full" else 0
+        passes_s = enumerate(zip(*self.times(device), strict=True))
+        return [sum(each) + (each[0] if index < last_block else 0.0) for index, each in passes_s]
+
+    def updates_s(self, device: Device) -> dict[str, float]:
+        """Of each parameter."""
+        if ("updates", device) not in self._known:
+            parameters, settings = self.graph.parameters, (device, self.state_shards, self.graph.tp > 1)
+            times_s = {
+                each: optimizer.update_s(each, self.workload.optimizer, *settings) for each in set(parameters.values())
+            }
+            self._known["updates", device] = {name: times_s[each] for name, each in parameters.items()}
+        return self._known["updates", device]
 
     def resident_bytes(self, name: str) -> int:
         return optimizer.resident_bytes(self.graph.parameters[name], self.workload.optimizer, self.state_shards)
+
+    def resident(self, names: Sequence[str], device: Device, nccl_bytes: int) -> Resident:
+        """Of a device that holds these parameters."""
+        graph, work, updates_s = self.graph, self.workload, self.updates_s(device)
+        parameters = [graph.parameters[name] for name in names]
+        gradients = list(map(optimizer.gradient_bytes, parameters))
+        costs = (
+            size_bytes * self.layouts[name].staging_copies for name, size_bytes in zip(names, gradients, strict=True)
+        )
+        scratch_bytes = optimizer.update_bytes(parameters, work.optimizer, device.platform, self.state_shards)
+        return Resident(
+            sum(parameter.size_bytes + parameter.cast_bytes for parameter in parameters) + graph.buffer_bytes,
+            sum(gradients),
+            sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters) // self.state_shards,
+            work.batch * graph.example_bytes // self.mesh.dp,
+            nccl_bytes,
+            max([scratch_bytes, *costs]) if self.zero1 else scratch_bytes,
+            sum(updates_s[name] for name in names) + step_overhead_s(device),
+            sum(parameter.size_bytes for parameter in parameters if parameter.trained),
+        )
+
+    def bucket_bytes(self, bucket: Collective) -> int:
+        parameters = [self.graph.parameters[name] for name in bucket.parameters]
+        if bucket.kind == "all-gather":
+            return sum(parameter.size_bytes for parameter in parameters)
+        return sum(map(optimizer.gradient_bytes, parameters))
+
+    def collective_s(self, bucket: Collective) -> float:
+        if bucket not in self._known:
+            cluster, link = self.cluster, self.cluster.link(*bucket.devices)
+            if bucket.axis == "dp" and self.data_parallel and self.data_parallel.link != cluster.within_node:
+                link = self.data_parallel.link
+            large = sum(not self.layouts[name].is_small for name in bucket.parameters)
+            messages, ranks = min(large + 1, len(bucket.parameters)), self.mesh[bucket.axis] * len(bucket.devices)
+            device = cluster.device(bucket.devices[0])
+            self._known[bucket] = bucket_s(bucket.kind, self.bucket_bytes(bucket), messages, ranks, link, device)
+        return self._known[bucket]
 
     def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
         if ops not in self._known:
@@ -129,8 +229,18 @@ class PerformanceModel:
 
     def _segment_cost(self, segment: Segment, device: Device) -> StageCost:
         if (segment, device) not in self._known:
-            forward_s, backward_s, weight_s = (sum(times[i] for i in segment.ops) for times in self.times(device)[:3])
+            forward_s, backward_s, weight_s = (sum(times[i] for i in segment.ops) for times in self.times(device))
             flops = sum(work.flops for index in segment.ops for work in self.graph.ops[index].passes)
             activations = segment_activations(self.graph, segment)
             self._known[segment, device] = StageCost(forward_s, backward_s, weight_s, flops, activations)
         return self._known[segment, device]
+
+
+def least_activation_bytes(saved_bytes: Any, checkpointed_bytes: Any, recompute: Recompute | None) -> Any:
+    """What is held if all that may be is recomputed. This and the next take numbers or arrays."""
+    return saved_bytes if recompute == "none" else np.minimum(saved_bytes, checkpointed_bytes)
+
+
+def recomputed_share(saved_bytes: Any, least_bytes: Any, room_bytes: Any, recompute: Recompute | None) -> Any:
+    """The share of the forward pass that must run again for the activations to fit."""
+    return 1.0 if recompute == "full" else np.clip((saved_bytes - room_bytes) / (saved_bytes - least_bytes + 1), 0, 1)

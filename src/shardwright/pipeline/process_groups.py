@@ -1,11 +1,13 @@
-"""Who talks to whom under a plan. The planner budgets memory for these connections, and the runtime opens them."""
+"""A plan's process groups and point-to-point peers. The planner budgets memory for them, and the runtime opens them."""
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 from shardwright.core.cluster import Cluster
+from shardwright.core.mesh import Mesh
 from shardwright.core.plan import Plan
 from shardwright.cost.nccl_memory import nccl_bytes
 
@@ -14,41 +16,37 @@ Pair = tuple[int, int]
 
 @dataclass(frozen=True)
 class Connections:
-    """Between the devices along a pipeline. Each also has a group of its replicas, and a tensor-parallel group."""
+    """Between the devices along a pipeline. Each device is also in one group for each axis of the mesh."""
 
-    pp: int
-    dp: int
-    tp: int
+    mesh: Mesh
     pairs: tuple[Pair, ...]  # of point-to-point peers, which join all the devices
-    ties: tuple[
-        tuple[int, ...], ...
-    ] = ()  # the devices that hold one parameter, which form a group with their replicas
+    ties: tuple[tuple[int, ...], ...] = ()  # the devices that hold one parameter form a group with their replicas
 
     @staticmethod
-    def of(pp: int, dp: int, tp: int, flows: Iterable[Pair], holders: Iterable[Collection[int]]) -> "Connections":
-        """`flows` has the devices at the ends of each transfer, and `holders` those of each parameter."""
+    def of(mesh: Mesh, flows: Iterable[Pair], held: Iterable[tuple[int, Iterable[str]]]) -> "Connections":
+        """`flows` has the devices at the ends of each transfer, and `held` devices with their parameters."""
         pairs = {(min(ends), max(ends)) for ends in flows if ends[0] != ends[1]}
         # The loss must also reach a device that exchanges nothing with the rest.
-        while apart := set(range(1, pp)) - {child for _, child in _spanning_tree(pairs, 0)}:
+        while apart := set(range(1, mesh.pp)) - {child for _, child in _spanning_tree(pairs, 0)}:
             pairs.add((min(apart) - 1, min(apart)))
-        ties = {tuple(sorted(devices)) for devices in holders if len(devices) > 1}
-        return Connections(pp, dp, tp, tuple(sorted(pairs)), tuple(sorted(ties)))
+        holders: dict[str, set[int]] = defaultdict(set)
+        for device, names in held:
+            for name in names:
+                holders[name].add(device)
+        ties = {tuple(sorted(devices)) for devices in holders.values() if len(devices) > 1}
+        return Connections(mesh, tuple(sorted(pairs)), tuple(sorted(ties)))
 
     @staticmethod
     def planned(plan: Plan) -> "Connections":
-        placement = {number: stage.device for number, stage in enumerate(plan.stages)}
+        placement = dict(enumerate(plan.placement))
         # An edit may have removed stages that the flows still name.
         flows = [(placement.get(flow.source, 0), placement.get(flow.target, 0)) for flow in plan.flows]
-        holders: dict[str, set[int]] = {}
-        for stage in plan.stages:
-            for name in stage.parameters:
-                holders.setdefault(name, set()).add(stage.device)
-        return Connections.of(plan.pp, plan.dp, plan.tp, flows, holders.values())
+        return Connections.of(plan.mesh, flows, ((stage.device, stage.parameters) for stage in plan.stages))
 
     @staticmethod
-    def chain(pp: int, dp: int = 1, tp: int = 1) -> "Connections":
-        """The fewest that a layout can have: each device with its neighbours, and no ties."""
-        return Connections(pp, dp, tp, tuple(pairwise(range(pp))))
+    def chain(mesh: Mesh) -> "Connections":
+        """The fewest that a mesh can have: each device with its neighbours, and no ties."""
+        return Connections(mesh, tuple(pairwise(range(mesh.pp))))
 
     def peers(self, device: int) -> list[int]:
         """In the order of `pairs`, in which both ends of each can meet."""
@@ -56,8 +54,8 @@ class Connections:
 
     def groups(self, device: int) -> int:
         """How many the device is in. Without replicas, a tie of all the devices uses the pipeline's own."""
-        ties = sum(device in tie for tie in self.ties if self.dp > 1 or len(tie) < self.pp)
-        return ties + sum(degree > 1 for degree in (self.pp, self.dp, self.tp))
+        ties = sum(device in tie for tie in self.ties if self.mesh.dp > 1 or len(tie) < self.mesh.pp)
+        return ties + sum(degree > 1 for degree in self.mesh.values())
 
     def nccl_bytes(self, device: int, cluster: Cluster) -> int:
         return nccl_bytes(cluster, self.groups(device), len(self.peers(device)))

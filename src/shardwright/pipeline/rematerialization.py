@@ -46,7 +46,7 @@ def choose_copies(graph: Graph, cluster: Cluster) -> tuple[str, ...]:
 
 
 def with_copies(graph: Graph, names: Collection[str]) -> Graph:
-    """Marks as recomputable what needs only these parameters and the batch."""
+    """Marks as rematerialized what needs only these parameters and the batch."""
     if not names:
         return graph
     ops = list(graph.ops)

@@ -47,7 +47,7 @@ class _Stack:
         return replace(
             graph,
             ops=(*graph.ops[: self.last], *middle, *tail),
-            loss=graph.loss + extra * self.period * (graph.loss >= self.third),
+            loss=self._shifted(graph.loss, extra),
             parameters={name: graph.parameters[like] for name, like in names.items()},
             modules=tuple(self._names(list(graph.modules), extra)),
             shards={name: graph.shards[like] for name, like in names.items() if like in graph.shards},
@@ -57,7 +57,7 @@ class _Stack:
         """The op of the third layer, so many further on. What the second layer's also uses is the same for all."""
 
         def moved(earlier: tuple[int, ...], indices: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(index + layers * self.period * (index not in earlier) for index in indices)
+            return tuple(index if index in earlier else index + layers * self.period for index in indices)
 
         shared = (*before.inputs, *before.saves) if min(op.inputs, default=self.second) < self.second else ()
         shared = tuple(index for index in shared if index < self.second)
@@ -69,11 +69,14 @@ class _Stack:
             raise NotRepeatingError  # it collects something from every layer, or from a particular one
 
         def moved(indices: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(each + extra * self.period * (each >= self.third) for each in indices)
+            return tuple(self._shifted(each, extra) for each in indices)
 
         if any(self._layer(call.path) not in (None, KEPT_LAYERS - 1) for call in op.calls if not op.rematerialized):
             raise NotRepeatingError  # the stack runs again
         return self._renamed(op, extra, inputs=moved(op.inputs), saves=moved(op.saves))
+
+    def _shifted(self, index: int, extra: int) -> int:
+        return index + extra * self.period if index >= self.third else index
 
     def _renamed(self, op: Op, layers: int, inputs: tuple[int, ...], saves: tuple[int, ...]) -> Op:
         return replace(
@@ -90,7 +93,7 @@ class _Stack:
         third = [name for name in names if self._layer(name) == 2]
         result = {}
         for name in names:
-            result[self._name(name, extra * (self._layer(name) == 3))] = name
+            result[self._name(name, extra if self._layer(name) == 3 else 0)] = name
             if name == third[-1]:
                 result |= {self._name(like, copy): like for copy in range(1, extra + 1) for like in third}
         return result

@@ -1,69 +1,100 @@
 """Plays a schedule in time."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
-from shardwright.core.schedule import Compute, Edge, Pace, Schedule, is_asynchronous
+from shardwright.core.schedule import Action, Collective, Compute, Edge, Pace, Transfer
 from shardwright.core.timeline import Span
-from shardwright.pipeline.async_schedule import Rounds
-from shardwright.pipeline.schedules import build_schedule
+from shardwright.pipeline.schedules import SCHEDULES
 
 MOST_PASSES = 5_000_000
 
 
-def finish_times_s(
-    schedule: Schedule,
-    paces: Sequence[Pace],
-    traffic_s: Mapping[tuple[int, int], float],
-    spans: list[Span] | None = None,
-) -> dict[int, float]:
-    """A transfer starts once both ends have reached it and their link is free. It runs beside their passes."""
-    placement = schedule.placement
-    times_s = [{"forward": pace.forward_s, "backward": pace.backward_s, "weight": pace.weight_s} for pace in paces]
-    clock_s = dict.fromkeys(placement, 0.0)
-    sent_s = dict.fromkeys(placement, 0.0)  # what a device sends to several others shares its bandwidth
-    link_free_s: dict[tuple[int, int], float] = defaultdict(float)
-    arrival_s: dict[tuple[str, int, int], float] = {}
-    for action in schedule.actions:
-        if isinstance(action, Compute):
-            phase, stage, microbatch = action
-            device = placement[stage]
-            start_s = max(clock_s[device], arrival_s.pop(action, 0.0))
-            clock_s[device] = end_s = start_s + times_s[stage][phase]
-            if spans is not None:
-                spans.append(Span(device, phase, stage, microbatch, start_s, end_s))
-            continue
-        phase, source, target, microbatch = action
-        sender, receiver = placement[source], placement[target]
-        if sender != receiver:
-            link = (sender, receiver) if sender < receiver else (receiver, sender)
-            offered_s, duration_s = max(clock_s[sender], sent_s[sender]), traffic_s[source, target]
-            sent_s[sender] = offered_s + duration_s
-            start_s = max(offered_s, clock_s[receiver], link_free_s[link])
-            link_free_s[link] = end_s = start_s + duration_s
-            waiter = (phase, target, microbatch)
-            arrival_s[waiter] = max(arrival_s.get(waiter, 0.0), end_s)
-            if spans is not None:
-                spans.append(Span(receiver, "transfer", target, microbatch, start_s, end_s))
-    return clock_s
+class CollectiveTime(NamedTuple):
+    duration_s: float
+    ready_after: float = 1.0  # the share of the pass that it overlaps which has to run first
+
+
+class Clock:
+    """Each device computes, sends and runs collectives side by side, and each of those one at a time."""
+
+    def __init__(self, placement: Sequence[int], spans: list[Span] | None = None) -> None:
+        self.placement, self.spans = placement, spans
+        self.now_s = dict.fromkeys(placement, 0.0)
+        self.exposed_s = dict.fromkeys(placement, 0.0)  # the time of collectives that no pass hides
+        self._collectives_end_s = dict.fromkeys(placement, 0.0)
+
+    def play(
+        self,
+        actions: Iterable[Action],
+        paces: Sequence[Pace],
+        traffic_s: Mapping[tuple[int, int], float],
+        collectives: Mapping[Collective, CollectiveTime],
+    ) -> "Clock":
+        """A transfer starts once both ends have reached it and their link is free."""
+        placement, now_s, spans = self.placement, self.now_s, self.spans
+        times_s = [{"forward": pace.forward_s, "backward": pace.backward_s, "weight": pace.weight_s} for pace in paces]
+        sent_s = dict.fromkeys(placement, 0.0)  # what a device sends to several others shares its bandwidth
+        link_free_s: dict[tuple[int, int], float] = defaultdict(float)
+        arrival_s: dict[tuple[str, int, int], float] = {}
+        pass_start_s = 0.0
+        for action in actions:
+            if isinstance(action, Compute):
+                phase, stage, microbatch = action
+                device = placement[stage]
+                pass_start_s = max(now_s[device], arrival_s.pop(action, 0.0))
+                now_s[device] = pass_start_s + times_s[stage][phase]
+                if spans is not None:
+                    spans.append(Span(device, phase, stage, microbatch, pass_start_s, now_s[device]))
+            elif not isinstance(action, Transfer):
+                self._collective(action, collectives[action], pass_start_s)
+            elif (sender := placement[action.source]) != (receiver := placement[action.target]):
+                phase, source, target, microbatch = action
+                link = (sender, receiver) if sender < receiver else (receiver, sender)
+                offered_s, duration_s = max(now_s[sender], sent_s[sender]), traffic_s[source, target]
+                sent_s[sender] = offered_s + duration_s
+                start_s = max(offered_s, now_s[receiver], link_free_s[link])
+                link_free_s[link] = end_s = start_s + duration_s
+                waiter = (phase, target, microbatch)
+                arrival_s[waiter] = max(arrival_s.get(waiter, 0.0), end_s)
+                if spans is not None:
+                    spans.append(Span(receiver, "transfer", target, microbatch, start_s, end_s))
+        self._wait_for_collectives(now_s)
+        return self
+
+    def _collective(self, collective: Collective, time: CollectiveTime, pass_start_s: float) -> None:
+        if collective.overlaps:
+            [device] = collective.devices
+            ready_s = pass_start_s + time.ready_after * (self.now_s[device] - pass_start_s)
+            self._collectives_end_s[device] = max(ready_s, self._collectives_end_s[device]) + time.duration_s
+            return
+        self._wait_for_collectives(collective.devices)
+        end_s = max(self.now_s[device] for device in collective.devices) + time.duration_s
+        for device in collective.devices:
+            self.now_s[device] = end_s
+            self.exposed_s[device] += time.duration_s
+
+    def _wait_for_collectives(self, devices: Iterable[int]) -> None:
+        for device in devices:
+            wait_s = max(self._collectives_end_s[device] - self.now_s[device], 0.0)
+            self.now_s[device] += wait_s
+            self.exposed_s[device] += wait_s
 
 
 def predicted_timeline(plan: Plan) -> list[Span]:
-    """From the plan alone."""
+    """From the plan alone. That has only each device's total wait for collectives, which is drawn before the update."""
     if 3 * len(plan.stages) * plan.microbatches > MOST_PASSES:
         raise InputError(f"A step of this plan has more than the {MOST_PASSES:,} passes that can be shown.")
-    placement, paces = [stage.device for stage in plan.stages], [stage.pace for stage in plan.stages]
+    paces = [stage.pace for stage in plan.stages]
     edges = [Edge(flow.source, flow.target, flow.backward_s is not None) for flow in plan.flows]
     traffic_s = {(flow.source, flow.target): flow.forward_s for flow in plan.flows}
     traffic_s |= {(flow.target, flow.source): flow.backward_s or 0.0 for flow in plan.flows}
+    actions = SCHEDULES[plan.schedule](plan.placement, edges, plan.microbatches).steady_step(paces)
     spans: list[Span] = []
-    if is_asynchronous(plan.schedule):
-        schedule = (rounds := Rounds(placement, plan.microbatches)).schedule(rounds.ticks(1), edges)
-    else:
-        schedule = build_schedule(plan.schedule, placement, edges, plan.microbatches, paces)
-    passes_end_s = max(finish_times_s(schedule, paces, traffic_s, spans).values())
+    passes_end_s = max(Clock(plan.placement, spans).play(actions, paces, traffic_s, {}).now_s.values())
     update_start_s = max(passes_end_s, plan.estimate.step_s - max(device.update_s for device in plan.estimate.devices))
     for index, device in enumerate(plan.estimate.devices):
         if device.ties_s:

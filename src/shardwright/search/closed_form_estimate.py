@@ -1,4 +1,7 @@
-"""Step time and memory in closed form. It takes microseconds, and picks the few grids that are worth simulating."""
+"""Step time and memory in closed form: an estimate that picks the few meshes worth simulating, and a lower bound.
+
+The estimate takes the performance model's terms for the whole model, and gives each device an equal part of them.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,107 +12,118 @@ from typing import NamedTuple
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph, Work
+from shardwright.core.mesh import Mesh
+from shardwright.core.schedule import Collective
 from shardwright.core.workload import Workload
-from shardwright.cost import optimizer
-from shardwright.cost.time import (
-    collective_s,
-    handling_s,
-    pass_overhead_s,
-    replicas_s,
-    step_overhead_s,
-    transfer_s,
-    work_s,
+from shardwright.cost.time import handling_s, pass_overhead_s, step_overhead_s, transfer_s, work_s
+from shardwright.pipeline.collective_buckets import Buckets
+from shardwright.pipeline.performance_model import (
+    PerformanceModel,
+    Recompute,
+    Resident,
+    least_activation_bytes,
+    recomputed_share,
 )
-from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.process_groups import Connections
-from shardwright.search.mesh_candidates import Grid
 from shardwright.search.pinned_options import Pins
 
 
-class Rough(NamedTuple):
-    fullness: float  # 1 if it fits
+class Score(NamedTuple):
+    """Lower is better."""
+
+    fullness: float  # of the fullest device, and 1 if it fits
     step_s: float
 
 
+class _StateTerms(NamedTuple):
+    """Of the whole model on one device of a mesh."""
+
+    resident: Resident
+    exposed_s: float  # collectives that no pass can hide
+    overlapping_s: float
+    ties_s: float
+
+
+class _Memory(NamedTuple):
+    fullness: float
+    recomputed: float  # the share of the forward pass
+    has_room: bool  # for more microbatches in flight
+
+
 class ClosedFormEstimator:
-    """Of one device's part of the model, under one `tp`.
+    """For one device's part of the model, under one `tp`.
 
     `graphs` describe a microbatch of one size, or of the sizes 1 and 2, from which the others follow in a line.
     """
 
     def __init__(self, graphs: Sequence[Graph], cluster: Cluster, workload: Workload, pins: Pins) -> None:
         self.cluster, self.workload, self.pins, self.graph = cluster, workload, pins, graphs[0]
-        self.device = device = cluster.device(0)
+        self.device = cluster.device(0)
         ends = zip(graphs[0].ops, graphs[-1].ops, strict=True)
         self.kinds = Counter((first.passes, last.passes) for first, last in ends)  # layers repeat, so these are few
-        self.passes_s = cache(self._passes_s)
-        problem = PerformanceModel(self.graph, cluster, workload, 1)
-        self.memory = [_memory(problem), *(_memory(replace(problem, graph=graph)) for graph in graphs[1:])]
-        self.blocks, self.units = len(problem.bounds) + 1, len(problem.cuts) + 1
+        self.passes_s, self.state = cache(self._passes_s), cache(self._state)
+        models = [PerformanceModel(graph, cluster, workload, 1) for graph in graphs]
+        self.activations = list(map(_activation_bytes, models))
+        self.blocks, self.units = len(models[0].bounds) + 1, len(models[0].cuts) + 1
         flops = [sum(work.flops for work in op.passes) for op in self.graph.ops]
-        units = pairwise((0, *problem.cuts, len(flops)))
+        units = pairwise((0, *models[0].cuts, len(flops)))
         self.largest_share = max(sum(flops[start:stop]) for start, stop in units) / max(sum(flops), 1)
-        parameters = self.graph.parameters.values()
-        self.gradient_bytes = sum(map(optimizer.gradient_bytes, parameters))
-        self.trained_bytes = sum(each.size_bytes for each in parameters if each.trained)
-        self.weight_bytes = sum(each.size_bytes + each.cast_bytes for each in parameters)
-        self.state_bytes = sum(optimizer.state_bytes(each, workload.optimizer) for each in parameters)
-        self.update_bytes = optimizer.update_bytes(list(parameters), workload.optimizer, cluster.platform)
-        self.tied_bytes = sum(optimizer.gradient_bytes(each) for each in parameters if each.aliases)
-        self.update_s = cache(
-            lambda state_shards: sum(
-                optimizer.update_s(each, workload.optimizer, device, state_shards, self.graph.tp > 1)
-                for each in parameters
-            )
-        )
+        mean_flops_per_s = sum(kind.count * kind.fp32_flops_per_s for kind in cluster.devices) / cluster.size
+        self.speed = mean_flops_per_s / self.device.fp32_flops_per_s
 
-    def rough(self, grid: Grid, rows: int, sharded: bool) -> Rough:
-        pins, cluster, device, pp = self.pins, self.cluster, self.device, grid.pp
-        microbatches, state_shards = self.workload.microbatches(rows, grid.dp), grid.dp if sharded else 1
-        saved, kept, passing = (
-            first + (last - first) * (rows - 1) for first, last in zip(self.memory[0], self.memory[-1], strict=True)
-        )
-        capacity = cluster.memory_bytes / cluster.size
-        resident = (self.weight_bytes + self.gradient_bytes + self.state_bytes / state_shards) / pp
-        resident += Connections.chain(pp, grid.dp, grid.tp).nccl_bytes(pp // 2, cluster)
-        in_flight = (microbatches if pins.schedule == "gpipe" else min(microbatches, pp)) / pp
-        least = in_flight * (saved if pins.recompute == "none" else min(saved, kept)) + passing
-        if pins.recompute != "none":  # runs of blocks keep fewer inputs, and hold more while they are replayed
-            least = min(least, 2 * (in_flight * kept * saved / self.blocks) ** 0.5 + passing)
-        if pp > self.blocks:  # a stage that has only part of a block still keeps a whole input
-            least = max(least, in_flight * pp * min(saved, kept) / self.blocks + passing)
-        excess = resident + in_flight * saved + passing - capacity
-        replayed = 1.0 if pins.recompute == "full" else min(max(excess / (in_flight * (saved - kept) + 1), 0), 1)
-
+    def estimate(self, mesh: Mesh, rows: int, zero1: bool) -> Score:
+        pins, device, pp, state = self.pins, self.device, mesh.pp, self.state(mesh, zero1)
+        microbatches = self.workload.microbatches(rows, mesh.dp)
+        ends = zip(self.activations[0], self.activations[-1], strict=True)
+        saved, kept, passing = (first + (last - first) * (rows - 1) for first, last in ends)
+        memory = self._memory(mesh, state.resident, microbatches, saved, kept, passing)
         forward_s, backward_s, weight_s = self.passes_s(rows)
-        trip_s = forward_s * (1 + replayed) + backward_s
-        speed = (
-            sum(kind.count * kind.fp32_flops_per_s for kind in cluster.devices) / cluster.size / device.fp32_flops_per_s
-        )
+        trip_s = forward_s * (1 + memory.recomputed) + backward_s
         # Cuts fall between ops, so the busiest stage has a part of a block more than its share.
-        share = max(1 / pp + (pp > 1) / (4 * self.blocks), self.largest_share)
-        own_s = (trip_s + weight_s) * share / speed + 2 * pass_overhead_s(device)
-        crossing = int(kept / self.blocks)
-        hop_s = transfer_s(crossing, 1, cluster.link(0, cluster.size - 1)) * (pp > 1)
-        period_s = max(own_s + 2 * min(pp - 1, 2) * handling_s(crossing, 1, device), 2 * hop_s)
-        idle = (
-            1 / (pins.stages_per_device or 1)
-            if excess > 0 or pins.schedule in ("gpipe", "1f1b", "interleaved")
-            else 1 / 3
-        )
+        share = max(1 / pp + 1 / (4 * self.blocks), self.largest_share) if pp > 1 else 1.0
+        own_s = (trip_s + weight_s) * share / self.speed + 2 * pass_overhead_s(device)
+        crossing_bytes = int(kept / self.blocks)
+        hop_s = transfer_s(crossing_bytes, 1, self.cluster.link(0, self.cluster.size - 1)) if pp > 1 else 0.0
+        period_s = max(own_s + 2 * min(pp - 1, 2) * handling_s(crossing_bytes, 1, device), 2 * hop_s)
+        may_fill_bubble = pins.schedule is None or pins.schedule_type.defers_weights or not pins.schedule_type.drains
+        bubble = 1 / 3 if may_fill_bubble and memory.has_room else 1 / (pins.stages_per_device or 1)
         passes_s = max(
-            microbatches * period_s + (pp - 1) * (idle * own_s + 2 * hop_s),
+            microbatches * period_s + (pp - 1) * (bubble * own_s + 2 * hop_s),
             trip_s + weight_s / pp + 2 * (pp - 1) * hop_s + (microbatches - 1) * period_s * 2 / 3,
         )
-        replicas = cluster.link_among(grid.dp, grid.tp)
-        gathers = sharded * -(-len(self.graph.parameters) // pp)
-        sum_s = replicas_s(
-            self.gradient_bytes // pp, self.trained_bytes // pp, gathers, grid.dp, replicas, device, own_s / 2
+        # The last pass hides what it can of the overlapping collectives, and never its last block's.
+        last_pass_s = own_s * (1 - forward_s / (trip_s + weight_s or 1.0)) if pp == 1 else own_s / 2
+        overlapping_s = max(state.overlapping_s / pp - last_pass_s, state.overlapping_s / max(self.blocks, pp))
+        update_s = (state.resident.update_s - step_overhead_s(device)) / pp + step_overhead_s(device)
+        return Score(memory.fullness, passes_s + overlapping_s + state.exposed_s / pp + state.ties_s + update_s)
+
+    def _memory(self, mesh: Mesh, whole: Resident, microbatches: int, saved: int, kept: int, passing: int) -> _Memory:
+        """Of the first device, which has the most microbatches in flight."""
+        pins, pp, capacity = self.pins, mesh.pp, self.cluster.memory_bytes / self.cluster.size
+        resident = (whole.weight_bytes + whole.gradient_bytes + whole.optimizer_bytes) / pp + whole.nccl_bytes
+        in_flight = pins.schedule_type.typical_in_flight(pp - 1, 1, microbatches) / pp  # of the whole model's
+        # Runs of blocks keep fewer inputs than single blocks, and hold more while they are replayed.
+        checkpointed = min(in_flight * kept, 2 * (in_flight * kept * saved / self.blocks) ** 0.5)
+        least = float(least_activation_bytes(in_flight * saved, checkpointed, pins.recompute))
+        if pp > self.blocks:  # a stage that has only part of a block still keeps a whole input
+            least = max(least, in_flight * pp * min(saved, kept) / self.blocks)
+        room = capacity - resident - passing
+        recomputed = float(recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
+        peak_bytes = resident + max(least + passing, whole.update_scratch_bytes / pp)
+        return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room)
+
+    def _state(self, mesh: Mesh, zero1: bool) -> _StateTerms:
+        model, names = (
+            PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, 1, mesh, zero1),
+            list(self.graph.parameters),
         )
-        ties_s = collective_s("all-reduce", self.tied_bytes, 2 * grid.dp, cluster.link(0, cluster.size - 1)) * (pp > 1)
-        closing_s = sum_s + ties_s + self.update_s(state_shards) / pp + step_overhead_s(device)
-        peak_bytes = resident + max(least, self.update_bytes / state_shards / pp)
-        return Rough(max(peak_bytes / capacity, 1.0), passes_s + closing_s)
+        resident = model.resident(names, self.device, Connections.chain(mesh).nccl_bytes(mesh.pp // 2, self.cluster))
+        overlap = model.hides_collectives and self.pins.schedule_type.drains
+        buckets = Buckets(model.layouts, model.trained, [names], [0], mesh.dp, overlap)
+        tied = tuple(name for name in model.trained if self.graph.parameters[name].aliases)
+        ties = [Collective("all-reduce", "dp", (0, mesh.pp - 1), tied)] if tied and mesh.pp > 1 else []
+        kinds = [*buckets.before, *buckets.after], buckets.within.get(0, []), ties
+        return _StateTerms(resident, *(sum(map(model.collective_s, each)) for each in kinds))
 
     def _passes_s(self, rows: int) -> list[float]:
         def at_rows(first: Work, last: Work) -> Work:
@@ -118,19 +132,39 @@ class ClosedFormEstimator:
                 first, **{n: getattr(first, n) + (getattr(last, n) - getattr(first, n)) * (rows - 1) for n in grown}
             )
 
+        kinds = self.kinds.items()
         return [
-            sum(
-                count * work_s(at_rows(first[phase], last[phase]), self.device)
-                for (first, last), count in self.kinds.items()
-            )
+            sum(count * work_s(at_rows(first[phase], last[phase]), self.device) for (first, last), count in kinds)
             for phase in range(3)
         ]
 
 
-def _memory(problem: PerformanceModel) -> tuple[int, int, int]:
+def _activation_bytes(model: PerformanceModel) -> tuple[int, int, int]:
     """What a microbatch holds in the whole model, plainly and recomputed, and the most that a pass needs besides."""
-    ops, device = tuple(range(len(problem.graph.ops))), problem.cluster.device(0)
+    ops, device = tuple(range(len(model.graph.ops))), model.cluster.device(0)
     plain, lean = (
-        problem.stage_cost(ops, frozenset(), device, runs).activations for runs in ((), (1,) * len(problem.blocks(ops)))
+        model.stage_cost(ops, frozenset(), device, runs).activations for runs in ((), (1,) * len(model.blocks(ops)))
     )
     return plain.held, lean.held, lean.backward_peak - lean.held
+
+
+def lower_bound_s(model: PerformanceModel, recompute: Recompute | None) -> float:
+    """No split beats the larger of all the work spread perfectly, and one microbatch's way to the loss and back."""
+    graph, kinds = model.graph, model.cluster.devices
+    works_s = [
+        [
+            *(model.microbatches * time_s for time_s in model.op_totals_s(kind, recompute)),
+            *model.updates_s(kind).values(),
+        ]
+        for kind in kinds
+    ]
+    # The busiest device takes at least any weighted mean of the devices' times. Weigh each by its speed.
+    speeds = [1 / (sum(work_s) or 1.0) for work_s in works_s]
+    weighted = sum(min(map(float.__mul__, speeds, map(float, each))) for each in zip(*works_s, strict=True))
+    spread_s = weighted / sum(speed * kind.count for speed, kind in zip(speeds, kinds, strict=True))
+
+    path_s: list[float] = []
+    for index, op in enumerate(graph.ops):
+        trip_s = min(times.forward_s[index] + times.backward_s[index] for times in map(model.times, kinds))
+        path_s.append(trip_s + max((path_s[operand] for operand in op.inputs), default=0.0))
+    return max(spread_s, path_s[graph.loss]) + min(map(step_overhead_s, kinds))

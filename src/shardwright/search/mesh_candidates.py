@@ -1,30 +1,19 @@
-"""The ways to lay a cluster out: so many devices along the pipeline, in a team, and as replicas."""
+"""The meshes that a cluster can be laid out as: so many devices along `pp`, `dp` and `tp`."""
 
 from math import isqrt
-from typing import NamedTuple
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
-from shardwright.core.schedule import is_asynchronous
+from shardwright.core.mesh import Mesh
 from shardwright.core.workload import Workload
 from shardwright.search.pinned_options import Pins
 
 
-class Grid(NamedTuple):
-    pp: int
-    tp: int
-    dp: int
-
-    def share(self, batch: int) -> int:
-        """The examples of one replica."""
-        return -(-batch // self.dp)
-
-
-def candidate_meshes(cluster: Cluster, workload: Workload, pins: Pins) -> list[Grid]:
-    """Those that the pins allow. A team stays within a node unless it is pinned."""
+def candidate_meshes(cluster: Cluster, workload: Workload, pins: Pins) -> list[Mesh]:
+    """Those that the pins allow. A tensor-parallel group stays within a node unless it is pinned."""
     size, pp = cluster.size, pins.pp or (1 + max(piece.device for piece in pins.stages) if pins.stages else None)
     found = [
-        Grid(size // width, tp, width // tp)
+        Mesh(pp=size // width, dp=width // tp, tp=tp)
         for width in divisors(size)
         if not any(kind.count % width for kind in cluster.devices) and pp in (None, size // width)
         for tp in divisors(width)
@@ -35,42 +24,37 @@ def candidate_meshes(cluster: Cluster, workload: Workload, pins: Pins) -> list[G
         raise InputError(
             f"{given} cannot lay out {cluster}: pp x tp x dp must be {size}, and tp x dp must divide each kind's count."
         )
-    elementwise = workload.optimizer != "adafactor"
-    asynchronous = is_asynchronous(pins.schedule)
-    needs = (
-        (
-            lambda grid: not asynchronous or (grid.pp > 1 and grid.tp == 1 and pins.state != "sharded"),
-            "An asynchronous schedule needs pp above 1, and goes with neither tp nor sharded state.",
-        ),
-        (
-            lambda _: pins.schedule != "async-predict" or (elementwise and pins.recompute != "none"),
-            "async-predict needs AdamW or SGD, and recomputes every block. Use --schedule async.",
-        ),
-        (lambda grid: grid.tp == 1 or elementwise, "tp needs an optimizer that works value by value: not Adafactor."),
-        (lambda grid: grid.tp > 1 or pins.rules is None, "rules say how to split layers, so they need tp above 1."),
-        (
-            lambda grid: pins.state != "sharded" or (grid.dp > 1 and elementwise),
-            "Sharded state needs dp above 1, and an optimizer that works value by value: not Adafactor.",
-        ),
-        (
-            lambda grid: (pins.microbatch or 1) <= grid.share(workload.batch),
-            f"microbatch={pins.microbatch} is larger than the {found[0].share(workload.batch)} examples of a "
-            "replica's batch.",
-        ),
-    )
-    for meets, message in needs:
-        if not (found := list(filter(meets, found))):
-            raise InputError(message)
+    pins.schedule_type.versioning.require_options(workload.optimizer, pins.recompute)
+    refusals = [_refusals(mesh, workload, pins) for mesh in found]
+    if all(map(any, refusals)):  # the message is that of the mesh which meets the most requirements
+        raise InputError(next(filter(None, min(refusals, key=lambda own: list(map(bool, own))))))
+    found = [mesh for mesh, own in zip(found, refusals, strict=True) if not any(own)]
     for_pipelines = pins.split or pins.schedule or pins.stages_per_device  # whoever pins these wants one
-    wishes = (
-        lambda grid: grid.tp == 1 or pins.split != "blocks",  # other tools take whole layers
-        lambda grid: grid.pp > 1 or not for_pipelines,
-        lambda grid: grid.dp < 2 * workload.batch,  # or most replicas would have nothing
-        lambda grid: cluster.link_among(grid.tp) == cluster.within_node,
+    preferences = (
+        lambda mesh: mesh.tp == 1 or pins.split != "blocks",  # other tools take whole layers
+        lambda mesh: mesh.pp > 1 or not for_pipelines,
+        lambda mesh: mesh.dp < 2 * workload.batch,  # or most replicas would have nothing
+        lambda mesh: cluster.link_among(mesh.tp) == cluster.within_node,
     )
-    for wish in wishes:
-        found = list(filter(wish, found)) or found
+    for preference in preferences:
+        found = list(filter(preference, found)) or found
     return found
+
+
+def _refusals(mesh: Mesh, workload: Workload, pins: Pins) -> list[str | None]:
+    """For each requirement, why the mesh does not meet it."""
+    elementwise, zero1, rows = workload.optimizer != "adafactor", pins.state == "sharded", workload.rows(mesh.dp)
+    faults = {
+        "tp needs an optimizer that works value by value: not Adafactor.": mesh.tp > 1 and not elementwise,
+        "rules say how to split layers, so they need tp above 1.": mesh.tp == 1 and pins.rules is not None,
+        "Sharded state needs dp above 1, and an optimizer that works value by value: not Adafactor.": (
+            zero1 and not (mesh.dp > 1 and elementwise)
+        ),
+        f"microbatch={pins.microbatch} is larger than the {rows} examples of a replica's batch.": (
+            (pins.microbatch or 1) > rows
+        ),
+    }
+    return [pins.schedule_type.refusal(mesh, zero1), *(message if fault else None for message, fault in faults.items())]
 
 
 def divisors(number: int) -> list[int]:

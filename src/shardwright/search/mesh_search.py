@@ -1,4 +1,4 @@
-"""Sketches every grid, and has the pipeline search simulate the most promising."""
+"""Estimates every mesh in closed form, simulates the most promising quickly, and searches the best of those in full."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -8,160 +8,172 @@ from typing import NamedTuple
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph, require_replicable
-from shardwright.core.schedule import is_asynchronous
+from shardwright.core.mesh import Mesh
 from shardwright.core.workload import Workload
-from shardwright.pipeline.performance_model import PerformanceModel, Replicas
+from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.rematerialization import choose_copies, with_copies
-from shardwright.search.closed_form_estimate import ClosedFormEstimator, Rough
+from shardwright.search.closed_form_estimate import ClosedFormEstimator, Score
 from shardwright.search.evaluator import Candidate, Evaluator
-from shardwright.search.mesh_candidates import Grid, candidate_meshes, divisors
+from shardwright.search.mesh_candidates import candidate_meshes, divisors
 from shardwright.search.pinned_options import Pins
 from shardwright.search.pipeline_search import BUDGET, best_pipeline, quick_pipeline
 
 GraphAt = Callable[[int, int], Graph]
-"""One device's part of the model, for a microbatch of so many examples and a team of so many devices."""
+"""One device's part of the model, for a microbatch of so many examples and a tensor-parallel group of that size."""
 
-FEWEST_HEATS, MOST_HEATS = 4, 8  # quick simulations, each of one grid
-HEATS_BUDGET, FINALS_BUDGET = 4 * BUDGET, 2 * BUDGET
-MARGIN = 1.12  # what a sketch may be wrong by
-HOPELESS = 1.3  # a sketch that is fuller than this cannot be made to fit
+FEWEST_QUICK, MOST_QUICK = 4, 8  # quick simulations, each of one mesh
+QUICK_BUDGET, FULL_BUDGET = 4 * BUDGET, 2 * BUDGET
+MARGIN = 1.12  # what a closed-form estimate may be wrong by
+HOPELESS = 1.3  # an estimate that is fuller than this cannot be made to fit
 MOST_SIZES = 4
-SHARDING_TOLL = 1.02  # sharded parameters are DTensors, which is a nuisance for a smaller gain
+ZERO1_PENALTY = 1.02  # sharded parameters are DTensors, which is a nuisance for a smaller gain
 
 
-class Entry(NamedTuple):
-    rough: Rough
-    grid: Grid
-    sharded: bool
+class MeshOption(NamedTuple):
+    estimated: Score
+    mesh: Mesh
+    zero1: bool
     sizes: tuple[int, ...]  # of the microbatch, the most promising first
 
 
-class Finalist(NamedTuple):
-    grid: Grid
+class MeshResult(NamedTuple):
+    mesh: Mesh
     best: Candidate
     evaluator: Evaluator
 
     @property
-    def badness(self) -> tuple[float, float]:
-        fullness, step_s = self.best.badness
-        return fullness, step_s * (SHARDING_TOLL if self.best.problem.state_shards > 1 else 1)
+    def score(self) -> Score:
+        return _penalised(Score(*self.best.score), self.best.model.zero1)
 
 
 class MeshSearch:
     def __init__(
-        self, graph_at: GraphAt, sketched_at: GraphAt, cluster: Cluster, workload: Workload, pins: Pins
+        self, graph_at: GraphAt, estimated_at: GraphAt, cluster: Cluster, workload: Workload, pins: Pins
     ) -> None:
-        """`sketched_at` may be a cheaper `graph_at`."""
+        """`estimated_at` serves the closed-form estimates, and may be a cheaper `graph_at`."""
         self.cluster, self.workload, self.pins = cluster, workload, pins
         self.graph_at = cache(graph_at)
-        self.sketched_at = self.graph_at if sketched_at == graph_at else cache(sketched_at)
+        self.estimated_at = self.graph_at if estimated_at == graph_at else cache(estimated_at)
         self.refusals: list[InputError] = []
 
-    def run(self) -> list[Finalist]:
-        """The best of each grid that was simulated, the fastest first."""
-        entries = sorted(self._entries())
-        results = dict(self._heats(entries))
-        results |= self._finals(entries, results)
+    def run(self) -> list[MeshResult]:
+        """The best of each mesh that was simulated, the fastest first."""
+        options = self._options()
+        results = self._search_fully(options, dict(self._simulate_quickly(options)))
         if not results:
             raise self.refusals[0]
-        worst_first = sorted(results.values(), key=lambda each: each.badness, reverse=True)
-        return sorted({each.grid: each for each in worst_first}.values(), key=lambda each: each.best.badness)
+        worst_first = sorted(results.values(), key=lambda each: each.score, reverse=True)
+        return sorted({each.mesh: each for each in worst_first}.values(), key=lambda each: each.best.score)
 
     def finds_room(self) -> bool:
         """Whether the winner of `run` fits. This takes the same steps, and stops once the answer is plain."""
-        entries, heats = sorted(self._entries()), {}
-        if not entries or entries[0].rough.fullness > HOPELESS:
+        options, quick = self._options(), {}
+        if not options or options[0].estimated.fullness > HOPELESS:
             return False
-        for entry, heat in self._heats(entries):
-            if heat.best.estimate.fits:
+        for option, result in self._simulate_quickly(options):
+            if result.best.estimate.fits:
                 return True
-            heats[entry] = heat
-        return any(final.best.estimate.fits for final in self._finals(entries, heats).values())
+            quick[option] = result
+        return any(result.best.estimate.fits for result in self._search_fully(options, quick).values())
 
-    def _heats(self, entries: list[Entry]) -> Iterator[tuple[Entry, Finalist]]:
-        """Quick simulations of the entries that could win, and of a few other grids to show beside them."""
-        heats: list[Finalist] = []
-        for entry in entries if len(entries) > 1 else ():
-            fullness, step_s = min((heat.badness for heat in heats), default=(inf, inf))
-            hopeful = entry.rough.fullness < 1.1 * fullness and (fullness > 1 or entry.rough.step_s < MARGIN * step_s)
-            affordable = sum(heat.evaluator.spent for heat in heats) < HEATS_BUDGET and len(heats) < MOST_HEATS
-            another = entry.rough.fullness == 1 and all(heat.grid != entry.grid for heat in heats)
-            due = (hopeful and affordable) or (another and len(heats) < FEWEST_HEATS)
-            if due and (heat := self._simulate(entry, quick=True)):
-                heats.append(heat)
-                yield entry, heat
+    def _simulate_quickly(self, options: list[MeshOption]) -> Iterator[tuple[MeshOption, MeshResult]]:
+        """The options that could win, and a few other meshes to show beside them."""
+        results: list[MeshResult] = []
+        for option in options if len(options) > 1 else ():
+            fullness, step_s = min((each.score for each in results), default=(inf, inf))
+            estimated = option.estimated
+            hopeful = estimated.fullness < 1.1 * fullness and (fullness > 1 or estimated.step_s < MARGIN * step_s)
+            affordable = sum(each.evaluator.spent for each in results) < QUICK_BUDGET and len(results) < MOST_QUICK
+            another = estimated.fullness == 1 and all(each.mesh != option.mesh for each in results)
+            due = (hopeful and affordable) or (another and len(results) < FEWEST_QUICK)
+            if due and (result := self._simulate(option, quick=True)):
+                results.append(result)
+                yield option, result
 
-    def _finals(self, entries: list[Entry], heats: dict[Entry, Finalist]) -> dict[Entry, Finalist]:
-        """The heats, of which the best and those close to it are replaced by a full search."""
-        results, spent = dict(heats), 0
-        for entry in sorted(heats, key=lambda entry: heats[entry].badness) or entries[:1]:
-            fullness, step_s = min((each.badness for each in results.values()), default=(inf, inf))
-            reach = MARGIN if entry.grid.pp > 1 else 1.0  # the full search gains most on a long pipeline
-            due = not spent or (spent < FINALS_BUDGET and heats[entry].badness <= (fullness, reach * step_s))
-            if due and (final := self._simulate(entry, quick=False)):
-                results[entry] = min(final, heats.get(entry, final), key=lambda each: each.badness)
-                spent += final.evaluator.spent
+    def _search_fully(
+        self, options: list[MeshOption], quick: dict[MeshOption, MeshResult]
+    ) -> dict[MeshOption, MeshResult]:
+        """The quick results, of which the best and those close to it are replaced by a full search."""
+        results, spent = dict(quick), 0
+        for option in sorted(quick, key=lambda option: quick[option].score) or options[:1]:
+            fullness, step_s = min((each.score for each in results.values()), default=(inf, inf))
+            reach = MARGIN if option.mesh.pp > 1 else 1.0  # the full search gains most on a long pipeline
+            due = not spent or (spent < FULL_BUDGET and quick[option].score <= (fullness, reach * step_s))
+            if due and (full := self._simulate(option, quick=False)):
+                results[option] = min(full, quick.get(option, full), key=lambda each: each.score)
+                spent += full.evaluator.spent
         return results
 
-    def _problem(self, grid: Grid, sharded: bool, microbatch: int) -> PerformanceModel:
-        graph, pipeline = self.graph_at(microbatch, grid.tp), self.cluster.along_pipeline(grid.tp * grid.dp)
-        graph = with_copies(graph, () if self.pins.split == "blocks" else choose_copies(graph, pipeline))
-        replicas = Replicas(grid.dp, self.cluster.link_among(grid.dp, grid.tp), sharded) if grid.dp > 1 else None
-        return PerformanceModel(graph, pipeline, self.workload, microbatch, replicas)
+    def _model(self, option: MeshOption, microbatch: int) -> PerformanceModel:
+        graph = self.graph_at(microbatch, option.mesh.tp)
+        if self.pins.split != "blocks":
+            graph = with_copies(graph, choose_copies(graph, self.cluster.along_pipeline(option.mesh.stride("pp"))))
+        return PerformanceModel.on_mesh(graph, self.cluster, self.workload, microbatch, option.mesh, option.zero1)
 
-    def _simulate(self, entry: Entry, quick: bool) -> Finalist | None:
-        evaluator, problem = Evaluator(self.pins), partial(self._problem, entry.grid, entry.sharded)
+    def _simulate(self, option: MeshOption, quick: bool) -> MeshResult | None:
+        evaluator, model = Evaluator(self.pins), partial(self._model, option)
         try:
             if quick:
-                return Finalist(entry.grid, quick_pipeline(problem(entry.sizes[0]), evaluator), evaluator)
-            return Finalist(entry.grid, best_pipeline([*map(problem, sorted(entry.sizes))], evaluator), evaluator)
+                return MeshResult(option.mesh, quick_pipeline(model(option.sizes[0]), evaluator), evaluator)
+            return MeshResult(option.mesh, best_pipeline([*map(model, sorted(option.sizes))], evaluator), evaluator)
         except InputError as refusal:
             self.refusals.append(refusal)
             return None
 
-    def _entries(self) -> Iterator[Entry]:
-        """Teams grow for as long as that helps."""
-        grids, leader = candidate_meshes(self.cluster, self.workload, self.pins), None
-        for tp in sorted({grid.tp for grid in grids}):
-            entries = self._with_teams([grid for grid in grids if grid.tp == tp])
-            yield from entries
-            best = min((entry.rough for entry in entries), default=leader)
-            if leader and best and leader.fullness == 1 and best > (1, MARGIN * leader.step_s):
-                return
-            leader = min(filter(None, (leader, best)), default=None)
+    def _options(self) -> list[MeshOption]:
+        """The most promising first. Tensor-parallel groups grow for as long as that helps."""
+        meshes = candidate_meshes(self.cluster, self.workload, self.pins)
+        options: list[MeshOption] = []
+        for tp in sorted({mesh.tp for mesh in meshes}):
+            leader = min((option.estimated for option in options), default=None)
+            options += (new := self._options_with_tp([mesh for mesh in meshes if mesh.tp == tp]))
+            if (
+                new
+                and leader
+                and leader.fullness == 1
+                and all(each.estimated > (1, MARGIN * leader.step_s) for each in new)
+            ):
+                break
+        return sorted(options, key=lambda each: (each.estimated, each.mesh.pp, each.mesh.tp, each.zero1))
 
-    def _with_teams(self, grids: list[Grid]) -> list[Entry]:
-        pins, workload, asynchronous = self.pins, self.workload, is_asynchronous(self.pins.schedule)
+    def _options_with_tp(self, meshes: list[Mesh]) -> list[MeshOption]:
+        pins, workload, tp = self.pins, self.workload, meshes[0].tp
         rows = [pins.microbatch] if pins.microbatch else [1, 2][: workload.batch]
         try:
-            graphs = [self.sketched_at(rows[0], grids[0].tp)]
-            _require_chosen_microbatch(graphs[0], workload, pins)
-            if asynchronous and (
-                changed := [n for op in graphs[0].ops for n in op.updates if n in graphs[0].parameters]
-            ):
-                raise InputError(f"The forward pass changes {changed[0]}, which an asynchronous schedule would lose.")
-            if graphs[0].unpooled and not (grids := [grid for grid in grids if grid.dp == 1]):
-                require_replicable(graphs[0])
-            graphs += [self.sketched_at(size, grids[0].tp) for size in rows[1:]]
+            graph = self.estimated_at(rows[0], tp)
+            _require_chosen_microbatch(graph, workload, pins)
+            pins.schedule_type.versioning.require_model(graph)
+            if graph.unpooled and not (meshes := [mesh for mesh in meshes if mesh.dp == 1]):
+                require_replicable(graph)
+            estimator = ClosedFormEstimator(
+                [self.estimated_at(size, tp) for size in rows], self.cluster, workload, pins
+            )
         except InputError as refusal:
             self.refusals.append(refusal)
             return []
-        sketch, entries = ClosedFormEstimator(graphs, self.cluster, workload, pins), []
-        for grid in [grid for grid in grids if grid.pp <= sketch.units] or grids[:1]:
-            may_shard = grid.dp > 1 and workload.optimizer == "adamw" and not asynchronous  # others have little state
-            depth = 2 * grid.pp - 1 if asynchronous else grid.pp  # a microbatch for each device bounds the staleness
-            sizes = rows if pins.microbatch else _microbatch_sizes(grid.share(workload.batch), depth)
-            for sharded in [pins.state == "sharded"] if pins.state else [False, True][: 1 + may_shard]:
-                ranked = sorted((sketch.rough(grid, size, sharded), size) for size in sizes)
-                fullness, step_s = ranked[0][0]
-                good = [
-                    size
-                    for at, (rough, size) in enumerate(ranked)
-                    if rough <= (fullness, (MARGIN if at > 1 else MARGIN**2) * step_s)
-                ]
-                tolled = Rough(fullness, step_s * (SHARDING_TOLL if sharded else 1))
-                entries.append(Entry(tolled, grid, sharded, tuple(good[:MOST_SIZES])))
-        return entries
+        meshes = [mesh for mesh in meshes if mesh.pp <= estimator.units] or meshes[:1]
+        return [self._option(estimator, mesh, zero1) for mesh in meshes for zero1 in self._zero1_choices(mesh)]
+
+    def _zero1_choices(self, mesh: Mesh) -> list[bool]:
+        if self.pins.state:
+            return [self.pins.state == "sharded"]
+        helps = mesh.dp > 1 and self.workload.optimizer == "adamw"  # other optimizers have little state
+        return [False, True] if helps and not self.pins.schedule_type.refusal(mesh, sharded=True) else [False]
+
+    def _option(self, estimator: ClosedFormEstimator, mesh: Mesh, zero1: bool) -> MeshOption:
+        pins, rows = self.pins, self.workload.rows(mesh.dp)
+        sizes = [pins.microbatch] if pins.microbatch else _microbatch_sizes(rows, pins.schedule_type.depth(mesh.pp))
+        ranked = sorted((estimator.estimate(mesh, size, zero1), size) for size in sizes)
+        fullness, step_s = best = ranked[0][0]
+        margins = (MARGIN if at > 1 else MARGIN**2 for at in range(len(ranked)))
+        good = [
+            size for (score, size), margin in zip(ranked, margins, strict=True) if score <= (fullness, margin * step_s)
+        ]
+        return MeshOption(_penalised(best, zero1), mesh, zero1, tuple(good[:MOST_SIZES]))
+
+
+def _penalised(score: Score, zero1: bool) -> Score:
+    return score._replace(step_s=score.step_s * ZERO1_PENALTY) if zero1 else score
 
 
 def _require_chosen_microbatch(graph: Graph, workload: Workload, pins: Pins) -> None:
@@ -173,10 +185,10 @@ def _require_chosen_microbatch(graph: Graph, workload: Workload, pins: Pins) -> 
         )
 
 
-def _microbatch_sizes(batch: int, devices: int) -> list[int]:
+def _microbatch_sizes(batch: int, depth: int) -> list[int]:
     """Divisors of the batch, at least half as large again as the last one tried."""
     sizes = [1]
     for size in divisors(batch):
-        if 1.5 * sizes[-1] <= size <= 2 * batch // (devices + 1):  # any larger, and most devices would stand idle
+        if 1.5 * sizes[-1] <= size <= 2 * batch // (depth + 1):  # any larger, and most devices would stand idle
             sizes.append(size)
     return sizes

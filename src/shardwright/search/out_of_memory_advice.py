@@ -20,7 +20,7 @@ from shardwright.search.pinned_options import Pins
 
 MOST_GROWTH = 4  # of the cluster, or of the one that the parameters alone would need
 MOST_COUNTS, COUNTS_PER_DOUBLING = 256, 8  # each that is tried takes a search, which is slow on a large cluster
-_GRID_PINS = ("pp", "tp", "dp", "state")
+_MESH_PINS = ("pp", "tp", "dp", "state")
 
 
 def find_remedy(graph_at: GraphAt, cluster: Cluster, workload: Workload, pins: Pins) -> str:
@@ -54,16 +54,16 @@ def find_remedy(graph_at: GraphAt, cluster: Cluster, workload: Workload, pins: P
     if parameter.size_bytes + optimizer.gradient_bytes(parameter) > max(kind.memory_bytes for kind in cluster.devices):
         sizes = size_text(parameter.size_bytes), size_text(optimizer.gradient_bytes(parameter))
         return f"No pipeline fits: {name} alone takes {sizes[0]}, and its gradient {sizes[1]}."
-    tried_too = f", and nor do {larger[-1].size} such devices" if larger else ""
-    return f"No one change of a pin or of the optimizer makes it fit{tried_too}."
+    tried_too = f", and nor are {larger[-1].size} such devices" if larger else ""
+    return f"Changing one option is not enough to make it fit{tried_too}."
 
 
 def _other_pins(pins: Pins) -> Iterator[tuple[str, Pins]]:
     """The least costly first."""
     if pins.schedule == "async":
         yield "with --schedule async-predict", replace(pins, schedule="async-predict")
-    of_grid = tuple(name for name in _GRID_PINS if getattr(pins, name) and not pins.stages)
-    for names in of_grid, ("schedule",), ("stages_per_device",), ("split",), ("stages",), ("recompute",):
+    of_mesh = tuple(name for name in _MESH_PINS if getattr(pins, name) and not pins.stages)
+    for names in of_mesh, ("schedule",), ("stages_per_device",), ("split",), ("stages",), ("recompute",):
         if any(getattr(pins, name) for name in names):
             freed: dict[str, Any] = dict.fromkeys(names)
             yield _without(*names), replace(pins, **freed)
@@ -73,7 +73,7 @@ def _other_pins(pins: Pins) -> Iterator[tuple[str, Pins]]:
 
 
 def _without(*names: str) -> str:
-    return "without " * bool(names) + " and ".join(f"--{name.replace('_', '-')}" for name in names)
+    return "without " + " and ".join(f"--{name.replace('_', '-')}" for name in names) if names else ""
 
 
 def _least_bytes(graph: Graph, cluster: Cluster, workload: Workload) -> int:
@@ -99,7 +99,7 @@ def _larger_clusters(cluster: Cluster, least_bytes: int, workload: Workload, pin
 
 
 def _roundest(clusters: list[Cluster]) -> list[Cluster]:
-    """Of each few that are about as large, the one whose size halves most often, since that has the most grids."""
+    """Of each few that are about as large, the one whose size halves most often, since that has the most meshes."""
     alike = groupby(clusters, lambda each: int(COUNTS_PER_DOUBLING * log2(each.size)))
     return [max(group, key=lambda each: each.size & -each.size) for _, group in alike]
 

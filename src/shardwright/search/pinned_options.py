@@ -1,4 +1,4 @@
-"""The choices that the user has made. The rest are searched."""
+"""The options that the user has pinned. The rest are searched."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from shardwright.core.schedule import ScheduleName
 from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import require_choice, require_counts
 from shardwright.pipeline.activation_checkpointing import Runs
-from shardwright.pipeline.memory_fitting import Recompute
+from shardwright.pipeline.performance_model import Recompute
+from shardwright.pipeline.schedules import SCHEDULES, Schedule
 
 SplitName = Literal["mixed", "contiguous", "blocks", "even", "parameters"]
 State = Literal["replicated", "sharded"]
@@ -38,9 +39,14 @@ class Pins:
         return tuple(planned) or self.recompute
 
     @property
-    def laps(self) -> int:
+    def loops(self) -> int:
         """The stages of each device, unless the split is mixed."""
         return self.stages_per_device or (2 if self.schedule == "interleaved" else 1)
+
+    @property
+    def schedule_type(self) -> type[Schedule]:
+        """That of the pinned schedule, or else one that stands for all that are searched."""
+        return SCHEDULES[self.schedule] if self.schedule else Schedule
 
     def __post_init__(self) -> None:
         """Refuses what is wrong whatever the model and the cluster."""

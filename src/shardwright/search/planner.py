@@ -1,4 +1,4 @@
-"""Sets the search its problems, and writes the winner down as a plan."""
+"""Runs the search, and turns its best candidate into a plan."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -10,88 +10,90 @@ from shardwright.core.graph import Graph
 from shardwright.core.names import starred
 from shardwright.core.placement import Shard
 from shardwright.core.plan import Flow, ModelRecord, Plan, RunnerUp, Stage
-from shardwright.core.schedule import Edge, is_asynchronous
+from shardwright.core.schedule import Edge
 from shardwright.core.workload import Workload
-from shardwright.pipeline.bound import lower_bound_s
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.module_assignment import list_modules
 from shardwright.pipeline.partition import Partition
 from shardwright.pipeline.partition_costs import PartitionCosts
+from shardwright.search.closed_form_estimate import lower_bound_s
 from shardwright.search.evaluator import Evaluator
-from shardwright.search.mesh_search import Finalist, GraphAt, MeshSearch
+from shardwright.search.mesh_search import GraphAt, MeshResult, MeshSearch
 from shardwright.search.out_of_memory_advice import find_remedy
 from shardwright.search.pinned_options import Pins
-from shardwright.search.pipeline_search import BASELINES, by_hand
+from shardwright.search.whole_block_split import BASELINES, evaluate_baseline
 
 KEPT_ALTERNATIVES = 6
 
 
 def make_plan(
     graph_at: GraphAt,
-    model: ModelRecord,
+    record: ModelRecord,
     cluster: Cluster,
     workload: Workload,
     pins: Pins,
-    sketched_at: GraphAt | None = None,
+    estimated_at: GraphAt | None = None,
 ) -> Plan:
-    search = MeshSearch(graph_at, sketched_at or graph_at, cluster, workload, pins)
+    search = MeshSearch(graph_at, estimated_at or graph_at, cluster, workload, pins)
     winner, *others = search.run()
-    plan = _write_down(winner, others, model, cluster)
+    plan = _as_plan(winner, others, record, cluster)
     return (
-        plan if plan.estimate.fits else replace(plan, remedy=find_remedy(search.sketched_at, cluster, workload, pins))
+        plan if plan.estimate.fits else replace(plan, remedy=find_remedy(search.estimated_at, cluster, workload, pins))
     )
 
 
-def _write_down(winner: Finalist, others: Sequence[Finalist], model: ModelRecord, cluster: Cluster) -> Plan:
-    grid, best, evaluator = winner
-    problem, (cuts, placement), pins = best.problem, best.layout, evaluator.pins
-    graph, staging, own = problem.graph, best.staging, best.as_alternative("given" if pins.stages else None)
+def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelRecord, cluster: Cluster) -> Plan:
+    mesh, best, evaluator = winner
+    model, (cuts, placement), pins = best.model, best.layout, evaluator.pins
+    graph, costs, own = model.graph, best.costs, best.as_alternative("given" if pins.stages else None)
     if pins.stages is None:
         modules = list_modules(graph, assign_contiguous(graph, cuts), len(placement))
     else:
         modules = [piece.modules for piece in pins.stages]
     usual = Evaluator(Pins(schedule="gpipe" if pins.schedule == "gpipe" else "1f1b", recompute=pins.recompute))
-    by_others = {name: by_hand(usual, problem, name, range(problem.cluster.size)) for name in BASELINES}
+    baselines = {name: evaluate_baseline(usual, model, name, range(model.cluster.size)) for name in BASELINES}
     tried = [other for kind, other in evaluator.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
     tried.sort(key=lambda other: (not other.fits, other.step_s))
-    sources = _sources(graph, staging.split)
-    stale = [staging.rounds.staleness if is_asynchronous(best.pacing.schedule) else 0] * len(placement)
+    sources = _sources(graph, costs.split)
+    stale = [costs.schedule(best.settings.schedule).staleness()] * len(placement)
     columns = zip(
-        placement, modules, staging.parameters, best.pacing.runs, sources, best.pacing.paces, stale, strict=True
+        placement, modules, costs.parameters, best.settings.runs, sources, best.settings.paces, stale, strict=True
     )
     return Plan(
-        workload=problem.workload,
-        tp=grid.tp,
-        dp=problem.dp,
-        sharded=problem.state_shards > 1,
-        microbatch=problem.microbatch,
+        workload=model.workload,
+        tp=mesh.tp,
+        dp=mesh.dp,
+        sharded=model.zero1,
+        microbatch=model.microbatch,
         microbatch_pinned=pins.microbatch is not None,
-        schedule=best.pacing.schedule,
+        schedule=best.settings.schedule,
         split=pins.split or own.split,
         costs="profiled" if any(op.forward.measured_s is not None for op in graph.ops) else "analytic",
         estimate=best.estimate,
-        lower_bound_s=lower_bound_s(problem, pins.recompute == "full"),
-        baselines=tuple(other.as_alternative(name) for name, other in by_others.items() if other),
+        lower_bound_s=lower_bound_s(model, pins.recompute),
+        baselines=tuple(other.as_alternative(name) for name, other in baselines.items() if other),
         alternatives=tuple(replace(other, split=pins.split or other.split) for other in tried[:KEPT_ALTERNATIVES]),
         runners_up=tuple(_runner_up(other) for other in others),
         copied=graph.copied,
         splits=_over_layers(graph),
         stages=tuple(Stage(*column) for column in columns),
-        flows=tuple(_flow(staging, edge) for edge in staging.split.edges),
+        flows=tuple(_flow(costs, edge) for edge in costs.split.edges),
         cluster=cluster,
-        model=model,
+        model=record,
     )
 
 
-def _runner_up(finalist: Finalist) -> RunnerUp:
-    grid, best, _ = finalist
+def _runner_up(result: MeshResult) -> RunnerUp:
+    mesh, best, _ = result
     estimate = best.estimate
     return RunnerUp(
-        *grid,
-        sharded=best.problem.state_shards > 1,
-        microbatch=best.problem.microbatch,
-        schedule=best.pacing.schedule,
-        recomputes=any(best.pacing.runs),
+        pp=mesh.pp,
+        tp=mesh.tp,
+        dp=mesh.dp,
+        sharded=best.model.zero1,
+        microbatch=best.model.microbatch,
+        schedule=best.settings.schedule,
+        recomputes=any(best.settings.runs),
         step_s=estimate.step_s,
         tokens_per_s=estimate.tokens_per_s,
         utilisation=estimate.utilisation,
@@ -107,10 +109,10 @@ def _over_layers(graph: Graph) -> dict[str, Shard]:
     return {starred(name) if len(kinds[starred(name)]) == 1 else name: its for name, its in graph.shards.items()}
 
 
-def _flow(staging: PartitionCosts, edge: Edge) -> Flow:
+def _flow(costs: PartitionCosts, edge: Edge) -> Flow:
     there, back = (edge.source, edge.target), (edge.target, edge.source)
-    backward_s = staging.traffic_s[back] if edge.differentiable else None
-    return Flow(*there, staging.traffic_bytes[there], staging.traffic_bytes[back], staging.traffic_s[there], backward_s)
+    backward_s = costs.traffic_s[back] if edge.differentiable else None
+    return Flow(*there, costs.traffic_bytes[there], costs.traffic_bytes[back], costs.traffic_s[there], backward_s)
 
 
 def _sources(graph: Graph, split: Partition) -> list[tuple[int, ...]]:
@@ -125,5 +127,5 @@ def _sources(graph: Graph, split: Partition) -> list[tuple[int, ...]]:
             is_loss = op.kind == "linear_cross_entropy"  # of which only the layer counts, and not the labels
             inputs, reads_batch = (op.inputs[:1], False) if is_loss else (op.inputs, op.reads_batch)
             feeding.update(inputs)
-            sources[stage_of[index]].update([-1] * reads_batch, (stage_of[operand] for operand in inputs))
+            sources[stage_of[index]].update([-1] if reads_batch else [], (stage_of[operand] for operand in inputs))
     return [tuple(sorted(each - {stage})) for stage, each in enumerate(sources)]

@@ -20,7 +20,7 @@ from shardwright.core.workload import Optimizer, Precision, Workload
 from shardwright.cost.device_catalogue import cluster_of, parse_cluster
 from shardwright.formats.rules import read_rules
 from shardwright.formats.stages import parse_stages, read_stages
-from shardwright.pipeline.memory_fitting import Recompute
+from shardwright.pipeline.performance_model import Recompute
 from shardwright.pipeline.repeated_layers import NotRepeatingError
 from shardwright.report.progress import announcing
 from shardwright.search.mesh_candidates import candidate_meshes

@@ -8,15 +8,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.core.placement import PARTIAL, REPLICATE, Placement, Redistribution, Shard
+from shardwright.core.placement import (
+    PARTIAL,
+    REPLICATE,
+    CollectiveKind,
+    Placement,
+    Redistribution,
+    Replicate,
+    Shard,
+    collective_between,
+)
 
 Finish = Callable[[], object]  # waits for a collective. Over NCCL the stream waits, and not the host
 
 
-def _call(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Starts one of two collectives that torch 2.13 has renamed."""
-    older = {"all_gather_single": "all_gather_into_tensor", "reduce_scatter_single": "reduce_scatter_tensor"}
-    return getattr(dist, name if hasattr(dist, name) else older[name])(*args, async_op=True, **kwargs)
+# Torch 2.13 has renamed these two.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,67 +40,47 @@ class AxisGroup:
     wire: torch.device = field(default_factory=lambda: torch.device("cpu"))  # where the backend wants its tensors
 
     def redistribute(self, tensor: Tensor, source: Placement, target: Placement, length: int = 0) -> Tensor:
-        """Outside autograd. A shard needs the whole `length` of its dimension. A partial one is overwritten."""
-        tensor, device = tensor.detach(), tensor.device
-        if source == target:
-            return tensor
-        if isinstance(source, Shard):
-            if isinstance(target, Shard) and source.dim != target.dim:
-                return self._all_to_all(tensor, source, target, length).to(device)
-            rows = self.rows_around(self._padded(tensor, source, length, self.rank))
-            self.start_all_gather(rows)()
-            return self.redistribute(self.joined(rows, source).to(device), REPLICATE, target)
-        if source == PARTIAL and isinstance(target, Shard):
-            rows = self.rows_of(tensor, target)
-            self.start_reduce_scatter(rows)()
-            return self.unpadded(rows[self.rank], target).to(device, copy=True)
-        if source == PARTIAL:
-            total = tensor.to(self.wire).contiguous()
-            self.start_all_reduce(total)()
-            return total.to(device)
-        assert isinstance(target, Shard), "Nothing needs a tensor to become partial."
-        return self._shard(tensor, target, self.rank)
+        """Outside autograd. A shard needs the whole `length` of its dimension. A partial tensor is overwritten."""
+        tensor, device, kind = tensor.detach(), tensor.device, collective_between(source, target)
+        match kind, source, target:
+            case "all-reduce", _, _:
+                self.start(kind, total := tensor.to(self.wire).contiguous())()
+                return total.to(device)
+            case "reduce-scatter", _, Shard() as shard:
+                self.start(kind, rows := self._rows(tensor, shard))()
+                return self._unpadded(rows[self.rank], shard).to(device, copy=True)
+            case "all-to-all", Shard() as before, Shard() as after:
+                return self._all_to_all(tensor, before, after, length).to(device)
+            case "all-gather", Shard() as shard, _:
+                own = self._padded(tensor, shard, length, self.rank)
+                rows = own.new_empty(self.size, *own.shape)
+                rows[slice(None) if self.group is None else self.rank] = own
+                self.start(kind, rows)()
+                return self.redistribute(self._joined(rows, shard).to(device), REPLICATE, target)
+            case None, Replicate(), Shard() as shard:
+                return self._shard(tensor, shard, self.rank)
+        assert source == target, "Nothing needs a tensor to become partial."
+        return tensor
 
-    def start_all_reduce(self, tensor: Tensor) -> Finish:
-        """In place, as are the next two. They take contiguous tensors on the wire."""
-        return dist.all_reduce(tensor, group=self.group, async_op=True).wait if self._sends(tensor) else _nothing
+    def start(self, kind: CollectiveKind, rows: Tensor) -> Finish:
+        """Starts a collective in place, on a contiguous tensor on the wire.
 
-    def start_all_gather(self, rows: Tensor) -> Finish:
-        """Fills each other rank's row with what that rank has there."""
-        if not self._sends(rows):
-            return _nothing
-        return _call("all_gather_single", rows.view(-1), rows[self.rank].view(-1), group=self.group).wait
-
-    def start_reduce_scatter(self, rows: Tensor) -> Finish:
-        """Leaves the sum of all the ranks' versions of this rank's row in that row."""
-        if not self._sends(rows):
-            return _nothing
+        An all-gather fills the other ranks' rows. A reduce-scatter leaves the sum in this rank's row alone.
+        """
+        if self.group is None or not rows.numel():
+            return lambda: None
+        if kind == "all-reduce":
+            return dist.all_reduce(rows, group=self.group, async_op=True).wait
+        whole, own = rows.view(-1), rows[self.rank].view(-1)
+        if kind == "all-gather":
+            return getattr(dist, _ALL_GATHER)(whole, own, group=self.group, async_op=True).wait
+        assert kind == "reduce-scatter"
         if dist.get_backend(self.group) != "gloo":
-            return _call("reduce_scatter_single", rows[self.rank].view(-1), rows.view(-1), group=self.group).wait
+            return getattr(dist, _REDUCE_SCATTER)(own, whole, group=self.group, async_op=True).wait
         # Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
-        terms = torch.empty_like(rows)
-        request = dist.all_to_all_single(terms, rows, group=self.group, async_op=True)
-        return lambda: (request.wait(), torch.sum(terms, 0, out=rows[self.rank]))
-
-    def rows_of(self, whole: Tensor, shard: Shard) -> Tensor:
-        """A new tensor on the wire, with each rank's shard as a row. The shorter ones are padded."""
-        length, ranks = whole.shape[shard.dim], range(self.size)
-        return torch.stack([self._padded(self._shard(whole, shard, rank), shard, length, rank) for rank in ranks])
-
-    def rows_around(self, own: Tensor) -> Tensor:
-        rows = own.new_empty(self.size, *own.shape)
-        rows[slice(None) if self.group is None else self.rank] = own
-        return rows
-
-    def joined(self, rows: Tensor, shard: Shard) -> Tensor:
-        """The whole tensor whose `rows_of` these are."""
-        inner, lengths = shard.dim + 1, [self._lengths(shard, rank) for rank in range(self.size)]
-        pieces = [row.narrow(inner, 0, sum(own)).split(own, inner) for row, own in zip(rows, lengths, strict=True)]
-        whole = torch.cat([piece for segment in zip(*pieces, strict=True) for piece in segment], inner)
-        return whole.flatten(shard.dim, inner)
-
-    def unpadded(self, row: Tensor, shard: Shard) -> Tensor:
-        return row.narrow(shard.dim + 1, 0, sum(self._lengths(shard, self.rank))).flatten(shard.dim, shard.dim + 1)
+        terms = whole.new_empty(self.size, len(own))
+        request = dist.all_to_all_single(terms.view(-1), whole, group=self.group, async_op=True)
+        return lambda: (request.wait(), torch.sum(terms, 0, out=own))
 
     def with_own_random_numbers(self, op: Callable[..., Any]) -> Callable[..., Any]:
         """A random op on a shard must not repeat the other ranks' draws. The ranks' generators stay in step."""
@@ -109,14 +97,29 @@ class AxisGroup:
 
         return with_own_seed
 
+    def _rows(self, whole: Tensor, shard: Shard) -> Tensor:
+        """A new tensor on the wire, with each rank's padded shard as a row."""
+        length, ranks = whole.shape[shard.dim], range(self.size)
+        return torch.stack([self._padded(self._shard(whole, shard, rank), shard, length, rank) for rank in ranks])
+
+    def _joined(self, rows: Tensor, shard: Shard) -> Tensor:
+        """The whole tensor whose rows these are."""
+        inner, lengths = shard.dim + 1, [self._lengths(shard, rank) for rank in range(self.size)]
+        pieces = [row.narrow(inner, 0, sum(own)).split(own, inner) for row, own in zip(rows, lengths, strict=True)]
+        whole = torch.cat([piece for segment in zip(*pieces, strict=True) for piece in segment], inner)
+        return whole.flatten(shard.dim, inner)
+
+    def _unpadded(self, row: Tensor, shard: Shard) -> Tensor:
+        return row.narrow(shard.dim + 1, 0, sum(self._lengths(shard, self.rank))).flatten(shard.dim, shard.dim + 1)
+
     def _all_to_all(self, own: Tensor, source: Shard, target: Shard, length: int) -> Tensor:
         """Every row must be as large, so the source's dimension is padded too."""
         padded = self._padded(own, source, length, self.rank)
         inner = Shard(target.dim + 1 if target.dim > source.dim else target.dim, target.segments)
-        rows = received = self.rows_of(padded, inner)
-        if self._sends(rows):
+        rows = received = self._rows(padded, inner)
+        if self.group is not None and rows.numel():
             dist.all_to_all_single(received := torch.empty_like(rows), rows, group=self.group)
-        return self.joined(torch.stack([self.unpadded(row, inner) for row in received]), source)
+        return self._joined(torch.stack([self._unpadded(row, inner) for row in received]), source)
 
     def _shard(self, whole: Tensor, shard: Shard, rank: int) -> Tensor:
         """In memory of its own."""
@@ -135,13 +138,6 @@ class AxisGroup:
     def _lengths(self, shard: Shard, rank: int) -> list[int]:
         return [len(span) for span in shard.spans(sum(shard.segments), rank, self.size)]
 
-    def _sends(self, tensor: Tensor) -> bool:
-        return self.group is not None and tensor.numel() > 0
-
-
-def _nothing() -> None:
-    pass
-
 
 @dataclass(frozen=True)
 class Redistribute:
@@ -158,9 +154,8 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, op: Redistribute, length: int) -> Tensor:
         source, target, _ = op.move
-        ctx.op, ctx.length = op, tensor.shape[target.dim] if isinstance(target, Shard) else 0
-        if isinstance(source, Shard) and isinstance(target, Shard) and source.dim == target.dim:
-            ctx.length = length
+        ctx.op, same_dim = op, isinstance(source, Shard) and isinstance(target, Shard) and source.dim == target.dim
+        ctx.length = tensor.shape[target.dim] if isinstance(target, Shard) and not same_dim else length
         return op.group.redistribute(tensor, source, target, length).detach()
 
     @staticmethod

@@ -119,8 +119,6 @@ class Split:
 
         It needs an asynchronous plan. At each yield the weights are those after exactly the updates yielded so far.
         """
-        if not is_asynchronous(self.plan.schedule):
-            raise InputError(f"stream needs a plan made with schedule='async', and this one is {self.plan.schedule}.")
         self._ranks.require_same_call("stream")
         self._stepper.require_drained("stream")
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -164,7 +162,7 @@ class Split:
         self._ranks.require_same_call("save_pretrained")
         self._stepper.copies.require_equal()
         with self._ranks.connected():
-            self._weights.refresh()
+            self._stepper.gather_weights()
         save_pretrained(Path(path).resolve(), self.model, self._weights)
 
     @contextmanager

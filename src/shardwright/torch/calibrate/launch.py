@@ -48,7 +48,7 @@ def calibrate_job(progress: Callable[[str], None]) -> Calibration:
         raise RankError("Some ranks have a GPU and some have none. A cluster is all cpu or all cuda.")
     nodes = [list(node) for _, node in groupby(ranks.everyone, lambda rank: places[rank][0])]
     with ranks.connected():
-        ranks.connect(Connections.chain(ranks.size))
+        ranks.connect(Connections.chain(ranks.mesh))
         devices = ranks.share(measure_device(device, places.count(place), ranks, progress))
         progress("Timing the links")
         within, between = measure_link(pairs_within(nodes), ranks), measure_link(pairs_between(nodes), ranks)

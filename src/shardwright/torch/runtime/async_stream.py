@@ -1,21 +1,24 @@
 """Runs an asynchronous plan: several batches at once, each on an executor of its own, and an update each round."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from shardwright.core.schedule import Compute
-from shardwright.pipeline.async_schedule import Rounds
-from shardwright.pipeline.schedules import with_transfers
+from shardwright.core.errors import InputError
+from shardwright.core.schedule import Compute, actions_on
+from shardwright.pipeline.schedules import SCHEDULES
+from shardwright.pipeline.schedules.asynchronous import Asynchronous
+from shardwright.pipeline.schedules.list_scheduling import with_transfers
 from shardwright.torch.internals import tree_flatten, tree_unflatten
 from shardwright.torch.runtime.batch_agreement import Request
 from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.step import Step, Stepper
-from shardwright.torch.runtime.weight_versioning import Predictor, Version, require_no_hooks, stash
+from shardwright.torch.runtime.step_metadata import from_bits
+from shardwright.torch.runtime.weight_versioning import POLICIES, Version, require_no_hooks
 
 _NEXT_STEP = "the next step of a stream"
 
@@ -31,10 +34,13 @@ class Stream:
     def __init__(self, stepper: Stepper, batch_sharder: BatchSharder, optimizer: Optimizer) -> None:
         self.stepper, self.batch_sharder, self.optimizer = stepper, batch_sharder, optimizer
         plan, weights = stepper.plan, stepper.weights
-        self.ranks, self.rounds = stepper.ranks, Rounds([stage.device for stage in plan.stages], plan.microbatches)
+        schedule = SCHEDULES[plan.schedule](plan.placement, (), plan.microbatches)  # each batch has its own edges
+        if not isinstance(schedule, Asynchronous):
+            raise InputError(f"stream needs a plan made with schedule='async', and this one is {plan.schedule}.")
+        self.ranks, self.schedule = stepper.ranks, schedule
         self.parameters = {name: weights.working(name) for name in weights.local}
         with self.ranks.all_or_none():
-            self.predictor = Predictor(optimizer) if plan.schedule == "async-predict" else None
+            self.versioning = POLICIES[type(schedule.versioning)](self.parameters, optimizer)
         self.batches: deque[_Batch] = deque()  # in flight, the oldest first
         self.updates = 0
 
@@ -46,7 +52,7 @@ class Stream:
         stepper.streaming = True
         try:
             while True:
-                while more and len(self.batches) <= self.rounds.staleness:
+                while more and len(self.batches) <= self.schedule.staleness():
                     more = self._admit(remaining)
                 if not self.batches:
                     return
@@ -85,41 +91,33 @@ class Stream:
         def tensor_of(name: str) -> torch.Tensor:
             return version.own[name] if name in version.own else self.stepper.weights.working(name)
 
-        def predict(sources: Sequence[Any]) -> None:
-            assert self.predictor
-            casts.clear()
-            self.predictor.lend([pairs[id(each)] for each in sources if id(each) in pairs], number - self.updates)
-
-        casts = executor.context.casts
-        pairs = {id(own): (own, self.parameters[name]) for name, own in version.own.items()}
         executor.microbatches = [replace(each, tensor_of=tensor_of) for each in executor.microbatches]
-        executor.context = executor.context._replace(before_segment=predict) if self.predictor else executor.context
+        executor.context = self.versioning.context_for(executor.context, version, lambda: number - self.updates)
         self.batches.append(_Batch(step, version))
         return True
 
     def _round(self) -> torch.Tensor:
         """Returns the oldest batch's loss, and leaves its gradients on the parameters."""
-        stepper, slots = self.stepper, self.rounds.microbatches
-        span = stepper.spanning()
-        for phase, stage, slot in self.rounds.passes(self.rounds.ticks(self.updates)):
+        stepper, slots, device = self.stepper, self.schedule.microbatches, self.ranks.pp_rank
+        span, placement, (oldest, version) = stepper.spanning(), self.schedule.placement, self.batches[0]
+        collectives = stepper.collectives(oldest)
+        for phase, stage, slot in self.schedule.round(self.updates):
             age, place = divmod(slot - self.updates * slots, slots)
             if 0 <= age < len(self.batches):
                 step = self.batches[age].step
                 # A batch with more microbatches than were planned has several in each of its slots.
-                for number in range(place, len(step.executor.microbatches), slots):
-                    actions = with_transfers([Compute(phase, stage, number)], step.edges)
-                    step.executor.perform(stepper.own(actions), span)
-        step, version = self.batches.popleft()
-        step.executor.settle()
-        with stepper.reduction(step) as reduction:
+                passes = [Compute(phase, stage, at) for at in range(place, len(step.executor.microbatches), slots)]
+                step.executor.run(actions_on(device, with_transfers(passes, step.edges), placement), span, collectives)
+        self.batches.popleft()
+        oldest.executor.settle()
+        with collectives:
             version.hand_in()
-            return stepper.conclude(step, reduction, span)
+            buckets = stepper.weights.buckets(set(from_bits(oldest.trained, stepper.weights.slots)), overlap=False)
+            oldest.executor.run(actions_on(device, buckets.after, placement), span, collectives)
+            return stepper.conclude(oldest, collectives)
 
     def _update(self, scheduler: Any) -> None:
-        if self.predictor:
-            self.predictor.prepare_update()
-        elif self.batches:
-            stash(self.parameters)
+        self.versioning.before_update(in_flight=bool(self.batches))
         self.optimizer.step()
         if scheduler is not None:
             scheduler.step()

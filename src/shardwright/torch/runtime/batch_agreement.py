@@ -116,7 +116,8 @@ class Agreement:
             pipelines[0].program.loss_dtype,
             cutting.pools() if self.ranks.mesh.dp > 1 else (),
             sum(cutting.labels),
-            (len(cutting.microbatches), *(at for at, count in enumerate(cutting.labels) if not count)),
+            len(cutting.microbatches),
+            tuple(at for at, count in enumerate(cutting.labels) if not count),
             cutting.needs_all_rows,
         )
 

@@ -1,4 +1,4 @@
-"""The interpreter of schedule actions."""
+"""Executes one rank's actions: its passes, transfers and collectives."""
 
 import hashlib
 import operator
@@ -14,12 +14,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
-from shardwright.core.schedule import Action, Compute, Transfer
+from shardwright.core.schedule import Action, Collective, Compute, Transfer
 from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.runtime.failures import LostPeerError, cause, is_lost_touch
 from shardwright.torch.runtime.gradient_buffers import GradientBuffers
 from shardwright.torch.runtime.microbatches import Microbatch
-from shardwright.torch.runtime.parameter_collectives import Reduction
+from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.stages import Crossing
 from shardwright.torch.runtime.timeline_recorder import Spanning
@@ -66,39 +66,27 @@ class Executor:
         self.sending: list[_Posted] = []
         self.in_flight: dict[tuple[int, int], tuple[Tensors, dict[int, GradientEdge]]] = {}
         self.deferred: dict[tuple[int, int], list[Callable[[], None]]] = defaultdict(list)
-        self.closing: dict[int, Compute] = {}  # the last pass of each stage that is still to come
+        self.overlapping: dict[Compute, list[Collective]] = defaultdict(list)  # by the pass that they start in
         self.losses: list[torch.Tensor] = []
         self.outputs: dict[tuple[int, int], torch.Tensor] = {}  # by microbatch and op
 
-    def run(self, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
-        """All of the batch's actions. `reduction` hears of each gradient as soon as it is complete."""
-        self.reduction = reduction
-        self.closing = {
-            a.stage: a
-            for a in actions
-            if reduction.queue and isinstance(a, Compute) and a.phase != "forward" and self._trains(a.microbatch)
-        }
-        self.perform(actions, span)
-        self.settle()
-
-    def perform(self, actions: Sequence[Action], span: Spanning) -> None:
-        passes = {"forward": self._forward, "backward": self._backward, "weight": self._weight}
+    def run(self, actions: Sequence[Action], span: Spanning, collectives: ParameterCollectives) -> None:
+        """All of the batch's actions, or those that are due. Transfers may still be on their way afterwards."""
+        self.collectives = collectives
+        for action in actions:
+            if isinstance(action, Compute):
+                latest = action
+            elif isinstance(action, Collective) and action.overlaps:
+                self.overlapping[latest].append(action)
         with torch.autocast(self.device.type, enabled=False), self._keeping_generators():
             for action in actions:
-                if action.phase != "forward" and not self._trains(action.microbatch):
-                    continue
-                if isinstance(action, Transfer):
+                if isinstance(action, Collective):
+                    self._collective(action, span)
+                elif isinstance(action, Compute):
+                    self._pass(action, span)
+                elif action.phase == "forward" or self._trains(action.microbatch):
                     with self._blaming(action):
                         self._transfer(action)
-                    continue
-                self.produced = {}
-                arrivals = self._arrivals(action)
-                with span(*action):
-                    self.produced = passes[action.phase](action, arrivals)
-                arrivals.clear()
-                if self.closing.get(action.stage) == action:
-                    self._close(action.stage)
-                self._finish_sends()
 
     def settle(self) -> None:
         """Waits for every transfer that has been posted."""
@@ -110,12 +98,25 @@ class Executor:
         """Zero unless this rank computes it."""
         return torch.stack(self.losses).sum() if self.losses else torch.zeros((), device=self.device)
 
-    def _close(self, stage: int) -> None:
-        """The stage has added its last gradient."""
-        del self.closing[stage]
-        open_names = {name for other in self.closing for name in self.stages[other].parameters}
-        for name in set(self.stages[stage].parameters) - open_names:
-            self.reduction.finish(self.reduction.weights.working(name))
+    def _collective(self, action: Collective, span: Spanning) -> None:
+        if action.overlaps:
+            self.collectives.run(action)
+            return
+        self.settle()  # over NCCL, it must not overtake a transfer
+        with span("ties"):
+            self.collectives.run(action)
+
+    def _pass(self, action: Compute, span: Spanning) -> None:
+        self.produced = {}
+        arrivals = self._arrivals(action)
+        self.collectives.require_weights()
+        self.collectives.expect(self.overlapping.get(action, ()))
+        if action.phase == "forward" or self._trains(action.microbatch):
+            run = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[action.phase]
+            with span(*action):
+                self.produced = run(action, arrivals)
+            arrivals.clear()
+            self._finish_sends()
 
     def _trains(self, microbatch: int) -> bool:
         """A microbatch without labels has a loss of 0/0, which must not reach the gradients."""
@@ -126,11 +127,10 @@ class Executor:
         graph, context = microbatch.pipeline.program.graph, self.context._replace(loss_weight=microbatch.weight)
         if trains and self.stages[action.stage].pace.deferred:
             context = context._replace(postpone=self.deferred[key].append)
-        if action.stage in self.closing and self.closing[action.stage].microbatch == action.microbatch:
+        if any(last[1:] == key for last in self.overlapping):  # a weight that is used once is finished when added to
             once = {id(microbatch.tensor_of(name)) for name in microbatch.pipeline.used_once}
-            context = context._replace(
-                added=lambda weight: self.reduction.finish(weight) if id(weight) in once else None
-            )
+            finish = self.collectives.finish_gradient
+            context = context._replace(added=lambda weight: finish(weight) if id(weight) in once else None)
         inputs = {value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in arrivals}
         self._reseed(action)
         with torch.set_grad_enabled(trains), context.autocast():

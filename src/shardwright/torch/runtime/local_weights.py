@@ -1,7 +1,8 @@
-"""Which rank keeps which parameter."""
+"""The parameters that this rank holds, and which other ranks hold them too."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
+from math import prod
 from operator import or_
 
 import torch
@@ -13,18 +14,19 @@ from shardwright.core.mesh import Group
 from shardwright.core.names import abridge
 from shardwright.core.placement import REPLICATE
 from shardwright.core.plan import Plan
+from shardwright.pipeline.collective_buckets import Buckets, ParameterLayout
 from shardwright.torch.internals import has_gradient_hooks
 from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import release
 from shardwright.torch.runtime.broadcasts import broadcast, copy_on_host, relay
-from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_mesh
+from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
 
 
 class Weights:
     def __init__(self, slots: Mapping[str, Slot], plan: Plan, ranks: Ranks) -> None:
-        self.slots, self.ranks, self.sharded = slots, ranks, plan.sharded
+        self.slots, self.plan, self.ranks, self.sharded = slots, plan, ranks, plan.sharded
         devices: dict[str, set[int]] = {name: set() for name, slot in slots.items() if slot.kind == "parameter"}
         for stage in plan.stages:
             for name in stage.parameters:
@@ -44,6 +46,7 @@ class Weights:
         self.local = [name for name, group in self.holders.items() if ranks.rank in group]
         self.own = [name for name in slots if ranks.rank in self.holders.get(name, ranks.everyone)]  # with the buffers
         self.dtensors: dict[str, DTensorParameter] = {}
+        self.layouts: dict[str, ParameterLayout] = {}  # of all the parameters, once they are distributed
 
     def working(self, name: str) -> torch.Tensor:
         """The plain tensor that the stages compute with."""
@@ -55,24 +58,23 @@ class Weights:
 
     def copy_holders(self, name: str) -> tuple[int, ...]:
         """The ranks whose `own_values` must equal this rank's."""
-        ranks, dtensor = self.ranks, self.dtensors.get(name)
+        ranks = self.ranks
         holders = self.holders[name] if name in self.shards else self._everywhere(name)
-        if dtensor and dtensor.replica_dim is not None:
+        if self.layouts[name].dp != REPLICATE:
             return tuple(rank for rank in holders if ranks.mesh.coordinate(rank, "dp") == ranks.dp_rank)
         return holders
 
     def full(self, name: str) -> torch.Tensor:
-        """All of a tensor that this rank holds part of. The whole team must ask."""
+        """All of a tensor that this rank holds part of. The whole tensor-parallel group must ask."""
         return self.dtensors[name].full() if name in self.dtensors else self.slots[name].get().detach()
 
     def part_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """What this rank keeps of a whole tensor."""
         return self.ranks.tp_group.redistribute(value, REPLICATE, self.shards[name]) if name in self.shards else value
 
-    def refresh(self) -> None:
-        """Makes the working tensors current."""
-        for name, dtensor in self.dtensors.items():
-            dtensor.refresh(name)
+    def buckets(self, trained: Collection[str], overlap: bool) -> Buckets:
+        parameters = [stage.parameters for stage in self.plan.stages]
+        return Buckets(self.layouts, trained, parameters, self.plan.placement, self.plan.dp, overlap)
 
     def require_no_lost_hooks(self) -> None:
         """Autograd sees the working tensors, and never the user's DTensors."""
@@ -137,12 +139,24 @@ class Weights:
                 release(slot, name, holders, device)
             elif name in self.shards and not cut:
                 slot.get().grad, slot.get().data = None, self.part_of(name, slot.get())
-        if self.sharded or ranks.mesh.tp > 1:  # all become DTensors, since an optimizer cannot update a mixture at once
-            mesh = make_mesh(ranks, self.sharded, device)
-            trained = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots))
+        self._lay_out(device)
+
+    def _lay_out(self, device: torch.device) -> None:
+        """A frozen parameter has no update for ZeRO-1 to shard. Whole, it need not be gathered at every step."""
+        ranks, mesh = self.ranks, self.ranks.mesh
+        zero1 = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots)) if self.sharded else ()
+        for name, whole in self.shapes.items():
+            tp = self.shards.get(name)
+            shape = tp.local_shape(whole, 0, mesh.tp) if tp else whole
+            size_bytes = prod(shape) * self.slots[name].get().itemsize
+            self.layouts[name] = ParameterLayout.of(name, shape, size_bytes, tp, name in zero1, mesh, device.type)
+        if self.sharded or mesh.tp > 1:  # all become DTensors, since an optimizer cannot update a mixture at once
+            device_mesh = make_device_mesh(ranks, self.sharded, device)
             for name in self.local:
-                place = self.slots[name], self.shapes[name], self.shards.get(name)
-                self.dtensors[name] = DTensorParameter(*place, name in trained, mesh, ranks)
+                placements = self.shards.get(name, REPLICATE), self.layouts[name].dp
+                self.dtensors[name] = DTensorParameter(
+                    self.slots[name], self.shapes[name], *placements, device_mesh, ranks
+                )
 
     def spread(self, name: str, device: int, replica: int) -> None:
         """Copies a tensor from one device of one replica to the other ranks that hold the same part of it."""

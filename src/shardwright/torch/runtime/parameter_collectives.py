@@ -1,46 +1,41 @@
-"""Sums each gradient over the ranks that hold its parameter: a tie's devices, and the pipeline's replicas."""
+"""Runs a schedule's collectives: the all-gathers of weights, and the reductions of gradients."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
+from shardwright.core.placement import Shard
+from shardwright.core.schedule import Collective
+from shardwright.torch.collectives import Finish
 from shardwright.torch.kernels.accumulation import keep_gradient_in, summing_dtype
 from shardwright.torch.runtime.broadcasts import broadcast
 from shardwright.torch.runtime.local_weights import Weights
 
-SMALL_BYTES = 2**20  # smaller gradients travel together
-DETERMINISTIC_PLATFORMS = ("cpu",)  # whose kernels give the same bits for the same inputs
 
+class ParameterCollectives:
+    """One step's. Within its `with` block, the gradients of 16-bit weights are in fp32."""
 
-class Reduction:
-    """One step's. Every holder starts the same sums in the same order, a large one as soon as its turn has come.
-
-    Within its `with` block, the gradients of 16-bit weights are in fp32.
-    """
-
-    def __init__(self, weights: Weights, trained: Collection[str], order: Sequence[str]) -> None:
-        """`order` is the one in which this device expects to finish the gradients whose sums may start early."""
+    def __init__(self, weights: Weights, trained: Collection[str] = ()) -> None:
         self.weights, self.ranks = weights, weights.ranks
-        self.names = [name for name in weights.local if name in trained and len(weights.holders[name]) > 1]
-        large = {name for name in self.names if weights.working(name).nbytes >= SMALL_BYTES}
-        self.queue = deque(name for name in order if name in large and weights.holders[name] == self.ranks.dp_ranks)
-        self.early = set(self.queue)
-        self.finished: set[int] = set()
-        self.running: list[tuple[Any, torch.Tensor, list[torch.Tensor]]] = []
-        self.dtensors = [dtensor for name, dtensor in weights.dtensors.items() if name in trained]
-        for dtensor in self.dtensors:
-            dtensor.take_gradient()
-        for name in self.names:  # what is there already is a sum, so only one holder brings it along
-            if not (weights.is_first_holder(name) and (weights.sharded or self.ranks.dp_rank == 0)):
-                weights.working(name).grad = None
         self.trained = {name: weights.working(name) for name in weights.local if name in trained}
-        self.widened: list[torch.Tensor] = []
+        self.expected: deque[Collective] = deque()  # those that overlap the current pass, and have not started
+        self.finished: set[int] = set()  # the ids of the weights whose gradients are complete
+        self.running: list[Finish] = []
+        self.widened: list[Tensor] = []
+        self.has_weights = False
 
     def __enter__(self) -> Self:
-        for weight in self.trained.values():
+        weights = self.weights
+        for name, dtensor in weights.dtensors.items():
+            dtensor.begin_step(name, takes_gradient=name in self.trained)
+        for name, weight in self.trained.items():
+            # What is there already is a sum, so only one holder brings it along.
+            if not (weights.is_first_holder(name) and (weights.sharded or self.ranks.dp_rank == 0)):
+                weight.grad = None
             if weight.grad_dtype != summing_dtype(weight):
                 self.widened.append(weight)
                 keep_gradient_in(weight, summing_dtype(weight))
@@ -49,74 +44,104 @@ class Reduction:
     def __exit__(self, *_: object) -> None:
         self._narrow()
 
-    def finish(self, weight: torch.Tensor) -> None:
-        """Nothing more will be added to this weight's gradient."""
+    def require_weights(self) -> None:
+        """Before a pass, once the all-gathers have run."""
+        if not self.has_weights:
+            self.has_weights = True
+            for dtensor in self.weights.dtensors.values():
+                dtensor.update_working()
+
+    def expect(self, collectives: Iterable[Collective]) -> None:
+        """Each starts as soon as its gradients are finished and those before it have started."""
+        self.expected += collectives
+        self._start_ready()
+
+    def finish_gradient(self, weight: Tensor) -> None:
+        """Nothing more will be added to it."""
         self.finished.add(id(weight))
-        while self.queue and id(self.weights.working(self.queue[0])) in self.finished:
-            self._start([self.queue.popleft()])
+        self._start_ready()
+
+    def run(self, collective: Collective) -> None:
+        """At its place in the schedule. One that overlaps may have started already, and is not waited for."""
+        if not collective.overlaps:
+            self._start(collective)
+            self._wait()
+        elif self.expected and self.expected[0] == collective:
+            self._start(self.expected.popleft())
 
     def complete(self) -> None:
-        while self.queue:
-            self._start([self.queue.popleft()])
-        buckets: dict[Any, list[str]] = defaultdict(list)
-        for name in self.names:
-            if name not in self.early:
-                own = self.weights.working(name)
-                buckets[(self.weights.holders[name], own.dtype) if own.nbytes < SMALL_BYTES else name].append(name)
-        self._wait()  # over NCCL, sums in different groups must not overtake each other
-        for names in buckets.values():
-            self._start(names)
-            self._wait()
+        """Gives the user's parameters their gradients."""
+        self._wait()
+        self.require_weights()  # a replica without examples has had no pass
         self._narrow()
-        if self.ranks.mesh.tp > 1:
-            self._equalise_whole_gradients()
-        for dtensor in self.dtensors:
-            dtensor.give_gradient()
+        for name, dtensor in self.weights.dtensors.items():
+            if name in self.trained:
+                dtensor.give_gradient()
+
+    def _start_ready(self) -> None:
+        while self.expected and all(id(self.trained[name]) in self.finished for name in self.expected[0].parameters):
+            self._start(self.expected.popleft())
+
+    def _start(self, collective: Collective) -> None:
+        """A large tensor is a message of its own, and the small ones of each dtype share one."""
+        messages: dict[Any, list[tuple[Tensor, int]]] = defaultdict(list)
+        for name in collective.parameters:
+            if (tensor := self._subject(collective, name)) is not None and tensor.numel():
+                layout = self.weights.layouts[name]
+                dim = layout.dp.dim if isinstance(layout.dp, Shard) else 0
+                messages[tensor.dtype if layout.is_small else name].append((tensor, dim))
+        for message in messages.values():
+            if not collective.overlaps:  # over NCCL, calls in different groups must not overtake each other
+                self._wait()
+            self._send(collective, message)
+
+    def _subject(self, collective: Collective, name: str) -> Tensor | None:
+        if collective.kind == "all-gather":
+            return self.weights.dtensors[name].gathered
+        weight = self.trained[name]
+        if weight.grad is not None:
+            weight.grad = weight.grad.to_dense()
+        elif collective.kind != "broadcast":
+            weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+        return weight.grad
+
+    def _send(self, collective: Collective, message: Sequence[tuple[Tensor, int]]) -> None:
+        """In place, if the message is one contiguous tensor that needs no padding."""
+        ranks, by_shard = self.ranks, collective.kind in ("all-gather", "reduce-scatter")
+        members, group = ranks.along(collective.axis, collective.devices)
+        views = [_sharded_first(tensor, dim if by_shard else 0) for tensor, dim in message]
+        parts = [_as_rows(view, group.size if by_shard else 1) for view in views]
+        rows = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).contiguous().to(ranks.wire)
+        if collective.kind == "broadcast":
+            broadcast(ranks, rows, members[0], members)
+        else:
+            self.running.append(group.start(collective.kind, rows))
+        if rows.untyped_storage() is not views[0].untyped_storage():
+            self.running.append(partial(_copy_back, rows.split([part.shape[1] for part in parts], 1), views))
+
+    def _wait(self) -> None:
+        for finish in self.running:
+            finish()
+        self.running.clear()
 
     def _narrow(self) -> None:
         while self.widened:
             weight = self.widened.pop()
             keep_gradient_in(weight, weight.dtype)
 
-    def _equalise_whole_gradients(self) -> None:
-        """Each rank of a tensor-parallel group computes the gradient of a weight that is not split.
 
-        A GPU's kernels may round differently from run to run, and the copies would drift. So all take the first rank's.
-        """
-        buckets: dict[Any, list[torch.Tensor]] = defaultdict(list)
-        for name, weight in self.trained.items():
-            is_whole = name not in self.weights.shards
-            if is_whole and weight.grad is not None and weight.device.type not in DETERMINISTIC_PLATFORMS:
-                weight.grad = weight.grad.to_dense()
-                buckets[weight.dtype if weight.nbytes < SMALL_BYTES else name].append(weight.grad)
-        for gradients in buckets.values():
-            flat = _joined(gradients)
-            broadcast(self.ranks, flat, self.ranks.tp_ranks[0], self.ranks.tp_ranks)
-            _copy_back(flat, gradients)
-
-    def _start(self, names: Sequence[str]) -> None:
-        gradients = []
-        for weight in map(self.weights.working, names):
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-            weight.grad = weight.grad.to_dense()
-            gradients.append(weight.grad)
-        flat = _joined(gradients).to(self.ranks.wire)
-        request = dist.all_reduce(flat, group=self.ranks.group(self.weights.holders[names[0]]), async_op=True)
-        self.running.append((request, flat, gradients))
-
-    def _wait(self) -> None:
-        for request, flat, gradients in self.running:
-            request.wait()
-            _copy_back(flat, gradients)
-        self.running.clear()
+def _sharded_first(tensor: Tensor, dim: int) -> Tensor:
+    """A real view, since NCCL has no complex numbers."""
+    return torch.atleast_1d(torch.view_as_real(tensor) if tensor.is_complex() else tensor).movedim(dim, 0)
 
 
-def _joined(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([each.flatten() for each in gradients]) if len(gradients) > 1 else gradients[0].contiguous()
+def _as_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Each rank's shard as a row. As in `torch.chunk`, the last ones may be short or empty, and are padded."""
+    if missing := -len(tensor) % rows:
+        tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
+    return tensor.reshape(rows, -1)
 
 
-def _copy_back(flat: torch.Tensor, gradients: Sequence[torch.Tensor]) -> None:
-    if flat is not gradients[0]:
-        for gradient, part in zip(gradients, flat.flatten().split([each.numel() for each in gradients]), strict=True):
-            gradient.copy_(part.view(gradient.shape))
+def _copy_back(parts: Sequence[Tensor], views: Sequence[Tensor]) -> None:
+    for part, view in zip(parts, views, strict=True):
+        view.copy_(part.reshape(-1, *view.shape[1:])[: len(view)])

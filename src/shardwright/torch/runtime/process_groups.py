@@ -60,10 +60,10 @@ def connect_collectives(axis: AxisGroup, backend: str, has_shards: bool) -> None
     dist.broadcast(torch.zeros(1, device=axis.wire), dist.get_process_group_ranks(axis.group)[0], axis.group)
     for size_bytes in CONNECTING_BYTES[backend]:
         rows = torch.zeros(axis.size, max(size_bytes // 4 // axis.size, 1), dtype=torch.float32, device=axis.wire)
-        axis.start_all_reduce(rows)()
+        axis.start("all-reduce", rows)()
         if has_shards:
-            axis.start_all_gather(rows)()
-            axis.start_reduce_scatter(rows)()
+            axis.start("all-gather", rows)()
+            axis.start("reduce-scatter", rows)()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -71,6 +71,7 @@ class Ranks:
         self.pp_rank, self.dp_rank, self.tp_rank = (mesh.coordinate(self.rank, axis) for axis in ("pp", "dp", "tp"))
         self.pp_ranks, self.dp_ranks, self.tp_ranks = (mesh.group(self.rank, axis) for axis in ("pp", "dp", "tp"))
         self.tp_group = AxisGroup()
+        self._along: dict[tuple[str, tuple[int, ...]], tuple[Group, AxisGroup]] = {}
         self.groups = Groups(timeout)
         self.failure: str | None = None
         self.backend = "gloo"
@@ -104,6 +105,13 @@ class Ranks:
                     request.wait()
         if mesh.tp > 1:
             self.tp_group = self.axis_group(self.tp_ranks)
+
+    def along(self, axis: str, devices: tuple[int, ...]) -> tuple[Group, AxisGroup]:
+        """The ranks at these places along the pipeline that differ from this one only along the axis."""
+        if (axis, devices) not in self._along:
+            members = self.mesh.group(self.rank, axis, pp=devices)
+            self._along[axis, devices] = members, self.axis_group(members)
+        return self._along[axis, devices]
 
     def axis_group(self, members: Group) -> AxisGroup:
         return AxisGroup(len(members), members.index(self.rank), self.group(members), self.wire)

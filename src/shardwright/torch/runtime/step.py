@@ -1,7 +1,6 @@
-"""One call on a batch: the ranks agree on it, run their actions, and sum what they share."""
+"""One call on a batch: the ranks agree on it, and each runs its part of the schedule."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import NamedTuple
@@ -9,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from shardwright.core.errors import InputError
+from shardwright.core.mesh import Mesh
 from shardwright.core.plan import Plan
-from shardwright.core.schedule import Action, Edge, Schedule
-from shardwright.pipeline.deadlock import check_schedule
-from shardwright.pipeline.schedules import build_schedule
+from shardwright.core.schedule import Action, Edge, actions_on
+from shardwright.pipeline.deadlock import require_complete, require_no_deadlock
+from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.program import facts
 from shardwright.torch.runtime.batch_agreement import Agreement, Request
@@ -23,7 +23,7 @@ from shardwright.torch.runtime.gradient_buffers import GradientBuffers
 from shardwright.torch.runtime.gradient_clipping import Clipper
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatch
-from shardwright.torch.runtime.parameter_collectives import Reduction
+from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.step_metadata import Share, from_bits, in_one_order
 from shardwright.torch.runtime.timeline_recorder import Recorder, Spanning, unrecorded
 
@@ -34,6 +34,7 @@ class Step(NamedTuple):
     executor: Executor
     edges: tuple[Edge, ...]
     shares: list[Share]  # one for each replica
+    trained: int  # a bit for each slot that gets a gradient on any replica
 
 
 class Stepper:
@@ -43,23 +44,28 @@ class Stepper:
         self.streaming = False
         self.clipper, self.copies = Clipper(weights, device), DivergenceCheck(weights)
         self._agreement, self._gradient_buffers = Agreement(weights, self.copies, device), GradientBuffers()
-        self._actions = lru_cache(maxsize=16)(partial(_checked_actions, plan, self.ranks.pp_rank))
-        own = [stage.parameters for stage in plan.stages if stage.device == self.ranks.pp_rank]
-        self._finishing_order = list(dict.fromkeys(name for names in own for name in names))[::-1]
+        self._actions = lru_cache(maxsize=16)(partial(_checked_actions, weights))
 
     def run(self, request: Request) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss, and the program's outputs for this replica's share."""
         step = self.prepare(request)
         assert step is not None
         with self.ranks.connected():
-            count = len(step.executor.microbatches)
-            actions = self._actions(step.edges, count, request.backward) if count else []
-            span = self.spanning()
-            self.weights.refresh()
-            with self.reduction(step) as reduction:
-                self._execute(step.executor, actions, span, reduction)
+            counts = (len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares}))
+            counts = tuple(dict.fromkeys(counts))
+            actions = self._actions(step.edges, counts, request.backward, step.trained, in_one_order(step.shares))
+            with self.collectives(step) as collectives:
+                self._execute(step.executor, actions, self.spanning(), collectives)
                 outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
-                return self.conclude(step, reduction, span), outputs
+                return self.conclude(step, collectives), outputs
+
+    def gather_weights(self) -> None:
+        """Outside a step."""
+        with ParameterCollectives(self.weights) as collectives:
+            for gather in self.weights.buckets((), overlap=False).before:
+                if self.ranks.pp_rank in gather.devices:
+                    collectives.run(gather)
+            collectives.complete()
 
     def prepare(self, request: Request) -> Step | None:
         """`None` if no rank has a batch."""
@@ -71,7 +77,7 @@ class Stepper:
             self.clipper.make_current()
         with mixed_precision(self.plan.workload.precision, self.device):
             executor = Executor(microbatches, stages, self.ranks, self._gradient_buffers, self.device, seed, backward)
-        return Step(executor, edges, shares)
+        return Step(executor, edges, shares, reduce(or_, (share.trained for share in shares)) if backward else 0)
 
     def require_drained(self, call: str) -> None:
         if self.streaming:
@@ -80,19 +86,13 @@ class Stepper:
     def spanning(self) -> Spanning:
         return self.recorder.begin() if self.recorder else unrecorded
 
-    def own(self, actions: Sequence[Action]) -> list[Action]:
-        return Schedule(tuple(stage.device for stage in self.plan.stages), (), tuple(actions)).on(self.ranks.pp_rank)
+    def collectives(self, step: Step) -> ParameterCollectives:
+        return ParameterCollectives(self.weights, set(from_bits(step.trained, self.weights.slots)))
 
-    def reduction(self, step: Step) -> Reduction:
-        bits = reduce(or_, (share.trained for share in step.shares)) if step.executor.backward else 0
-        trained = set(from_bits(bits, self.weights.slots))
-        return Reduction(self.weights, trained, self._finishing_order if in_one_order(step.shares) else ())
-
-    def conclude(self, step: Step, reduction: Reduction, span: Spanning) -> torch.Tensor:
-        """Sums the gradients, spreads the buffers that have changed, and returns the whole batch's loss."""
+    def conclude(self, step: Step, collectives: ParameterCollectives) -> torch.Tensor:
+        """Hands over the gradients, spreads the buffers that have changed, and returns the whole batch's loss."""
         ranks, weights, shares = self.ranks, self.weights, step.shares
-        with span("ties") if reduction.names else nullcontext():
-            reduction.complete()
+        collectives.complete()
         first = next(replica for replica in range(ranks.mesh.dp) if shares[replica].rows)
         for device, bits in shares[first].updated:  # as with torch's DDP, the first replica's buffers count
             for name in from_bits(bits, weights.slots):
@@ -100,9 +100,12 @@ class Stepper:
         losses = gather_numbers(ranks, step.executor.loss())
         return losses[:: ranks.mesh.tp].sum().to(self.device, shares[first].loss_dtype)
 
-    def _execute(self, executor: Executor, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
+    def _execute(
+        self, executor: Executor, actions: Sequence[Action], span: Spanning, collectives: ParameterCollectives
+    ) -> None:
         """All of a step's activations are made in here."""
-        executor.run(actions, span, reduction)
+        executor.run(actions, span, collectives)
+        executor.settle()
 
     def _share_outputs(
         self, microbatches: Sequence[Microbatch], made: Mapping[tuple[int, int], torch.Tensor]
@@ -122,11 +125,16 @@ class Stepper:
 
 
 def _checked_actions(
-    plan: Plan, device: int, edges: tuple[Edge, ...], microbatches: int, backward: bool
+    weights: Weights, edges: tuple[Edge, ...], counts: tuple[int, ...], backward: bool, trained: int, overlap: bool
 ) -> list[Action]:
-    placement, paces = [stage.device for stage in plan.stages], [stage.pace for stage in plan.stages]
-    schedule = build_schedule(plan.schedule, placement, edges, microbatches, paces, backward)
-    orders = [schedule.on(each) for each in range(plan.pp)]
-    deferring = [stage for stage, pace in enumerate(paces) if pace.deferred]
-    check_schedule(orders, placement, edges, microbatches, backward, deferring)
-    return orders[device]
+    """This rank's. `counts` has each distinct number of microbatches among the replicas, and this one's first."""
+    plan, paces = weights.plan, [stage.pace for stage in weights.plan.stages]
+    buckets, replicas = weights.buckets(set(from_bits(trained, weights.slots)), overlap), []
+    for count in counts:
+        schedule = SCHEDULES[plan.schedule](plan.placement, edges, count)
+        require_complete(actions := buckets.around(schedule.one_batch(paces, backward)), schedule, paces, backward)
+        replicas.append([actions_on(device, actions, schedule.placement) for device in range(plan.pp)])
+    mesh = Mesh(pp=plan.pp, dp=len(counts), tp=min(plan.tp, 2))  # further ranks would only repeat these
+    orders = [replicas[mesh.coordinate(rank, "dp")][mesh.coordinate(rank, "pp")] for rank in range(mesh.size)]
+    require_no_deadlock(mesh, orders, plan.placement)
+    return replicas[0][weights.ranks.pp_rank]

@@ -24,7 +24,8 @@ class Share(NamedTuple):
     loss_dtype: torch.dtype = torch.float32
     pools: tuple[tuple[str, Any], ...] = ()  # each reduction over the rows that the loss needs first: how, and what
     labels: float = 0.0  # that the loss of a model which mixes examples averages over
-    microbatches: tuple[int, ...] = ()  # how many there are, and then those without labels, which have no backward pass
+    microbatches: int = 0
+    unlabelled: tuple[int, ...] = ()  # the microbatches that have no backward pass
     needs_all_rows: bool = False  # it was cut for an assumed number of rows on all the replicas
 
 
@@ -42,7 +43,7 @@ def in_one_order(shares: Sequence[Share]) -> bool:
 
     Otherwise one could have a sum before a transfer and another after it, and NCCL would leave each waiting.
     """
-    return len({(share.program, share.microbatches) for share in shares}) == 1
+    return len({(share.program, share.microbatches, share.unlabelled) for share in shares}) == 1
 
 
 def require_agreement(shares: Sequence[Share], mesh: Mesh) -> None:

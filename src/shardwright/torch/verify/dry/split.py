@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwright.core.files import PathLike
 from shardwright.core.mesh import Group, Mesh
-from shardwright.core.schedule import Action
+from shardwright.core.schedule import Action, Collective
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.internals import FakeTensor, FakeTensorMode
@@ -17,7 +17,7 @@ from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.local_weights import Weights
-from shardwright.torch.runtime.parameter_collectives import Reduction
+from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.step import Step, Stepper
 from shardwright.torch.runtime.timeline_recorder import Spanning
@@ -55,18 +55,20 @@ class DryStepper(Stepper):
     ranks: LoneRanks
     stepped: Collection[int] = ()  # the microbatches of the latest step
 
-    def _execute(self, executor: Executor, actions: Sequence[Action], span: Spanning, reduction: Reduction) -> None:
-        placement = [stage.device for stage in self.plan.stages]
+    def _execute(
+        self, executor: Executor, actions: Sequence[Action], span: Spanning, collectives: ParameterCollectives
+    ) -> None:
+        passes = [action for action in actions if not isinstance(action, Collective)]
         # The first step is only there to give the optimizer its state.
-        self.stepped = telling_microbatches(actions, placement, self.ranks.pp_rank) if self.stepped else {0}
-        actions = [action for action in actions if action.microbatch in self.stepped]
+        self.stepped = telling_microbatches(passes, self.plan.placement, self.ranks.pp_rank) if self.stepped else {0}
+        actions = [action for action in actions if isinstance(action, Collective) or action.microbatch in self.stepped]
         kernels = GpuKernels() if self.plan.cluster.platform == "cuda" else nullcontext()
         with self.ranks.faking, without_values(), kernels:
-            super()._execute(executor, actions, span, reduction)
+            super()._execute(executor, actions, span, collectives)
 
-    def conclude(self, step: Step, reduction: Reduction, span: Spanning) -> torch.Tensor:
+    def conclude(self, step: Step, collectives: ParameterCollectives) -> torch.Tensor:
         with without_values():
-            return super().conclude(step, reduction, span)
+            return super().conclude(step, collectives)
 
 
 def fill_with_fakes(

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardwright.core.schedule import Action, Compute, Transfer
+from shardwright.core.schedule import Compute, Transfer
 
 Holdings = Counter[Any]  # how many the rank has of each kind of thing that takes memory
 
 
-def telling_microbatches(actions: Sequence[Action], placement: Sequence[int], device: int) -> set[int]:
+def telling_microbatches(actions: Sequence[Compute | Transfer], placement: Sequence[int], device: int) -> set[int]:
     """Those that are on the device during a pass, unless that stage has another such pass beside at least as much."""
     fullest: dict[tuple[str, int], list[tuple[Holdings, set[int]]]] = defaultdict(list)
     for action, holdings, present in _moments(actions, placement, device):
@@ -21,7 +21,7 @@ def telling_microbatches(actions: Sequence[Action], placement: Sequence[int], de
 
 
 def _moments(
-    actions: Sequence[Action], placement: Sequence[int], device: int
+    actions: Sequence[Compute | Transfer], placement: Sequence[int], device: int
 ) -> Iterator[tuple[Compute, Holdings, set[int]]]:
     """Each pass, what the rank has as it starts, and the microbatches that this belongs to."""
     passes = {action for action in actions if isinstance(action, Compute)}

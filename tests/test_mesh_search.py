@@ -1,5 +1,6 @@
 """The search over data, tensor and pipeline parallelism, and its use of repeated layers."""
 
+from collections import namedtuple
 from dataclasses import replace
 from functools import cache
 
@@ -15,7 +16,7 @@ from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.pipeline.repeated_layers import NotRepeatingError
-from shardwright.search.mesh_candidates import Grid, candidate_meshes
+from shardwright.search.mesh_candidates import candidate_meshes
 from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
 from shardwright.torch.batch import Batch
@@ -30,19 +31,23 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 12, "hidden_size": 2048, "i
 T5 = {"model_type": "t5", "num_layers": 5, "num_decoder_layers": 5, "decoder_start_token_id": 0}
 
 
-def grids(devices, batch=64, optimizer="adamw", **pins):
-    return candidate_meshes(parse_cluster(devices), Workload(batch, optimizer), Pins(**pins))
+Degrees = namedtuple("Degrees", "pp tp dp")
 
 
-def test_grids_follow_the_pins_and_keep_teams_in_a_node():
-    assert set(grids("4xh100")) == {(4, 1, 1), (2, 1, 2), (2, 2, 1), (1, 1, 4), (1, 2, 2), (1, 4, 1)}
-    assert max(grid.tp for grid in grids("32xh100")) == 8 and grids("32xh100", tp=16, dp=1) == [Grid(2, 16, 1)]
-    assert {grid.pp for grid in grids("4xh100", schedule="gpipe")} == {2, 4}
-    assert {grid.tp for grid in grids("4xh100", optimizer="adafactor")} == {1}
-    assert max(grid.dp for grid in grids("8xh100", batch=2)) == 2 and Grid(1, 1, 13) in grids("13xh100", batch=8)
-    assert {grid.pp for grid in grids("4xh100", stages=(Piece(0, ("a",)), Piece(1, ("b",))))} == {2}
+def meshes(devices, batch=64, optimizer="adamw", **pins):
+    meshes = candidate_meshes(parse_cluster(devices), Workload(batch, optimizer), Pins(**pins))
+    return [Degrees(mesh.pp, mesh.tp, mesh.dp) for mesh in meshes]
+
+
+def test_meshes_follow_the_pins_and_keep_tp_in_a_node():
+    assert set(meshes("4xh100")) == {(4, 1, 1), (2, 1, 2), (2, 2, 1), (1, 1, 4), (1, 2, 2), (1, 4, 1)}
+    assert max(mesh.tp for mesh in meshes("32xh100")) == 8 and meshes("32xh100", tp=16, dp=1) == [Degrees(2, 16, 1)]
+    assert {mesh.pp for mesh in meshes("4xh100", schedule="gpipe")} == {2, 4}
+    assert {mesh.tp for mesh in meshes("4xh100", optimizer="adafactor")} == {1}
+    assert max(mesh.dp for mesh in meshes("8xh100", batch=2)) == 2 and Degrees(1, 1, 13) in meshes("13xh100", batch=8)
+    assert {mesh.pp for mesh in meshes("4xh100", stages=(Piece(0, ("a",)), Piece(1, ("b",))))} == {2}
     with pytest.raises(InputError, match="pp=3 cannot lay out 4xh100"):
-        grids("4xh100", pp=3)
+        meshes("4xh100", pp=3)
 
 
 def test_a_collective_uses_every_way_out_of_a_node_that_its_members_have():
@@ -75,11 +80,11 @@ def test_plain_replicas_win_when_they_fit_and_links_are_fast():
     assert plan.estimate.utilisation == pytest.approx(6 * values * plan.estimate.tokens_per_s / 4 / 19.5e12, rel=0.1)
 
 
-def test_one_example_is_shared_by_a_team():
+def test_one_example_is_shared_by_tensor_parallelism():
     assert planned(A100S, 1).tp == 4
 
 
-def test_slow_links_and_small_memory_want_a_pipeline_and_no_pinned_grid_is_faster():
+def test_slow_links_and_small_memory_want_a_pipeline_and_no_pinned_mesh_is_faster():
     cluster = parse_cluster("4xrtx2080ti")
     cluster = replace(cluster, within_node=replace(cluster.within_node, bytes_per_s=1e9))
     free = planned(cluster, 16)

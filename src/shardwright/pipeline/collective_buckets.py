@@ -1,0 +1,102 @@
+"""Puts the collectives on parameters into a schedule: gradient reductions block by block, and ZeRO-1's all-gathers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardwright.core.mesh import Mesh
+from shardwright.core.placement import PARTIAL, REPLICATE, Placement, Shard, collective_between
+from shardwright.core.schedule import Action, Collective, Compute
+
+SMALL_BYTES = 2**20  # smaller tensors share one message
+DETERMINISTIC_PLATFORMS = ("cpu",)  # whose kernels give the same bits for the same inputs
+
+_Names = dict[tuple[Any, str, tuple[int, ...], str | None], list[str]]  # by kind, axis, devices and block
+
+
+class ParameterLayout(NamedTuple):
+    """What decides the collectives of one parameter."""
+
+    block: str  # the path of its numbered layer, or else of its module
+    is_small: bool
+    dp: Placement  # of the values that the optimizer updates, within the tensor-parallel rank's own
+    staging_copies: int  # that a reduction of its gradient makes
+    needs_tp_broadcast: bool
+
+    @staticmethod
+    def of(
+        name: str, shape: Sequence[int], size_bytes: int, tp: Shard | None, zero1: bool, mesh: Mesh, platform: str
+    ) -> "ParameterLayout":
+        """The shape and the size are those on the first rank of a tensor-parallel group."""
+        # DTensor can shard one dimension twice only if the first shards are plain and even.
+        dims = [dim for dim, size in enumerate(shape) if not tp or tp.dim != dim or tp.segments == (size * mesh.tp,)]
+        dp: Placement = REPLICATE
+        copies = 0
+        if zero1 and dims and size_bytes:
+            dp = Shard(dims[0], (shape[dims[0]],))
+            copies = sum((dp.dim > 0, shape[dp.dim] % mesh.dp > 0, platform == "cpu"))  # to permute, pad and receive
+        # Each rank of a tensor-parallel group computes the gradient of a replicated weight. Where kernels may round
+        # differently from run to run the copies would drift, so all take the first rank's.
+        drifts = mesh.tp > 1 and tp is None and platform not in DETERMINISTIC_PLATFORMS
+        layer = re.match(r"(?:.*?\.)??\d+(?=\.)", name)
+        block = layer[0] if layer else name.rpartition(".")[0]
+        return ParameterLayout(block, size_bytes < SMALL_BYTES, dp, copies, drifts)
+
+
+class Buckets:
+    """The collectives of one step, on all devices.
+
+    Along `dp` a gradient is partial, and must get its parameter's placement: by an all-reduce under DDP, and by a
+    reduce-scatter under ZeRO-1. The passes need parameters replicated, which under ZeRO-1 takes an all-gather.
+    """
+
+    def __init__(
+        self,
+        layouts: Mapping[str, ParameterLayout],
+        trained: Collection[str],
+        stage_parameters: Sequence[Sequence[str]],
+        placement: Sequence[int],
+        dp: int,
+        overlap: bool,
+    ) -> None:
+        """With `overlap`, a block's reduction starts in its stage's last pass if it needs no copy of the gradients."""
+        stages: dict[str, list[int]] = defaultdict(list)
+        for stage, names in enumerate(stage_parameters):
+            for name in names:
+                stages[name].append(stage)
+        gathers: _Names = defaultdict(list)
+        reductions: dict[int | None, _Names] = defaultdict(lambda: defaultdict(list))  # by the stage that they overlap
+        broadcasts: _Names = defaultdict(list)
+        for name, own in reversed(stages.items()):  # as the backward pass finishes them
+            layout, devices = layouts[name], tuple(sorted({placement[stage] for stage in own}))
+            block = None if layout.is_small else layout.block
+            for device in devices:
+                if kind := collective_between(layout.dp, REPLICATE):
+                    gathers[kind, "dp", (device,), block].append(name)
+                if layout.needs_tp_broadcast and name in trained:
+                    broadcasts["broadcast", "tp", (device,), None].append(name)
+            if name in trained and dp * len(devices) > 1:
+                # A tie has one group of all its devices and their replicas, in which every rank gets the whole sum.
+                kind = collective_between(PARTIAL, layout.dp if len(devices) == 1 else REPLICATE)
+                overlaps = overlap and len(own) == 1 and not (layout.is_small or layout.staging_copies)
+                reductions[own[0] if overlaps else None][kind, "dp", devices, block].append(name)
+        late = sorted(_collectives(reductions.pop(None, {})), key=lambda each: len(each.devices))
+        self.before, self.after = _collectives(gathers)[::-1], late + _collectives(broadcasts)
+        self.within = {stage: _collectives(names, overlaps=True) for stage, names in reductions.items()}
+
+    def around(self, actions: Sequence[Action]) -> list[Action]:
+        """The passes and transfers of a step, with its collectives."""
+        merged, pending = list(actions), dict(self.within)
+        for position in reversed(range(len(actions))):
+            if not pending:
+                break
+            if isinstance(action := actions[position], Compute):
+                merged[position + 1 : position + 1] = pending.pop(action.stage, ())
+        return [*self.before, *merged, *self.after]
+
+
+def _collectives(buckets: _Names, overlaps: bool = False) -> list[Collective]:
+    return [
+        Collective(kind, axis, devices, tuple(names), overlaps) for (kind, axis, devices, _), names in buckets.items()
+    ]
