@@ -66,6 +66,7 @@ bench: setup
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/long_rows.py
 	$(TORCHRUN) 2 benchmarks/runtime.py
 	$(TORCHRUN) 2 benchmarks/tensor_parallel.py
+	$(TORCHRUN) 2 benchmarks/zero1.py
 	$(TORCHRUN) 2 benchmarks/architectures.py
 	$(TORCHRUN) 2 benchmarks/predictions.py
 	$(TORCHRUN) 2 benchmarks/layouts.py

@@ -22,8 +22,8 @@ from shardwright.cost.nccl_memory import GROUP_BYTES, PEER_BYTES
 from shardwright.pipeline.process_groups import Connections
 from shardwright.report.summary import verdict
 from shardwright.torch.runtime import ranks
-from shardwright.torch.runtime.failures import cause, is_lost_touch
-from shardwright.torch.runtime.object_all_gather import FIRST_NOTE_BYTES, Notes
+from shardwright.torch.runtime.object_all_gather import FIRST_NOTE_BYTES, ObjectAllGather
+from shardwright.torch.runtime.rank_failures import cause, is_lost_touch
 
 # In the form that torch gives NCCL's errors.
 NCCL_ERROR = "NCCL error in: ProcessGroupNCCL.cpp:3690, {}, NCCL version 2.28.9\n{}\nLast error:\n{}"
@@ -117,7 +117,7 @@ def test_a_changed_freezing_costs_one_more_collective_once(workers):
 
 
 def large_notes():
-    notes, counts = Notes(dist.group.WORLD, 2), []
+    notes, counts = ObjectAllGather(dist.group.WORLD, 2), []
     items = ["short", "long" * FIRST_NOTE_BYTES]
     for recurring in False, True, True:
         with calls_made() as calls:

@@ -37,7 +37,7 @@ def edit_one_copy(pins, folder):
     train(split)
     with calls_made() as calls:
         train(split, 3)
-    assert sum(call[1] == "all_gather" and call[3] == [split._ranks._notes.note_bytes] for call in calls) == 6
+    assert sum(call[1] == "all_gather" and call[3] == [split._ranks._objects.note_bytes] for call in calls) == 6
     split.save_checkpoint(folder / "good")
     last = dist.get_rank() == dist.get_world_size() - 1
 

@@ -10,8 +10,8 @@ import shardwright.torch as swt
 from shardwright.core.schedule import Edge, Pace, actions_on
 from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.torch.verify.dry import split as dry_split
+from shardwright.torch.verify.dry.peak_microbatches import peak_microbatches
 from shardwright.torch.verify.dry.run import dry_run
-from shardwright.torch.verify.dry.thinning import telling_microbatches
 from shardwright.torch.verify.measure import measure
 
 
@@ -116,7 +116,7 @@ def test_leaving_microbatches_out_does_not_change_the_peak(monkeypatch):
 def test_a_steady_state_is_stepped_once(schedule, most):
     edges = [Edge(stage, stage + 1) for stage in range(3)]
     actions = actions_on(0, SCHEDULES[schedule](range(4), edges, 200).one_batch([Pace(1.0, 2.0)] * 4), range(4))
-    assert most / 2 < len(telling_microbatches(actions, range(4), 0)) <= most
+    assert most / 2 < len(peak_microbatches(actions, range(4), 0)) <= most
 
 
 def test_one_of_16384_ranks_of_a_model_that_this_machine_could_not_hold():

@@ -19,7 +19,7 @@ from traffic import blocked
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.schedule import ScheduleName
-from shardwright.torch.runtime.joining import fresh_name
+from shardwright.torch.runtime.process_groups import fresh_name
 from shardwright.torch.runtime.ranks import Ranks
 
 

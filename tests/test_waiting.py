@@ -12,7 +12,7 @@ from test_runtime import Tied, tokens
 
 import shardwright.torch as swt
 from shardwright import RankError
-from shardwright.torch.runtime import waiting
+from shardwright.torch.runtime import object_all_gather
 
 
 def come_late(late, folder):
@@ -37,7 +37,7 @@ def come_late(late, folder):
         printed.append(stream.getvalue())
         return result
 
-    with mock.patch.multiple(waiting, QUIET_S=0.1, PATIENCE_S=0.3):
+    with mock.patch.multiple(object_all_gather, QUIET_S=0.1, PATIENCE_S=0.3):
         split = slowly(lambda: swt.parallelize(model, plan))
         slowly(lambda: split.save_pretrained(folder / "model"))
     return printed
@@ -52,7 +52,7 @@ def test_a_long_wait_names_the_call_and_the_late_rank_and_then_goes_on(workers, 
 
 
 def test_the_first_line_comes_within_a_minute():
-    assert waiting.QUIET_S + waiting.PATIENCE_S < 60
+    assert object_all_gather.QUIET_S + object_all_gather.PATIENCE_S < 60
 
 
 def save_alone(folder):

@@ -30,7 +30,7 @@ def fuse(graph: Graph) -> Graph:
         moved_bytes = sum(ops[index].result_bytes for index in (*read, *written))
         # Masks and the results of reductions such as softmax are stored for the backward pass. The rest is redone.
         moved_bytes += sum(
-            ops[i].saved_bytes + ops[i].result_bytes * (i in ops[i].saves and i not in written) for i in chain
+            ops[i].saved_bytes + (ops[i].result_bytes if i in ops[i].saves and i not in written else 0) for i in chain
         )
         gradient_bytes = sum(ops[index].result_bytes for index in read if ops[index].differentiable)
         forward = _shrink([ops[index].forward for index in chain], moved_bytes)

@@ -64,7 +64,7 @@ def update_s(
         return 0.0
     kernels, passes = _KERNELS_AND_PASSES[optimizer]
     launches = 1 if updates_all_at_once(optimizer, device.platform) else kernels
-    dispatch_s = DTENSOR_KERNELS * launches * device.op_overhead_s * (split or state_shards > 1)
+    dispatch_s = DTENSOR_KERNELS * launches * device.op_overhead_s if split or state_shards > 1 else 0.0
     if parameter.measured_update_s is not None:
         return parameter.measured_update_s / state_shards + dispatch_s
     return (

@@ -32,9 +32,9 @@ from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.runtime.ranks import Ranks
-from shardwright.torch.runtime.replaced_parameters import Originals
-from shardwright.torch.runtime.step import Stepper
+from shardwright.torch.runtime.replaced_parameters import ReplacedParameters
 from shardwright.torch.runtime.timeline_recorder import Recorder
+from shardwright.torch.runtime.training_step import Stepper
 from shardwright.torch.storage import checkpoints
 from shardwright.torch.storage.save_pretrained import save_pretrained
 from shardwright.torch.storage.weight_loading import fill
@@ -67,7 +67,7 @@ class Split:
             require_match(model, plan, ranks.size)
             slots = find_slots(model)
             self._weights = weights = Weights(slots, plan, ranks)
-            originals = Originals(slots, weights.local)
+            replaced = ReplacedParameters(slots, weights.local)
         with ranks.connected():
             ranks.connect(Connections.planned(plan), plan.sharded)
             sources = weights.find_sources()
@@ -76,7 +76,7 @@ class Split:
         with ranks.connected():
             weights.distribute(sources, read, device)
         with ranks.all_or_none():
-            originals.retire_replaced()
+            replaced.retire_replaced()
         self._stepper = self._stepper_class(plan, weights, device)
         here = partial(self._capture, device)
         self._losses, self._outputs = (
@@ -148,7 +148,7 @@ class Split:
     def save_checkpoint(self, path: PathLike, optimizer: Optimizer | None = None, extra: Any = None) -> None:
         """Saves the weights, the optimizer, the random state and rank 0's `extra`. The last save stays until then."""
         self._ranks.require_same_call(f"save_checkpoint with{'' if optimizer else 'out'} an optimizer")
-        self._stepper.copies.require_equal()
+        self._stepper.divergence_check.require_equal()
         checkpoints.save(Path(path).resolve(), self.model, self.plan.model, self._weights, optimizer, extra)
 
     def load_checkpoint(self, path: PathLike, optimizer: Optimizer | None = None) -> Any:
@@ -160,7 +160,7 @@ class Split:
     def save_pretrained(self, path: PathLike) -> None:
         """Writes a folder for `from_pretrained`; of a peft model, its adapters."""
         self._ranks.require_same_call("save_pretrained")
-        self._stepper.copies.require_equal()
+        self._stepper.divergence_check.require_equal()
         with self._ranks.connected():
             self._stepper.gather_weights()
         save_pretrained(Path(path).resolve(), self.model, self._weights)

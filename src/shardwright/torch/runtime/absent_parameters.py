@@ -110,11 +110,11 @@ def absent_on_meta(slots: Mapping[str, Slot]) -> Iterator[None]:
         for slot in slots.values()
         if isinstance(absent := slot.get(), Absent)
     ]
-    for slot, _, blank in swaps:
-        slot.set(blank)
+    for slot, _, on_meta in swaps:
+        slot.set(on_meta)
     try:
         yield
     finally:
-        for slot, absent, blank in swaps:
-            if slot.get() is blank:
+        for slot, absent, on_meta in swaps:
+            if slot.get() is on_meta:
                 slot.set(absent)

@@ -16,8 +16,8 @@ from shardwright.pipeline.schedules.list_scheduling import with_transfers
 from shardwright.torch.internals import tree_flatten, tree_unflatten
 from shardwright.torch.runtime.batch_agreement import Request
 from shardwright.torch.runtime.batch_sharding import BatchSharder
-from shardwright.torch.runtime.step import Step, Stepper
 from shardwright.torch.runtime.step_metadata import from_bits
+from shardwright.torch.runtime.training_step import Step, Stepper
 from shardwright.torch.runtime.weight_versioning import POLICIES, Version, require_no_hooks
 
 _NEXT_STEP = "the next step of a stream"
@@ -111,7 +111,7 @@ class Stream:
         self.batches.popleft()
         oldest.executor.settle()
         with collectives:
-            version.hand_in()
+            version.add_gradients()
             buckets = stepper.weights.buckets(set(from_bits(oldest.trained, stepper.weights.slots)), overlap=False)
             oldest.executor.run(actions_on(device, buckets.after, placement), span, collectives)
             return stepper.conclude(oldest, collectives)

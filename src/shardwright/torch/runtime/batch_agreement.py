@@ -13,8 +13,8 @@ from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.local_weights import Weights
-from shardwright.torch.runtime.microbatches import Cutting, Microbatch, Microbatcher
-from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES, Share, as_bits, pooled, require_agreement
+from shardwright.torch.runtime.microbatches import CutBatch, Microbatch, Microbatcher
+from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES, StepMetadata, as_bits, pooled, require_agreement
 
 
 class Request(NamedTuple):
@@ -23,14 +23,14 @@ class Request(NamedTuple):
     call: str
     read: Callable[[], Mapping[str, Any] | None]  # the batch, or `None` if a stream's have run out. It may raise
     microbatcher: Microbatcher
-    batch_sharder: BatchSharder | None  # if a batch that is the same on every rank may be dealt out
+    batch_sharder: BatchSharder | None  # if a batch that is the same on every rank may be sharded
     backward: bool
 
 
 class Agreed(NamedTuple):
     microbatches: list[Microbatch]
     edges: tuple[Edge, ...]
-    shares: list[Share]  # one for each replica
+    shares: list[StepMetadata]  # one for each replica
     seed: int | None
 
 
@@ -38,28 +38,28 @@ class Agreement:
     """Everything that can go wrong before the first transfer. It raises on every rank, and leaves the split usable.
 
     How a batch is cut depends on things that take all ranks to know: which parameters are frozen, whether the batch is
-    to be dealt out, and for some models its number of rows. Each rank assumes that they are as they were, and sends its
+    to be sharded, and for some models its number of rows. Each rank assumes that they are as they were, and sends its
     share with the evidence. Only if the assumption fails, or a rank does, do they cut again and meet once more.
     """
 
-    def __init__(self, weights: Weights, copies: DivergenceCheck, device: torch.device) -> None:
-        self.weights, self.ranks, self.copies, self.device = weights, weights.ranks, copies, device
+    def __init__(self, weights: Weights, divergence_check: DivergenceCheck, device: torch.device) -> None:
+        self.weights, self.ranks, self.divergence_check, self.device = weights, weights.ranks, divergence_check, device
         self._trainable: int | None = None  # as last agreed
         self._all_rows: int | None = None
 
     def reach(self, request: Request) -> Agreed | None:
         """`None` if no rank has a batch."""
-        ranks, batch_sharder, cutting, share = self.ranks, request.batch_sharder, None, None
+        ranks, batch_sharder, cut, share = self.ranks, request.batch_sharder, None, None
         with ranks.meeting(request.call) as meeting:
             given = request.read()
             keywords, trainable = given or {}, self.weights.trainable()
-            hand = batch_sharder.hand(keywords) if batch_sharder else None
+            summary = batch_sharder.summarise(keywords) if batch_sharder else None
             if trainable == self._trainable:  # a capture under a freezing that only this rank has would be wasted
                 with suppress(Exception):  # if it is not the assumption's fault, it comes again below
-                    cutting, share = self._cut(request, keywords)
-            meeting.note = given is not None, trainable, hand, share, self.copies.note()
-        have_batches, trainables, hands, shares, digests = zip(*meeting.notes, strict=True)
-        self.copies.check(digests)
+                    cut, share = self._cut(request, keywords)
+            meeting.note = given is not None, trainable, summary, share, self.divergence_check.note()
+        have_batches, trainables, summaries, shares, digests = zip(*meeting.notes, strict=True)
+        self.divergence_check.check(digests)
         if not any(have_batches):
             return None
         assumed = self._trainable, batch_sharder and batch_sharder.state
@@ -68,45 +68,45 @@ class Agreement:
             trainable = self.weights.trainable()
         self._trainable = trainable
         if batch_sharder:
-            batch_sharder.decide(hands, keywords)
+            batch_sharder.decide(summaries, keywords)
         if None in shares or assumed != (trainable, batch_sharder and batch_sharder.state):
             self._all_rows = None
-            cutting, shares = self._cut_again(request, keywords)
+            cut, shares = self._cut_again(request, keywords)
         assumed_rows, self._all_rows = self._all_rows, sum(share.rows for share in ranks.mesh.along("dp", shares))
         if ranks.mesh.dp > 1 and assumed_rows != self._all_rows and any(share.needs_all_rows for share in shares):
-            cutting, shares = self._cut_again(request, keywords)
-        return self._join(cutting, shares)
+            cut, shares = self._cut_again(request, keywords)
+        return self._join(cut, shares)
 
-    def _cut_again(self, request: Request, keywords: Mapping[str, Any]) -> tuple[Cutting | None, tuple[Share, ...]]:
+    def _cut_again(
+        self, request: Request, keywords: Mapping[str, Any]
+    ) -> tuple[CutBatch | None, tuple[StepMetadata, ...]]:
         with self.ranks.all_or_none() as meeting:
-            cutting, meeting.note = self._cut(request, keywords)
-        return cutting, tuple(meeting.notes)
+            cut, meeting.note = self._cut(request, keywords)
+        return cut, tuple(meeting.notes)
 
-    def _cut(self, request: Request, keywords: Mapping[str, Any]) -> tuple[Cutting | None, Share]:
+    def _cut(self, request: Request, keywords: Mapping[str, Any]) -> tuple[CutBatch | None, StepMetadata]:
         self.weights.require_no_lost_hooks()
         with mixed_precision(request.microbatcher.plan.workload.precision, self.device):
             keywords = request.batch_sharder.share_of(keywords) if request.batch_sharder else keywords
             if self.ranks.mesh.dp > 1 and not has_examples(keywords):
-                return None, Share(sample=0)
+                return None, StepMetadata(sample=0)
             batch = Batch.of(keywords)
             if request.backward and any(tensor.requires_grad for tensor in batch.tensors):
                 raise InputError("A tensor in the batch requires a gradient, which it would not get. Detach it.")
-            cutting = request.microbatcher.cut(
-                batch.to(self.device), self._all_rows if self.ranks.mesh.dp > 1 else None
-            )
-            share = self._describe(batch, cutting)
+            cut = request.microbatcher.cut(batch.to(self.device), self._all_rows if self.ranks.mesh.dp > 1 else None)
+            share = self._describe(batch, cut)
         if request.backward and not share.trained:
             raise InputError("The loss depends on no parameter that requires a gradient.")
-        return cutting, share
+        return cut, share
 
-    def _describe(self, batch: Batch, cutting: Cutting) -> Share:
-        pipelines, slots = cutting.pipelines, self.weights.slots
+    def _describe(self, batch: Batch, cut: CutBatch) -> StepMetadata:
+        pipelines, slots = cut.pipelines, self.weights.slots
         updated: dict[int, set[str]] = {}
         for pipeline in pipelines:
             for name, device in pipeline.updaters.items():
                 updated.setdefault(device, set()).add(name)
         random = any(pipeline.program.random for pipeline in pipelines)
-        return Share(
+        return StepMetadata(
             batch.digest(SAMPLED_VALUES),
             sum(pipeline.digest for pipeline in pipelines),
             batch.rows,
@@ -114,14 +114,14 @@ class Agreement:
             _draw_seed(torch.default_generator.clone_state()) if random else None,
             tuple((device, as_bits(updated[device], slots)) for device in sorted(updated)),
             pipelines[0].program.loss_dtype,
-            cutting.pools() if self.ranks.mesh.dp > 1 else (),
-            sum(cutting.labels),
-            len(cutting.microbatches),
-            tuple(at for at, count in enumerate(cutting.labels) if not count),
-            cutting.needs_all_rows,
+            cut.pools() if self.ranks.mesh.dp > 1 else (),
+            sum(cut.labels),
+            len(cut.microbatches),
+            tuple(at for at, count in enumerate(cut.labels) if not count),
+            cut.needs_all_rows,
         )
 
-    def _join(self, cutting: Cutting | None, every: tuple[Share, ...]) -> Agreed:
+    def _join(self, cut: CutBatch | None, every: tuple[StepMetadata, ...]) -> Agreed:
         ranks = self.ranks
         require_agreement(every, ranks.mesh)
         shares = ranks.mesh.along("dp", every)
@@ -130,10 +130,10 @@ class Agreement:
             raise InputError("The batch is empty on every replica.")
         if any(share.seed is not None for share in shares):
             _draw_seed(torch.default_generator)  # on every rank alike, so that their data loaders stay in step
-        if cutting is None:
+        if cut is None:
             return Agreed([], (), shares, None)
-        microbatches = cutting.weighed(rows, sum(share.labels for share in shares), pooled(shares))
-        edges = sorted(edge for pipeline in cutting.pipelines for edge in pipeline.edges)
+        microbatches = cut.weighed(rows, sum(share.labels for share in shares), pooled(shares))
+        edges = sorted(edge for pipeline in cut.pipelines for edge in pipeline.edges)
         # A tensor-parallel group must drop the same entries of a whole tensor, so it takes its first rank's seed.
         return Agreed(
             microbatches, tuple({edge[:2]: edge for edge in edges}.values()), shares, every[ranks.tp_ranks[0]].seed

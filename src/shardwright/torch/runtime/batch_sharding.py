@@ -1,4 +1,4 @@
-"""The planner may choose replicas for a script that knows nothing of them, and gives every rank the whole batch."""
+"""Shards a batch over the data-parallel replicas, for a script that gives every rank the whole batch."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from shardwright.torch.runtime.ranks import Ranks
 from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES
 
 
-class Hand(NamedTuple):
+class BatchSummary(NamedTuple):
     """What one rank was given."""
 
     rank_known: bool
@@ -23,7 +23,7 @@ class Hand(NamedTuple):
 
 
 class BatchSharder:
-    """Deals such a batch's rows out. Taken for shares, they would cost each replica all the work, and count twice.
+    """Taken for the replicas' shares, whole batches would cost each replica all the work, and count twice.
 
     Equal batches could also be shares that happen to be equal. A plain mean is the same either way. Otherwise they
     are a whole batch only if they have the planned size, or follow such a one in a script that has passed no shares.
@@ -41,32 +41,32 @@ class BatchSharder:
         """What `share_of` assumes."""
         return self._equal, self._whole
 
-    def hand(self, keywords: Mapping[str, Any]) -> Hand | None:
+    def summarise(self, keywords: Mapping[str, Any]) -> BatchSummary | None:
         """A sample of the values is enough to see that shares differ."""
         if not self.enabled:
             return None
         if not has_examples(keywords):
-            return Hand(self.rank_known)
+            return BatchSummary(self.rank_known)
         batch = Batch.of(keywords)
-        return Hand(self.rank_known, batch.rows, batch.digest(None if self._equal else SAMPLED_VALUES))
+        return BatchSummary(self.rank_known, batch.rows, batch.digest(None if self._equal else SAMPLED_VALUES))
 
-    def decide(self, hands: Sequence[Hand], keywords: Mapping[str, Any]) -> None:
-        """From every rank's hand."""
+    def decide(self, summaries: Sequence[BatchSummary], keywords: Mapping[str, Any]) -> None:
+        """From every rank's summary."""
         if not self.enabled:
             return
-        sampled, self._equal = not self._equal, len({hand.digest for hand in hands}) == 1
+        sampled, self._equal = not self._equal, len({summary.digest for summary in summaries}) == 1
         if self._equal and sampled:
             with self.ranks.all_or_none() as meeting:
-                meeting.note = self.hand(keywords)
-            self._equal = len({hand.digest for hand in meeting.notes}) == 1
+                meeting.note = self.summarise(keywords)
+            self._equal = len({summary.digest for summary in meeting.notes}) == 1
         if self._equal:
-            rows = hands[0].rows
+            rows = summaries[0].rows
             planned = rows == self.microbatcher.plan.workload.batch and rows not in self._share_rows
             self._whole = planned or (self._whole and not self._share_rows)
             return
         self._whole = False
-        self._share_rows.update(hand.rows for hand in hands)
-        if not (self._warned or any(hand.rank_known for hand in hands)):
+        self._share_rows.update(summary.rows for summary in summaries)
+        if not (self._warned or any(summary.rank_known for summary in summaries)):
             self._warned = True
             warnings.warn(
                 f"The ranks passed different batches, which are taken as the shares of {self.ranks.mesh.dp} replicas. "

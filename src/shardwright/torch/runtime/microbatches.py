@@ -21,8 +21,8 @@ from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts
 from shardwright.torch.runtime.activation_checkpointing import recomputed
+from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.stage_codegen import Function
-from shardwright.torch.runtime.stages import LocalPipeline
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
@@ -101,7 +101,7 @@ def _run_with_state(
 
 
 @dataclass(frozen=True)
-class Cutting:
+class CutBatch:
     """A replica's share of a batch, cut, but not yet weighed against the other replicas' shares."""
 
     whole: Microbatch
@@ -156,7 +156,7 @@ class Microbatcher:
         self.changes: Counter[tuple[str, Line]] = Counter()
         self.captured: list[tuple[Any, LocalPipeline]] = []  # the most recently used first
 
-    def cut(self, batch: Batch, all_rows: int | None = None) -> Cutting:
+    def cut(self, batch: Batch, all_rows: int | None = None) -> CutBatch:
         """`all_rows` is the number of examples on all the replicas, if others have some."""
         whole, all_rows = self.as_whole(batch), all_rows or batch.rows
         signature, mixing = whole.pipeline.program.signature, whole.pipeline.program.mixing
@@ -169,7 +169,7 @@ class Microbatcher:
         parts = batch.split(rows, program.signature.batched)
         microbatches = [replace(whole, batch=part, sizes=whole.sizes.at(part.rows), totals={}) for part in parts]
         if program.mixing is None:
-            return Cutting(whole, [each.with_patterns() for each in microbatches], [], signature.branches_on_rows)
+            return CutBatch(whole, [each.with_patterns() for each in microbatches], [], signature.branches_on_rows)
         if not self.plan.microbatch_pinned and (len(parts) > 1 or all_rows != batch.rows):
             raise InputError(
                 f"The model now mixes the examples of a batch: {program.mixing.cause}. It did not when it was "
@@ -177,7 +177,7 @@ class Microbatcher:
             )
         alone = [self._as_one(part).with_patterns() for part in parts]
         counts = [each.count_labels() for each in (microbatches if program.signature.has_rows else alone)]
-        return Cutting(whole, alone, counts, not self.plan.microbatch_pinned or not mixing)
+        return CutBatch(whole, alone, counts, not self.plan.microbatch_pinned or not mixing)
 
     def as_whole(self, batch: Batch) -> Microbatch:
         """The batch, uncut, with the program that is valid for it now."""

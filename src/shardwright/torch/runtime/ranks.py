@@ -1,4 +1,4 @@
-"""The processes of one split: who is where, how they compare notes, and how a failure reaches all of them."""
+"""This rank's place in the mesh, its groups, and the meetings by which a failure on one rank reaches all."""
 
 import os
 import threading
@@ -15,11 +15,9 @@ from shardwright.core.errors import InputError, RankError
 from shardwright.core.mesh import Group, Mesh
 from shardwright.pipeline.process_groups import Connections
 from shardwright.torch.collectives import AxisGroup
-from shardwright.torch.runtime.failures import LostPeerError, cause, is_lost_touch
-from shardwright.torch.runtime.joining import join_job
-from shardwright.torch.runtime.object_all_gather import Notes
-from shardwright.torch.runtime.process_groups import Groups, as_bytes, connect_collectives, destroy_unused
-from shardwright.torch.runtime.waiting import reporting_wait
+from shardwright.torch.runtime.object_all_gather import ObjectAllGather, reporting_wait
+from shardwright.torch.runtime.process_groups import Groups, as_bytes, connect_collectives, destroy_unused, join_job
+from shardwright.torch.runtime.rank_failures import LostPeerError, cause, is_lost_touch
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
@@ -78,7 +76,7 @@ class Ranks:
         world: Any = dist.group.WORLD
         with reporting_wait("parallelize", world.get_group_store(), self.rank, self.size) if world else nullcontext():
             self.control = self._make_group(self.everyone)
-        self._notes = Notes(self.control, self.size)
+        self._objects = ObjectAllGather(self.control, self.size)
         destroy_unused(self.share)
         self.backend = backend_for(self.share(card_of(device)))
         self.wire = device if self.backend == "nccl" else HOST
@@ -125,7 +123,7 @@ class Ranks:
 
     def share(self, item: T, recurring: bool = False) -> list[T]:
         """Every rank's item. It pickles, and takes one collective on the host if the items are small or `recurring`."""
-        return self._notes.exchange(item, recurring)
+        return self._objects.exchange(item, recurring)
 
     def gather(self, numbers: Sequence[float]) -> torch.Tensor:
         """Every rank's numbers, a row each, on the host."""
@@ -173,7 +171,7 @@ class Ranks:
     def _meet(self, call: str, own: T) -> list[T]:
         if call == _LATER_MEETING:
             return self.share(own, recurring=True)
-        self._notes.call = call
+        self._objects.call = call
         try:
             return self.share(own, recurring=True)
         except RuntimeError as error:

@@ -40,7 +40,7 @@ class _Released(Absent):
         return func(*args, **kwargs)
 
 
-class Originals:
+class ReplacedParameters:
     """The model's parameters before a split. `local` names those that this rank will hold."""
 
     def __init__(self, slots: Mapping[str, Slot], local: Iterable[str]) -> None:

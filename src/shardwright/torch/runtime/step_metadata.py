@@ -12,8 +12,8 @@ SAMPLED_VALUES = 4096  # of each tensor of a batch: cheap, and enough to tell mo
 _JOIN = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
-class Share(NamedTuple):
-    """One rank's view of its replica's part of the batch."""
+class StepMetadata(NamedTuple):
+    """One rank's account of its replica's share of the batch."""
 
     sample: int  # a digest of the batch
     program: int = 0  # and one of what runs
@@ -38,7 +38,7 @@ def from_bits(bits: int, names: Iterable[str]) -> list[str]:
     return [name for position, name in enumerate(names) if bits >> position & 1]
 
 
-def in_one_order(shares: Sequence[Share]) -> bool:
+def take_same_actions(shares: Sequence[StepMetadata]) -> bool:
     """Whether all replicas take the same actions. Only then may they sum gradients between their other calls.
 
     Otherwise one could have a sum before a transfer and another after it, and NCCL would leave each waiting.
@@ -46,7 +46,7 @@ def in_one_order(shares: Sequence[Share]) -> bool:
     return len({(share.program, share.microbatches, share.unlabelled) for share in shares}) == 1
 
 
-def require_agreement(shares: Sequence[Share], mesh: Mesh) -> None:
+def require_agreement(shares: Sequence[StepMetadata], mesh: Mesh) -> None:
     for rank, share in enumerate(shares):
         first = mesh.moved(rank, pp=0, tp=0)
         if share.sample != shares[first].sample:
@@ -64,7 +64,7 @@ def require_agreement(shares: Sequence[Share], mesh: Mesh) -> None:
         raise RankError("The replicas' losses count different things. Give them batches of the same form and lengths.")
 
 
-def pooled(shares: Sequence[Share]) -> list[torch.Tensor]:
+def pooled(shares: Sequence[StepMetadata]) -> list[torch.Tensor]:
     """Each reduction over all the replicas' rows, in double precision."""
     present = [share for share in shares if share.rows]
     rows = torch.tensor([share.rows for share in present], dtype=torch.float64, device="cpu")

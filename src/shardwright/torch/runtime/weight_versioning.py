@@ -29,7 +29,7 @@ class Version:
         for own in self.own.values():
             keep_gradient_in(own, summing_dtype(own))
 
-    def hand_in(self) -> None:
+    def add_gradients(self) -> None:
         """Adds the batch's gradients to the parameters', and lets go of the old weights."""
         for name, own in self.own.items():
             parameter, own.data = self.parameters[name], own.new_empty(0)

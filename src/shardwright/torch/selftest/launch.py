@@ -23,7 +23,7 @@ from shardwright.core.files import read_json, write_text
 from shardwright.core.selftest import Comparison, Failure, Machine, Selftest, Timing
 from shardwright.core.versions import installed_version
 from shardwright.torch.launcher import STOPPING_S, report_progress, run_ranks, serve
-from shardwright.torch.runtime.joining import join_job
+from shardwright.torch.runtime.process_groups import join_job
 from shardwright.torch.selftest.gradient_checks import CASES, RANKS, SHARED_CARD_CASES, compare
 from shardwright.torch.selftest.speed_benchmark import VARIANTS, size_for, time_variant
 

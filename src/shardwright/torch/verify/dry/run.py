@@ -69,4 +69,4 @@ def _count_step(split: DrySplit, batch: dict[str, Any], progress: Callable[[str]
     progress("Capturing the model, and taking a first step")
     step()
     progress("Counting the tensors of a second step")
-    return peak_tensor_bytes(step, resident_tensors(split, optimizer, batch), split.fake_twins(batch))
+    return peak_tensor_bytes(step, resident_tensors(split, optimizer, batch), split.fake_counterparts(batch))

@@ -19,17 +19,17 @@ from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.ranks import Ranks
-from shardwright.torch.runtime.step import Step, Stepper
 from shardwright.torch.runtime.timeline_recorder import Spanning
+from shardwright.torch.runtime.training_step import Step, Stepper
 from shardwright.torch.split import Split
 from shardwright.torch.verify.dry.kernels import GpuKernels, without_values
-from shardwright.torch.verify.dry.thinning import telling_microbatches
+from shardwright.torch.verify.dry.peak_microbatches import peak_microbatches
 
 T = TypeVar("T")
 REAL_BUFFER_BYTES = 2**20  # what the loss divides by may come from small buffers, such as weights of classes
 
 
-class LoneRanks(Ranks):
+class FakeRanks(Ranks):
     """One rank of a fake job. All the others say what it says."""
 
     def __init__(self, device: torch.device, mesh: Mesh | None, timeout_s: float) -> None:
@@ -52,7 +52,7 @@ class LoneRanks(Ranks):
 
 
 class DryStepper(Stepper):
-    ranks: LoneRanks
+    ranks: FakeRanks
     stepped: Collection[int] = ()  # the microbatches of the latest step
 
     def _execute(
@@ -60,7 +60,7 @@ class DryStepper(Stepper):
     ) -> None:
         passes = [action for action in actions if not isinstance(action, Collective)]
         # The first step is only there to give the optimizer its state.
-        self.stepped = telling_microbatches(passes, self.plan.placement, self.ranks.pp_rank) if self.stepped else {0}
+        self.stepped = peak_microbatches(passes, self.plan.placement, self.ranks.pp_rank) if self.stepped else {0}
         actions = [action for action in actions if isinstance(action, Collective) or action.microbatch in self.stepped]
         kernels = GpuKernels() if self.plan.cluster.platform == "cuda" else nullcontext()
         with self.ranks.faking, without_values(), kernels:
@@ -78,7 +78,7 @@ def fill_with_fakes(
     source: PathLike | Sequence[PathLike] | None,
     device: torch.device,
 ) -> set[str]:
-    assert isinstance(weights.ranks, LoneRanks)
+    assert isinstance(weights.ranks, FakeRanks)
     for name in weights.own:
         slot = weights.slots[name]
         tensor = slot.get()
@@ -93,8 +93,8 @@ def fill_with_fakes(
 
 
 class DrySplit(Split):
-    _ranks_class, _stepper_class, _fill = LoneRanks, DryStepper, staticmethod(fill_with_fakes)
-    _ranks: LoneRanks
+    _ranks_class, _stepper_class, _fill = FakeRanks, DryStepper, staticmethod(fill_with_fakes)
+    _ranks: FakeRanks
     _stepper: DryStepper
 
     @staticmethod
@@ -106,7 +106,7 @@ class DrySplit(Split):
     def stepped_microbatches(self) -> int:
         return len(self._stepper.stepped)
 
-    def fake_twins(self, batch: dict[str, Any]) -> list[torch.Tensor]:
+    def fake_counterparts(self, batch: dict[str, Any]) -> list[torch.Tensor]:
         """What the passes see in place of the real tensors. A view of one of these takes no further memory."""
         tensors = (*Batch.of(batch).tensors, *self.model.buffers())
         return [self._ranks.faking.from_tensor(tensor) for tensor in tensors if not isinstance(tensor, FakeTensor)]

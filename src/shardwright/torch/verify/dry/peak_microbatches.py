@@ -9,7 +9,7 @@ from shardwright.core.schedule import Compute, Transfer
 Holdings = Counter[Any]  # how many the rank has of each kind of thing that takes memory
 
 
-def telling_microbatches(actions: Sequence[Compute | Transfer], placement: Sequence[int], device: int) -> set[int]:
+def peak_microbatches(actions: Sequence[Compute | Transfer], placement: Sequence[int], device: int) -> set[int]:
     """Those that are on the device during a pass, unless that stage has another such pass beside at least as much."""
     fullest: dict[tuple[str, int], list[tuple[Holdings, set[int]]]] = defaultdict(list)
     for action, holdings, present in _moments(actions, placement, device):

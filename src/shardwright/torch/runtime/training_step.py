@@ -24,7 +24,7 @@ from shardwright.torch.runtime.gradient_clipping import Clipper
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
-from shardwright.torch.runtime.step_metadata import Share, from_bits, in_one_order
+from shardwright.torch.runtime.step_metadata import StepMetadata, from_bits, take_same_actions
 from shardwright.torch.runtime.timeline_recorder import Recorder, Spanning, unrecorded
 
 
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
     executor: Executor
     edges: tuple[Edge, ...]
-    shares: list[Share]  # one for each replica
+    shares: list[StepMetadata]  # one for each replica
     trained: int  # a bit for each slot that gets a gradient on any replica
 
 
@@ -42,8 +42,8 @@ class Stepper:
         self.plan, self.weights, self.ranks, self.device = plan, weights, weights.ranks, device
         self.recorder: Recorder | None = None
         self.streaming = False
-        self.clipper, self.copies = Clipper(weights, device), DivergenceCheck(weights)
-        self._agreement, self._gradient_buffers = Agreement(weights, self.copies, device), GradientBuffers()
+        self.clipper, self.divergence_check = Clipper(weights, device), DivergenceCheck(weights)
+        self._agreement, self._gradient_buffers = Agreement(weights, self.divergence_check, device), GradientBuffers()
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, weights))
 
     def run(self, request: Request) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -53,7 +53,7 @@ class Stepper:
         with self.ranks.connected():
             counts = (len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares}))
             counts = tuple(dict.fromkeys(counts))
-            actions = self._actions(step.edges, counts, request.backward, step.trained, in_one_order(step.shares))
+            actions = self._actions(step.edges, counts, request.backward, step.trained, take_same_actions(step.shares))
             with self.collectives(step) as collectives:
                 self._execute(step.executor, actions, self.spanning(), collectives)
                 outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
