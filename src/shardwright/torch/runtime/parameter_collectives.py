@@ -64,6 +64,7 @@ class ParameterCollectives:
     def run(self, collective: Collective) -> None:
         """At its place in the schedule. One that overlaps may have started already, and is not waited for."""
         if not collective.overlaps:
+            self._wait()  # over NCCL, calls in different groups must not overtake each other
             self._start(collective)
             self._wait()
         elif self.expected and self.expected[0] == collective:
@@ -91,9 +92,9 @@ class ParameterCollectives:
                 dim = layout.dp.dim if isinstance(layout.dp, Shard) else 0
                 messages[tensor.dtype if layout.is_small else name].append((tensor, dim))
         for message in messages.values():
-            if not collective.overlaps:  # over NCCL, calls in different groups must not overtake each other
-                self._wait()
             self._send(collective, message)
+            if collective.kind == "reduce-scatter" and not collective.overlaps:  # so that only one has a copy at a time
+                self._wait()
 
     def _subject(self, collective: Collective, name: str) -> Tensor | None:
         if collective.kind == "all-gather":
