@@ -6,9 +6,9 @@ import zoo
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright.torch as swt
+from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.capture.costs import with_costs
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.verify.measure import peak_tensor_bytes
 

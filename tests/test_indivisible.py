@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
+from shardwright.torch.passes import PassContext, run_passes
 
 
 def llava():
@@ -97,7 +98,9 @@ def test_an_input_that_all_examples_share_does_not_keep_a_batch_whole():
         return F.cross_entropy(scores, y, weight=weights) + (scores.gather(1, y[:, None]) * weights[y, None]).mean()
 
     batch = Batch.of({"x": X, "y": torch.arange(6) % 3, "weights": torch.rand(3).double()})
-    mixing = capture(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double(), loss, batch).mixing
+    mixing = run_passes(
+        capture(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double(), loss, batch), PassContext()
+    ).mixing
     assert "batch_norm" in mixing.cause and not mixing.indivisible
 
 

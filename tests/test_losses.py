@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import zoo
 from oracle import assert_close, assert_same_step, split_and_twin
 from torch import nn
 from torch.nn import functional as F
@@ -10,6 +11,7 @@ import shardwright.torch as swt
 from shardwright import InputError
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
+from shardwright.torch.passes import PassContext, run_passes
 
 
 def tagger():
@@ -30,6 +32,24 @@ def entropy(out, y, **options):
 
 def per_token(out, y):
     return entropy(out, y, reduction="none").view_as(y)
+
+
+def preference(chosen, rejected):
+    return -F.logsigmoid(chosen.flatten(1).sum(1) - rejected.flatten(1).sum(1)).mean()
+
+
+def both(o, t):
+    return torch.cat([o, t]).tanh()
+
+
+def written_halves(o, t):
+    halves = o.new_zeros(2 * len(o), *o.shape[1:])
+    halves[: len(o)], halves[len(o) :] = o, t
+    return halves
+
+
+def ones_then_zeros(y):
+    return torch.cat([y.new_ones(len(y)), y.new_zeros(len(y))])
 
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2, 0.5, 3, 1]).double()
@@ -54,6 +74,7 @@ EXACT = {
     "selected entropy": lambda m, o, y, t: F.cross_entropy(o[y >= 0], y[y >= 0]),
     "selected mse": lambda m, o, y, t: F.mse_loss(o[kept := y >= 0], t[kept]),
     "masked_select": lambda m, o, y, t: per_token(o, y).masked_select(y >= 0).mean(),
+    "selected by a broadcast mask": lambda m, o, y, t: o.masked_select(y[..., None] >= 0).mean(),
     "mse": lambda m, o, y, t: F.mse_loss(o, t),
     "binary": lambda m, o, y, t: F.binary_cross_entropy_with_logits(o, t),
     "batchmean": lambda m, o, y, t: F.kl_div(o.log_softmax(-1), t.softmax(-1), reduction="batchmean"),
@@ -70,6 +91,15 @@ EXACT = {
     "squeezed": lambda m, o, y, t: (o[:, :1].squeeze() * t[:, 0]).sum(1).mean(),
     "two views in one batch": lambda m, o, y, t: F.mse_loss(*torch.cat([o, t]).tanh().chunk(2)),
     "two halves by slices": lambda m, o, y, t: ((z := torch.cat([o, t]).tanh())[: len(y)] - z[len(y) :]).exp().mean(),
+    "two halves by a split": lambda m, o, y, t: preference(*both(o, t).split(len(y))),
+    "two halves by their sizes": lambda m, o, y, t: preference(*both(o, t).split([len(o), len(t)])),
+    "two halves by a view": lambda m, o, y, t: preference(*both(o, t).view(2, len(y), -1)),
+    "two halves from the end": lambda m, o, y, t: preference((z := both(o, t)).narrow(0, 0, len(y)), z[-len(y) :]),
+    "halves picked by row": lambda m, o, y, t: both(o, t)[torch.arange(2 * len(y)), y.repeat(2, 1).argmax(1)].mean(),
+    "two halves written in place": lambda m, o, y, t: preference(*written_halves(o, t).chunk(2)),
+    "strided windows": lambda m, o, y, t: o.as_strided((len(y), 2, 10), (15, 5, 1)).square().mean(),
+    "real and fake": lambda m, o, y, t: F.cross_entropy(both(o, t)[:, 0], ones_then_zeros(y)),
+    "windows": lambda m, o, y, t: torch.multiply(F.unfold(o[..., None], (3, 1)), F.unfold(t[..., None], (3, 1))).mean(),
     "dot product": lambda m, o, y, t: o.square().mean((1, 2)) @ t[:, 0, 0],
     "einsum to a sum": lambda m, o, y, t: torch.einsum("bsd,bsd->", o, t),
     "squared norm": lambda m, o, y, t: (o - t).norm() ** 2,
@@ -89,6 +119,12 @@ MIXED = {
     "shifted by padding": lambda m, o, y, t: F.mse_loss(o, F.pad(t, (0, 0, 0, 0, 1, -1))),
     "straddling two halves": lambda m, o, y, t: F.mse_loss(o, torch.cat([t, o])[1 : len(y) + 1]),
     "scrambled selection": lambda m, o, y, t: o[y < 9].reshape(5, -1).softmax(0).square().mean(),
+    "halves of interleaved rows": lambda m, o, y, t: preference(*torch.stack([o, t], 1).flatten(0, 1).chunk(2)),
+    "neighbours in two halves": lambda m, o, y, t: preference(*both(o, t).view(len(y), 2, -1).unbind(1)),
+    "misplaced ones and zeros": lambda m, o, y, t: F.cross_entropy(o[:, :2].flatten(0, 1), ones_then_zeros(y)),
+    "a pattern across the rows": lambda m, o, y, t: (o[:, :, 0].T.flatten() * CLASS_WEIGHTS[:3].repeat(len(y))).mean(),
+    "a margin that counts rows": lambda m, o, y, t: F.multi_margin_loss(o[:, 0], t[:, 0].argmax(1), margin=len(y)),
+    "windows into the next row": lambda m, o, y, t: F.pad(o, (0, 1)).as_strided((len(y), 9), (9, 1)).square().mean(),
     "flipped": lambda m, o, y, t: F.mse_loss(o, t.flip(0)),
     "root": lambda m, o, y, t: F.mse_loss(o, t).sqrt(),
     "product of means": lambda m, o, y, t: o.square().mean() * o.exp().mean(),
@@ -129,7 +165,7 @@ def test_the_microbatch_is_chosen_when_examples_stay_apart(name):
 def test_a_loss_is_taken_for_a_mean_only_if_repeating_the_batch_leaves_it_as_it_is(name):
     model, batch, loss = tagger(), tagged(), as_loss(EXACT[name])
     once, twice = (loss(model, **{key: torch.cat([value] * n) for key, value in batch.items()}).item() for n in (1, 2))
-    assert capture(model, loss, Batch.of(batch)).averaged == (twice == pytest.approx(once))
+    assert run_passes(capture(model, loss, Batch.of(batch)), PassContext()).averaged == (twice == pytest.approx(once))
 
 
 @pytest.mark.parametrize("name", MIXED)
@@ -139,6 +175,39 @@ def test_mixing_is_refused_until_the_user_chooses_and_then_accumulates(name):
         swt.plan(tagger(), tagged(), devices="2xcpu", loss=loss)
     split, twin = split_and_twin(tagger(), tagged(), loss, microbatch=4, stages_per_device=2)
     assert_same_step(split, twin, tagged(), loss, tolerance=1e-12, microbatch=4)
+
+
+def dpo_loss(model, chosen, rejected, chosen_mask, rejected_mask):
+    tokens, mask = torch.cat([chosen, rejected]), torch.cat([chosen_mask, rejected_mask])
+    logits = model(input_ids=tokens, attention_mask=mask).logits[:, :-1]
+    scores = logits.log_softmax(-1).gather(2, tokens[:, 1:, None]).squeeze(2) * mask[:, 1:]
+    return preference(scores[: len(chosen)], scores[len(chosen) :])
+
+
+def preference_pairs(rows, length):
+    (chosen, chosen_mask), (rejected, rejected_mask) = (zoo.text(rows, length).values() for _ in range(2))
+    return {"chosen": chosen, "rejected": rejected, "chosen_mask": chosen_mask, "rejected_mask": rejected_mask}
+
+
+def dpo():
+    return zoo.llama()[0], preference_pairs, dpo_loss
+
+
+@pytest.mark.parametrize("family", [zoo.convbert, dpo])
+def test_real_models_that_only_seem_to_mix_are_exact(family):
+    torch.manual_seed(0)
+    model, make_batch, loss = family()
+    assert not swt.plan(model, make_batch(6, 7), devices="1xcpu", loss=loss).microbatch_pinned
+    split, twin = split_and_twin(model, make_batch(6, 7), loss, microbatch=2)
+    for rows, length in (6, 7), (5, 9):
+        assert_same_step(split, twin, make_batch(rows, length), loss)
+
+
+def test_pairs_that_arrive_concatenated_mix_and_so_stay_in_one_microbatch():
+    loss = as_loss(lambda m, o, y, t: preference(*o.chunk(2)))
+    split, twin = split_and_twin(tagger(), tagged(), loss, microbatch=2)
+    assert split.plan.model.mixing and split.plan.microbatch == 6
+    assert_same_step(split, twin, tagged(), loss, tolerance=1e-12)
 
 
 def test_the_refusal_names_the_place():

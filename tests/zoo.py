@@ -102,6 +102,14 @@ def bert():
     return BertForMaskedLM(config), language, None
 
 
+def convbert():
+    from transformers import ConvBertConfig, ConvBertForMaskedLM
+
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = ConvBertConfig(vocab_size=VOCABULARY, embedding_size=32, conv_kernel_size=3, **rates, **LAYERS)
+    return ConvBertForMaskedLM(config), language, None
+
+
 def vit():
     from transformers import ViTConfig, ViTForImageClassification
 

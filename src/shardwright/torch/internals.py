@@ -122,10 +122,13 @@ def schema(op: Any) -> Any:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An operator call's arguments by name, with the defaults filled in."""
-    signature = schema(node.target)
-    declared = signature.arguments if signature else []
-    named = {argument.name: argument.default_value for argument in declared}
+    named = _defaults(node.target) if schema(node.target) else {}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+@cache
+def _defaults(op: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in schema(op).arguments}
 
 
 def written_arguments(op: Any) -> list[str]:

@@ -4,10 +4,10 @@ from shardwright.core.dimension_relations import Relations
 from shardwright.core.param_tree import ParamTree
 from shardwright.formats.objects import read_object
 from shardwright.formats.python import names_python
+from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.capture.constants import Constants
-from shardwright.torch.capture.relating import relate
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.models.sources import load
 from shardwright.torch.planning_graphs import capture_with_loss
@@ -23,7 +23,5 @@ def load_relations(
     rows = rows or (batch.rows if names_python(source) else usual_rows)
     if batch.rows == 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
-    program, _ = capture_with_loss(
-        loaded.model, loaded.loss or own_loss, batch, whole=True, constants=Constants(loaded.model, CPU)
-    )
+    program, _ = capture_with_loss(loaded.model, loaded.loss or own_loss, batch, constants=Constants(loaded.model, CPU))
     return relate(program, rows).relations, read_object(loaded.model)

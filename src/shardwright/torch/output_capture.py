@@ -1,7 +1,6 @@
-"""A capture of the model's outputs, for metrics. They ride on a loss that sums them, which keeps them in the graph."""
+"""Captures the model's outputs, for `predict`. A made-up loss sums them, which keeps them in the graph."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from shardwright.core.errors import CaptureError
 from shardwright.torch.batch import Batch
 from shardwright.torch.internals import leaf_paths, tree_leaves
-from shardwright.torch.program import ROWS, Lengths, Program, facts
+from shardwright.torch.nodes import spec
+from shardwright.torch.program import ROWS, Lengths, Program, set_results
 
 
 def capture_outputs(
@@ -30,13 +30,14 @@ def capture_outputs(
 
     program = capture(model, sum_of_outputs, batch, lengths)
     sums = [op for op in program.graph.ops if op.kind == "nansum"][-len(names) :]
-    outputs = {}
+    rows, outputs = ROWS if program.signature.has_rows else batch.rows, {}
     for name, op in zip(names, sums, strict=True):
         if op.inputs and not op.rematerialized and program.graph.ops[op.inputs[0]].sendable:
-            spec = facts(program.nodes[op.inputs[0]]).spec
-            if spec and (spec.shape[0] == ROWS or (program.mixing and spec.shape[0] == batch.rows)):
-                outputs[name] = op.inputs[0]
-    return replace(program, outputs=outputs)
+            node = program.nodes[op.inputs[0]]
+            if spec(node).shape[0] == rows:
+                outputs[name] = node
+    set_results(program.fx_graph, outputs=outputs)
+    return program
 
 
 def _by_name(output: Any) -> Mapping[Any, Any]:

@@ -1,4 +1,4 @@
-"""One capture, described for each size of microbatch and of team that the search asks about."""
+"""One capture, described for each size of microbatch and of tensor-parallel group that the search asks about."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,19 +17,19 @@ from shardwright.pipeline.repeated_layers import NotRepeatingError, repeated
 from shardwright.search.pinned_options import Pins
 from shardwright.sharding.ilp_solver import Setting
 from shardwright.sharding.tensor_parallel import layer_splits
+from shardwright.torch.analysis.costs import with_costs
+from shardwright.torch.analysis.sharding_strategies import Related, relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.constants import Constants
-from shardwright.torch.capture.costs import with_costs
 from shardwright.torch.capture.export import visits
-from shardwright.torch.capture.relating import Related, relate
 from shardwright.torch.capture.stacks import require_repeats, shortened
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.kernels.attention import Mask, Pattern
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
-from shardwright.torch.passes import before_splitting, for_rank
+from shardwright.torch.passes import PassContext, run_passes, split_layers
 from shardwright.torch.profile import profiled
 from shardwright.torch.program import ROWS, LossFunction, Program, Source
 
@@ -73,8 +73,7 @@ class PlanningGraphs:
         self._constants = Constants(model, device)
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
         self._stacks, self.short_model = stacks, shortened(model, stacks)
-        self.whole, exact = self._captures()
-        self._exact = before_splitting(exact)
+        self.whole, self._exact = self._captures()
         if self.whole.mixing and self.whole.mixing.indivisible:  # only the user may give each replica a part of it
             self.pins = replace(pins, dp=pins.dp or 1, microbatch=workload.microbatches(1, pins.dp or 1))
         if stacks:
@@ -99,7 +98,7 @@ class PlanningGraphs:
         return self._grown(timed)
 
     def _captures(self) -> tuple[Program, Program]:
-        """Of the example, and of a microbatch. They differ only if the model mixes examples."""
+        """The programs of the example and of a microbatch. They differ only if the model mixes examples."""
         whole = self._capture(self.example)
         if whole.mixing and not whole.mixing.indivisible and self.pins.microbatch:
             part = self.example.resized(self.pins.microbatch, whole.signature.batched)
@@ -112,7 +111,7 @@ class PlanningGraphs:
         )
         if self.loss is stand_in_loss:
             self.loss_kind = "stand-in"
-        return program
+        return run_passes(program, PassContext(), stop=split_layers)
 
     def _short(self, rows: int, tp: int) -> Graph:
         return fuse(self._costed(rows, tp)) if self.workload.compile else self._costed(rows, tp)
@@ -156,10 +155,9 @@ class PlanningGraphs:
         return {mask: mask.pattern(value_of, estimate=True) for mask in program.sources("pattern")}
 
     def _split(self, tp: int) -> Program:
-        """What the first rank of a team runs, whose parts are the largest."""
-        if tp == 1:
-            return for_rank(self._exact, {}, AxisGroup(1))
-        return for_rank(self._exact, self._shards(tp), AxisGroup(tp), self._related)
+        """What the first rank of a tensor-parallel group runs, whose shards are the largest."""
+        context = PassContext(AxisGroup(tp), self._shards(tp), self._related) if tp > 1 else PassContext()
+        return run_passes(self._exact, context, start=split_layers)
 
     def _shards(self, tp: int) -> Mapping[str, Shard]:
         if isinstance(self.pins.rules, Mapping):

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import sympy
 import torch
 from torch import fx
 
 from shardwright.core.graph import Call, Graph
+from shardwright.core.placement import Placement
 from shardwright.torch.batch import Batch
 from shardwright.torch.collectives import AxisGroup, Redistribute
 from shardwright.torch.guards import Guards
@@ -35,7 +36,7 @@ class Source(NamedTuple):
     """Where a placeholder's value comes from."""
 
     kind: Literal["parameter", "buffer", "attribute", "input", "constant", "size", "total", "pattern"]
-    key: Any  # a name; a position in the batch; a tensor; an expression; a node to run on the whole batch; a mask
+    key: Any  # a name; a position in the batch; a tensor; an expression; a position among the totals; a mask
 
 
 class Mode(NamedTuple):
@@ -86,6 +87,7 @@ class Facts:
     through: tuple[Any, ...] | None = None  # the view ops through which it writes into its first argument
     redistribute: Redistribute | None = None  # it takes a tensor to another placement
     random_per_rank: AxisGroup | None = None  # it is random, and each rank of this group has its own shard
+    placement: tuple[AxisGroup, Placement] | None = None  # of a parameter, in its tensor-parallel group
 
     @property
     def parameter(self) -> str | None:
@@ -132,6 +134,7 @@ class Signature:
     batched: tuple[bool, ...]
     guards: tuple[sympy.Expr, ...]
     traced: Sizes
+    list_lengths: frozenset[int]  # of the Python lists in the batch
     _bound: dict[Any, Sizes | None] = field(default_factory=dict, compare=False)
 
     @property
@@ -169,8 +172,7 @@ class Signature:
         return sizes if valid else None
 
 
-@dataclass(frozen=True)
-class Mixing:
+class Mixing(NamedTuple):
     """A model whose examples meet. Each microbatch then runs as a batch of its own, and its loss gets one weight."""
 
     cause: str
@@ -178,22 +180,55 @@ class Mixing:
     indivisible: bool = False  # a batch cannot be cut into rows, and so is one microbatch
 
 
+class Results(NamedTuple):
+    """What a graph returns. These are edges of the graph, so they follow every copy and replacement of a node."""
+
+    loss: fx.Node
+    totals: tuple[fx.Node, ...] = ()  # computed on the whole batch beforehand, for the sources of that kind
+    mixing: Mixing | None = None
+    outputs: Mapping[str, fx.Node] = {}  # what the caller wants, besides the loss
+
+
+def results(graph: fx.Graph) -> Results:
+    return cast(Results, graph.output_node().args[0])
+
+
+def set_results(graph: fx.Graph, **changes: Any) -> None:
+    graph.output_node().args = (results(graph)._replace(**changes),)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Unless the model mixes examples, the losses of a batch's microbatches add up to the batch's loss."""
+    """After loss scaling, the losses of a batch's microbatches add up to the batch's, unless the examples mix."""
 
     nodes: tuple[fx.Node, ...]  # `nodes[i]` computes `graph.ops[i]`
     graph: Graph  # without costs
     signature: Signature
-    mixing: Mixing | None
-    averaged: bool  # the loss is a mean. If not, and the model mixes examples, every microbatch weighs 1
     random: bool
     guards: Guards  # on the Python values that it took as constants
-    outputs: Mapping[str, int] = field(default_factory=dict)  # ops whose results the caller wants, besides the loss
+    averaged: bool = False  # the loss is a mean. If not, and the model mixes examples, every microbatch weighs 1
+
+    @property
+    def fx_graph(self) -> fx.Graph:
+        return self.nodes[0].graph
+
+    @cached_property
+    def mixing(self) -> Mixing | None:
+        return results(self.fx_graph).mixing
+
+    @cached_property
+    def outputs(self) -> Mapping[str, int]:
+        """The ops whose results the caller wants, besides the loss."""
+        return {name: self.nodes.index(node) for name, node in results(self.fx_graph).outputs.items()}
+
+    def source(self, node: fx.Node) -> Source | None:
+        """Where a placeholder's value comes from. The key of a total is here the node to run on the whole batch."""
+        source = facts(node).source
+        return Source("total", results(node.graph).totals[source.key]) if source and source.kind == "total" else source
 
     def sources(self, kind: str) -> list[Any]:
         """The keys of the sources of that kind."""
-        found = (facts(node).source for node in self.nodes[0].graph.find_nodes(op="placeholder") if node.users)
+        found = (self.source(node) for node in self.fx_graph.find_nodes(op="placeholder") if node.users)
         return [source.key for source in found if source and source.kind == kind]
 
     @property

@@ -10,17 +10,16 @@ from torch import nn
 
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.constants import Constants
-from shardwright.torch.capture.describe import describe
+from shardwright.torch.capture.describe import describe, describe_model
 from shardwright.torch.capture.export import export
+from shardwright.torch.capture.in_place_ops import isolate_writes
 from shardwright.torch.capture.lower import lower
-from shardwright.torch.capture.nodes import is_constant, is_custom, is_random, prune
-from shardwright.torch.capture.pitfalls import keeping_len_symbolic
 from shardwright.torch.capture.python.effects import guards_of, leaving_no_trace
 from shardwright.torch.capture.simplify import simplify
-from shardwright.torch.capture.weighting import weigh_loss
-from shardwright.torch.capture.writes import isolate_writes
+from shardwright.torch.capture.unsupported_constructs import keeping_len_symbolic
 from shardwright.torch.internals import tree_leaves
 from shardwright.torch.model_state import Slot, find_slots
+from shardwright.torch.nodes import is_constant, is_custom, is_random
 from shardwright.torch.program import Lengths, LossFunction, Program
 
 # Fake CPU tensors serve to plan for any cluster. Without CUDA, autograd aborts the process on fake CUDA tensors.
@@ -49,9 +48,10 @@ def capture(
     whole: bool = False,
     constants: Constants | None = None,
 ) -> Program:
-    """The number of rows is always symbolic. Each further symbolic size in `lengths` makes the capture slower.
+    """Traces the loss into a program.
 
-    A `whole` program is for batches that are not cut into microbatches: its loss stays as the model wrote it.
+    The number of rows is always symbolic. Each further symbolic size in `lengths` makes the capture slower.
+    The loss is as the model wrote it, and so is right for a `whole` batch. The passes prepare it for microbatches.
     With `constants`, which notes the other tensors that the loss reads, the program is for planning only.
     """
     slots = find_slots(model)
@@ -67,9 +67,7 @@ def capture(
             keeping_len_symbolic(partial(export_loss, varying))
         isolate_writes(graph, trace.reassigned)
         simplify(graph, signature.traced)
-        mixing, averaged = (None, False) if whole else weigh_loss(graph, signature, batch)
-        prune(graph)
-        nodes, description = describe(graph, model, slots, trace.trained, signature, mixing)
+        nodes, description = describe(graph, describe_model(model, slots, trace.trained, signature), signature)
     random = any(is_random(node) or is_custom(node) for node in nodes)
     guards = guards_of(passes, map(Slot.get, slots.values()))
-    return Program(nodes, description, signature, mixing, averaged, random, guards)
+    return Program(nodes, description, signature, random, guards)

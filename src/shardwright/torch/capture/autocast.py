@@ -9,17 +9,16 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardwright.torch.capture.families import names
 from shardwright.torch.internals import autocast_ops, replacing_cpu_autocast, tree_leaves, tree_map
 
 # Of the ops that autocast has a rule for on CUDA alone, some run in 16 bits, some in their widest operand's dtype, and
 # the rest in fp32. A test compares the result with CUDA's own rules.
-_IN_16_BITS = names(
+_IN_16_BITS = str.split(
     "_convolution convolution cudnn_convolution cudnn_convolution_transpose _scaled_dot_product_flash_attention addmv "
     "addr mv einsum chain_matmul linalg_multi_dot gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell _thnn_fused_gru_cell "
     "_thnn_fused_lstm_cell"
 )
-_IN_WIDEST = names("addcdiv addcmul atan2 bilinear cross dot vdot index_put scatter_add tensordot")
+_IN_WIDEST = str.split("addcdiv addcmul atan2 bilinear cross dot vdot index_put scatter_add tensordot")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -11,42 +12,23 @@ from torch import fx, nn
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Call, Graph, Op, Parameter
 from shardwright.core.names import abridge
-from shardwright.torch.capture.nodes import (
-    from_batch_alone,
-    is_fusible,
-    is_repeatable,
-    op_name,
-    operations,
-    spec,
-    where,
-)
-from shardwright.torch.capture.products import find_product
+from shardwright.core.placement import Shard
 from shardwright.torch.model_state import Slot
-from shardwright.torch.program import Mixing, Signature, facts
+from shardwright.torch.nodes import from_batch_alone, is_repeatable, ndim, op_name, operations, spec, where
+from shardwright.torch.ops import Trait, entry, has
+from shardwright.torch.program import Product, Signature, facts, results
 
 
-def describe(
-    graph: fx.Graph,
-    model: nn.Module,
-    slots: Mapping[str, Slot],
-    trained: Collection[str],
-    signature: Signature,
-    mixing: Mixing | None,
-) -> tuple[tuple[fx.Node, ...], Graph]:
-    nodes, ops, loss = describe_ops(graph, trained, signature)
-    casts = {  # the runtime keeps these for the length of a step
-        source.key: spec(node).dtype.itemsize
-        for node in nodes
-        if (product := facts(node).product) and product.kind in ("linear", "matmul")
-        if spec(product.weight).dtype != spec(node).dtype and (source := facts(product.weight).source)
-    }
+def describe_model(
+    model: nn.Module, slots: Mapping[str, Slot], trained: Collection[str], signature: Signature
+) -> Graph:
+    """What no pass changes. It has no ops yet."""
     parameters = {
         name: Parameter(
             tuple(slot.get().shape),
             slot.get().numel() * slot.get().itemsize,
             name in trained,
             tuple(p.path for p in slot.places[1:]),
-            cast_bytes=slot.get().numel() * casts.get(name, 0),
         )
         for name, slot in slots.items()
         if slot.kind == "parameter"
@@ -55,26 +37,54 @@ def describe(
     texts = [row for row in rows if len(row.shape) == 2 and row.dtype in (torch.int32, torch.int64)]
     modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if path}
     first_path = {id(module): path for path, module in model.named_modules()}
-    return nodes, Graph(
-        ops,
-        loss,
-        parameters,
+    return Graph(
+        ops=(),
+        loss=0,
+        parameters=parameters,
         modules=tuple(modules),
         module_aliases={path: first for path, each in modules.items() if (first := first_path[id(each)]) != path},
         buffer_bytes=sum(slot.get().nbytes for slot in slots.values() if slot.kind != "parameter"),
         example_bytes=sum(prod(signature.traced.shape(row.shape[1:])) * row.dtype.itemsize for row in rows),
         example_tokens=max((prod(signature.traced.shape(row.shape[1:])) for row in texts), default=0),
-        mixing=mixing.cause if mixing else None,
-        unpooled=next((where(node) for node in nodes if facts(node).pools == "other"), None),
     )
 
 
-def describe_ops(
-    graph: fx.Graph, trained: Collection[str], signature: Signature
-) -> tuple[tuple[fx.Node, ...], tuple[Op, ...], int]:
-    """The nodes, the op that describes each, and which of them is the loss."""
-    nodes, plain = operations(graph), from_batch_alone(graph)
-    loss = graph.output_node().all_input_nodes[0]
+def describe(graph: fx.Graph, model: Graph, signature: Signature) -> tuple[tuple[fx.Node, ...], Graph]:
+    """The graph's ops, and an earlier description of the `model` with all that follows from the graph derived anew."""
+    nodes, (loss, _, mixing, _) = operations(graph), results(graph)
+    trained = {name for name, parameter in model.parameters.items() if parameter.trained}
+    ops, casts = _ops(graph, nodes, trained, signature), _kept_casts(nodes, trained)
+    held = {facts(node).parameter: node for node in graph.find_nodes(op="placeholder")}
+    placed = {name: placement for name in model.parameters if (placement := facts(held[name]).placement)}
+    return tuple(nodes), replace(
+        model,
+        ops=ops,
+        loss=nodes.index(loss),
+        parameters={name: _as_held(each, held[name], casts.get(name, 0)) for name, each in model.parameters.items()},
+        mixing=mixing.cause if mixing else None,
+        unpooled=next((where(node) for node in nodes if facts(node).pools == "other"), None),
+        tp=max((group.size for group, _ in placed.values()), default=1),
+        shards={name: placement for name, (_, placement) in placed.items() if isinstance(placement, Shard)},
+    )
+
+
+def _kept_casts(nodes: Sequence[fx.Node], trained: Collection[str]) -> dict[Any, int]:
+    """The item size of each trained parameter's copy in another dtype, if a kernel keeps one for a whole step."""
+    casts = [cast for node in nodes if (kept := entry(node).kept_cast) and (cast := kept(node))]
+    casts = [(weight, dtype) for weight, dtype in casts if spec(weight).dtype != dtype]
+    return {name: dtype.itemsize for weight, dtype in casts if (name := facts(weight).parameter) in trained}
+
+
+def _as_held(parameter: Parameter, node: fx.Node, cast_itemsize: int) -> Parameter:
+    """No DTensor has a shard of several segments, so the user sees a second copy of that."""
+    shape, (_, placement) = tuple(map(int, spec(node).shape)), facts(node).placement or (None, None)
+    size_bytes = prod(shape) * spec(node).dtype.itemsize
+    second_bytes = size_bytes if isinstance(placement, Shard) and len(placement.segments) > 1 else 0
+    return replace(parameter, shape=shape, size_bytes=size_bytes, cast_bytes=prod(shape) * cast_itemsize + second_bytes)
+
+
+def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], signature: Signature) -> tuple[Op, ...]:
+    plain, loss = from_batch_alone(graph), results(graph).loss
     if loss in plain or loss.op == "placeholder":
         raise CaptureError("The loss does not come from the model's parameters, so there is nothing to split.")
     index = {node: position for position, node in enumerate(nodes)}
@@ -86,7 +96,7 @@ def describe_ops(
     ops = []
     for node, calls in zip(nodes, _calls(nodes), strict=True):
         known = facts(node)
-        known.product = find_product(node, trained) if node in differentiable else None
+        known.product = _product(node, trained) if node in differentiable else None
         ops.append(
             Op(
                 op_name(node),
@@ -100,11 +110,21 @@ def describe_ops(
                 differentiable=node in differentiable,
                 defers=known.product is not None,
                 reads_batch=bool(_sources(node, "input")),
-                fusible=not known.redistribute and (known.view or is_fusible(node)),
+                fusible=not known.redistribute and (known.view or has(node, Trait.FUSIBLE)),
                 view=known.view,
             )
         )
-    return tuple(nodes), tuple(ops), index[loss]
+    return tuple(ops)
+
+
+def _product(node: fx.Node, trained: Collection[str]) -> Product | None:
+    """If the op's weight gradient is worth computing apart from its input gradient."""
+    known, product = facts(node), entry(node).product
+    if product is None or known.in_place or known.updates or known.mode.no_grad:
+        return None
+    weights = [each for each in node.args if isinstance(each, fx.Node) and facts(each).parameter in trained]
+    matrices = [weight for weight in weights if ndim(weight) > 1]
+    return product(node, matrices[0]) if len(matrices) == 1 else None
 
 
 def _sources(node: fx.Node, kind: str) -> tuple[Any, ...]:
@@ -117,7 +137,7 @@ def _calls(nodes: Sequence[fx.Node]) -> list[tuple[Call, ...]]:
     contents: dict[tuple[Call, ...], int] = defaultdict(int)
     for node in nodes:
         calls = facts(node).calls
-        contents[calls] += bool(_sources(node, "parameter"))
+        contents[calls] += 1 if _sources(node, "parameter") else 0
         for depth in range(len(calls)):
             contents[calls[:depth]] += 1
     uses: Counter[str] = Counter()
@@ -140,7 +160,7 @@ def _differentiable(graph: fx.Graph, loss: fx.Node, trained: Collection[str]) ->
         if known.parameter in trained:
             passes_to[node] = []
         inexact = known.spec is None or known.spec.dtype.is_floating_point or known.spec.dtype.is_complex
-        operands = node.all_input_nodes[: int(known.in_place)] if known.mode.no_grad else node.all_input_nodes
+        operands = node.all_input_nodes[: 1 if known.in_place else 0] if known.mode.no_grad else node.all_input_nodes
         operands = [operand for operand in operands if operand in passes_to]
         if operands and inexact and op_name(node) != "detach":
             passes_to[node] = operands

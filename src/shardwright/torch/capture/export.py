@@ -14,9 +14,9 @@ from shardwright.core.errors import CaptureError
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.autocast import CastingExperts
 from shardwright.torch.capture.constants import Constants
-from shardwright.torch.capture.faking import faking
-from shardwright.torch.capture.pitfalls import refusing_reads, refusing_side_effects, trained_parameters
+from shardwright.torch.capture.fake_tensors import faking
 from shardwright.torch.capture.python.effects import Effects, undo
+from shardwright.torch.capture.unsupported_constructs import refusing_reads, refusing_side_effects, trained_parameters
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import FakeTensorMode, tree_leaves
 from shardwright.torch.model_state import Slot, find_slots, first_names

@@ -15,11 +15,11 @@ from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.core.graph import Call
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.export import Trace
-from shardwright.torch.capture.lines import model_line
-from shardwright.torch.capture.nodes import add_source, size_argument
 from shardwright.torch.internals import assumptions, expression, tree_leaves
 from shardwright.torch.model_state import Slot, first_names
+from shardwright.torch.nodes import add_source, size_argument
 from shardwright.torch.program import ALL_ROWS, ROWS, Facts, Mode, Signature, Sizes, Source, Spec
+from shardwright.torch.source_lines import model_line
 
 
 def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Graph, Signature]:
@@ -47,10 +47,21 @@ def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Gra
             operands.append(sources[name])
         else:
             operands.append(copier.source(Source("constant", exported.constants[str(entry.target)]), value))
+    for name in [name for name, slot in slots.items() if slot.kind == "parameter" and name not in sources]:
+        copier.source(Source("parameter", name), slots[name].get())  # every parameter has a node, used or not
     copier.graph.output(tuple(copier.copy(exported.graph_module, operands, Mode())))
 
     renamed = tuple({guard.xreplace(renaming) for guard in guards} - {sympy.true})
-    return copier.graph, Signature(tuple(map(copier.spec, inputs)), tuple(batched), renamed, sizes)
+    lists = frozenset(_list_lengths(batch.keywords()))
+    return copier.graph, Signature(tuple(map(copier.spec, inputs)), tuple(batched), renamed, sizes, lists)
+
+
+def _list_lengths(value: Any) -> Iterator[int]:
+    if isinstance(value, list | tuple):
+        yield len(value)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _list_lengths(item)
 
 
 def _row_symbols(

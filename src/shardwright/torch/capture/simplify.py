@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardwright.torch.capture.nodes import (
+from shardwright.torch.internals import arguments
+from shardwright.torch.nodes import (
     add,
     from_batch_alone,
     is_custom,
@@ -16,7 +17,6 @@ from shardwright.torch.capture.nodes import (
     size_argument,
     spec,
 )
-from shardwright.torch.internals import arguments
 from shardwright.torch.program import Mode, Sizes, facts
 
 aten = torch.ops.aten
@@ -56,6 +56,14 @@ def _simpler(graph: fx.Graph, node: fx.Node, first: fx.Node, sizes: Sizes) -> fx
         return first
     if name == "slice" and before.shape == after.shape:
         return add(graph, aten.detach.default, (first,), known, view=True) if known.mode.no_grad else first
+    _normalize(node)
+    return _with_own_sizes(graph, node, first, sizes)
+
+
+def _normalize(node: Any) -> None:
+    """Gives an op a spelling that holds at any size, and that reads no other tensor's dtype."""
+    known, name, first = facts(node), op_name(node), node.args[0]
+    before, after = spec(first), spec(node)
     if name == "contiguous" and known.view:
         known.mode = Mode()  # it returned its argument, whose gradient flows on even from under no_grad
     if name == "view" and node.target is aten.view.default:
@@ -68,6 +76,11 @@ def _simpler(graph: fx.Graph, node: fx.Node, first: fx.Node, sizes: Sizes) -> fx
         node.target, node.args, node.kwargs = aten.squeeze.dims, (first, dims), {}
     if name == "type_as" or node.target is aten.to.other:
         node.target, node.args, node.kwargs = aten.to.device, (first, after.device, after.dtype), {}
+
+
+def _with_own_sizes(graph: fx.Graph, node: fx.Node, first: fx.Node, sizes: Sizes) -> fx.Node | None:
+    """Writes out the sizes that an op takes from another tensor. Returns a new op, if that needs one."""
+    known, name, after = facts(node), op_name(node), spec(node)
     if not sizes.knows(after.shape):
         return None
 

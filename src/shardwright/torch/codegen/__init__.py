@@ -7,10 +7,10 @@ from typing import Any
 
 from shardwright.core.plan import Plan
 from shardwright.report.summary import modules
-from shardwright.torch.codegen.bodies import Body
-from shardwright.torch.codegen.configuration import configuration_lines
-from shardwright.torch.codegen.cut import Cut, cut_in_both_modes
-from shardwright.torch.codegen.text import Literals, comment
+from shardwright.torch.codegen.literals import Literals, comment
+from shardwright.torch.codegen.pipeline_configuration import configuration_lines
+from shardwright.torch.codegen.stage_forward import Body
+from shardwright.torch.codegen.stage_interfaces import Cut, cut_in_both_modes
 from shardwright.torch.models.sources import Loaded
 
 

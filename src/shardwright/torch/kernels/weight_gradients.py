@@ -54,7 +54,7 @@ def cast(context: Context, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def parted(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Any other op: autograd is asked twice, for different gradients."""
+    """Defers the weight gradient of any other op, by asking autograd for it apart from the inputs' gradients."""
 
     def in_two_parts(context: Context, *args: Any, **kwargs: Any) -> Tensor:
         weights = [value for value in args if isinstance(value, nn.Parameter) and value.requires_grad]
@@ -88,7 +88,7 @@ def cast_for_step(context: Context, weight: Tensor, dtype: torch.dtype) -> Tenso
 def add_weight_gradients(
     context: Context, weight: Tensor, bias: Tensor | None, x: Tensor, gradient: Tensor, transposed: bool
 ) -> None:
-    """Of a linear layer, from its input and its result's gradient as matrices."""
+    """Adds a linear layer's weight gradients, from its input and its result's gradient as matrices."""
     if weight.requires_grad:
         left, right = (x, gradient) if transposed else (gradient, x)
         if not x.dtype == weight.dtype == weight.grad_dtype:

@@ -1,31 +1,37 @@
-"""Rewrites of a captured program. Each pass takes a program and returns another that computes the same loss."""
+"""The passes. Each is a function from a program and a context to a program that gives the same gradients."""
 
 from collections.abc import Callable, Mapping
 
 from shardwright.core.placement import Shard
-from shardwright.torch.capture.relating import Related
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.passes.attention import simplify_attention
 from shardwright.torch.passes.chunked_loss import chunk_losses
 from shardwright.torch.passes.experts import group_experts
+from shardwright.torch.passes.loss_scaling import scale_loss
+from shardwright.torch.passes.rewriting import PassContext
 from shardwright.torch.passes.tensor_parallel import split_layers
 from shardwright.torch.program import Program
 
+Pass = Callable[[Program, PassContext], Program]
 
-def before_splitting(program: Program) -> Program:
-    """The passes whose ops have a sharding strategy of their own. Splits are chosen for the result."""
-    return chunk_losses(program)
+PASSES: tuple[Pass, ...] = (
+    scale_loss,
+    chunk_losses,
+    split_layers,  # Shards are chosen for the ops that come before this. Later passes see one rank's part of a tensor.
+    simplify_attention,
+    group_experts,
+)
 
 
-def for_rank(
-    program: Program, shards: Mapping[str, Shard], tp_group: AxisGroup, related: Related | None = None
-) -> Program:
-    """The remaining passes, which choose kernels for one rank's part of each tensor."""
-    return group_experts(simplify_attention(split_layers(program, shards, tp_group, related)))
+def run_passes(program: Program, context: PassContext, start: Pass | None = None, stop: Pass | None = None) -> Program:
+    """All the passes in order, or those from `start` up to but without `stop`."""
+    for each in PASSES[PASSES.index(start) if start else None : PASSES.index(stop) if stop else None]:
+        program = each(program, context)
+    return program
 
 
 def with_passes(
     capture: Callable[..., Program], shards: Mapping[str, Shard], tp_group: AxisGroup
 ) -> Callable[..., Program]:
     """`capture`, followed by all the passes."""
-    return lambda *args: for_rank(before_splitting(capture(*args)), shards, tp_group)
+    return lambda *args: run_passes(capture(*args), PassContext(tp_group, shards))

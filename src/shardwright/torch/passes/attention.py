@@ -5,33 +5,33 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardwright.torch.capture.families import EXPANDS, RESHAPES
-from shardwright.torch.capture.nodes import (
+from shardwright.torch.internals import arguments
+from shardwright.torch.kernels.attention import Mask, attention
+from shardwright.torch.nodes import (
     add,
     add_source,
+    contiguous,
     from_batch_alone,
-    is_elementwise,
     op_name,
+    operations,
     size_argument,
     spec,
 )
-from shardwright.torch.internals import arguments
-from shardwright.torch.kernels.attention import Mask, attention
-from shardwright.torch.passes.editing import Draft, Subgraph, contiguous
+from shardwright.torch.ops import Trait, has
+from shardwright.torch.passes.rewriting import PassContext, Subgraph, copy_graph, with_graph
 from shardwright.torch.program import Program, Source, facts
 
 aten = torch.ops.aten
 _FILLS = {"ones": 1, "zeros": 0, "full": None}
 
 
-def simplify_attention(program: Program) -> Program:
-    calls = [node for node in program.nodes if _is_usual_attention(node)]
-    if not calls:
+def simplify_attention(program: Program, context: PassContext) -> Program:
+    if not any(map(_is_usual_attention, program.nodes)):
         return program
-    draft = Draft.copy_of(program)
-    plain, sizes = from_batch_alone(draft.graph), program.signature.traced
+    graph = copy_graph(program)
+    plain, sizes = from_batch_alone(graph), program.signature.traced
     masks: dict[tuple[fx.Node, torch.dtype], tuple[fx.Node, fx.Node]] = {}
-    for node in map(draft.copies.__getitem__, calls):
+    for node in filter(_is_usual_attention, operations(graph)):
         named, dtype = arguments(node), spec(node).dtype
         key, value, bias = named["key"], named["value"], named["attn_mask"]
         if spec(_unrepeated(key)).shape[1] == spec(_unrepeated(value)).shape[1]:
@@ -44,7 +44,7 @@ def simplify_attention(program: Program) -> Program:
         node.target, node.kwargs = attention, {}
         node.args = (named["query"], key, value, bias, pattern, named["dropout_p"], named["scale"], dtype)
         facts(node).kernel = "plain"
-    return draft.finish()
+    return with_graph(program, graph)
 
 
 def _is_usual_attention(node: fx.Node) -> bool:
@@ -61,8 +61,8 @@ def _unrepeated(heads: fx.Node) -> fx.Node:
         named = arguments(heads)
         return named["self"] if type(named["repeats"]) is int and named.get("dim") in (1, -3) else heads
     steps = [heads]
-    for family in RESHAPES, EXPANDS | {"repeat"}, RESHAPES:
-        if op_name(steps[-1]) not in family or facts(steps[-1]).mode.no_grad:
+    for trait in Trait.RESHAPE, Trait.REPEATS, Trait.RESHAPE:
+        if not has(steps[-1], trait) or facts(steps[-1]).mode.no_grad:
             return heads
         steps.append(steps[-1].all_input_nodes[0])
     merged, repeated, spaced, once = (spec(step).shape for step in steps)
@@ -108,17 +108,17 @@ def _last_steps(mask: fx.Node) -> set[fx.Node]:
 
 def _keeps_queries_apart(node: fx.Node) -> bool:
     name, rank = op_name(node), len(spec(node).shape)
-    if name in EXPANDS:
+    if has(node, Trait.EXPAND):
         return len(spec(node.all_input_nodes[0]).shape) == rank
     if name == "unsqueeze":
         return arguments(node)["dim"] % rank < rank - 2
-    return name in ("tril", "triu", *_FILLS) or is_elementwise(node)
+    return name in ("tril", "triu", *_FILLS) or has(node, Trait.ELEMENTWISE)
 
 
 def _add_step(combine: Subgraph, node: fx.Node) -> None:
     """Whatever only spreads a value is left to broadcasting."""
     name, named, result = op_name(node), arguments(node), spec(node)
-    if name in EXPANDS:
+    if has(node, Trait.EXPAND):
         combine.values[node] = combine.value(named["self"])
     elif name in _FILLS:
         fill = fx.map_arg(named.get("fill_value", _FILLS[name]), combine.value)

@@ -12,42 +12,40 @@ import sympy
 import torch
 from torch import fx
 
-from shardwright.torch.capture.costs import sizes_at
-from shardwright.torch.capture.families import CLASS_LOSSES, EXPANDS, MOVES, QUOTIENTS, RESHAPES, names
-from shardwright.torch.capture.nodes import add, from_batch_alone, is_elementwise, op_name, size_argument, spec
-from shardwright.torch.capture.products import Linear, linear_layer
-from shardwright.torch.capture.strategies import Ends
-from shardwright.torch.capture.weighting import count_labels
+from shardwright.torch.analysis.costs import sizes_at
+from shardwright.torch.analysis.sharding_strategies import strategies
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.cross_entropy import ChunkedLoss
-from shardwright.torch.passes.editing import Draft, Subgraph, contiguous
-from shardwright.torch.program import MEAN, ROWS, SUM, Facts, Mode, Program, Sizes, facts
+from shardwright.torch.nodes import add, cast_to, contiguous, from_batch_alone, op_name, operations, size_argument, spec
+from shardwright.torch.ops import OpCall, Trait, has
+from shardwright.torch.ops.losses import count_labels
+from shardwright.torch.ops.matmul import Linear, linear_layer
+from shardwright.torch.passes.rewriting import PassContext, Subgraph, copy_graph, with_graph
+from shardwright.torch.program import MEAN, ROWS, SUM, Facts, Mode, Program, Sizes, facts, results
 
 aten = torch.ops.aten
-_REARRANGES = RESHAPES | (MOVES - EXPANDS) | names("slice narrow select index index_select contiguous clone alias")
-_LINEAR = RESHAPES | (MOVES - EXPANDS) | names("to _to_copy clone contiguous slice select sum mean neg mul multiply")
 
 
 class Head(NamedTuple):
-    """A linear layer, and the way from its result to a loss op."""
+    """A linear layer, and the steps from its result to a loss op."""
 
     layer: fx.Node
     operands: Linear
     steps: list[tuple[fx.Node, int]]  # in order, each with the dimension of its result that has the classes
 
 
-def chunk_losses(program: Program) -> Program:
-    pairs = zip(program.nodes, program.graph.ops, strict=True)
-    losses = [node for node, op in pairs if op.kind in CLASS_LOSSES and not op.rematerialized]
-    if not losses:
-        return program
+def chunk_losses(program: Program, context: PassContext) -> Program:
     known = program.signature.traced
-    finder, draft = _Finder(sizes_at(program, known[ROWS]), known), Draft.copy_of(program)
-    found = [(loss, head) for loss in map(draft.copies.__getitem__, losses) if (head := finder.head_of(loss))]
-    for loss, head in found:
-        with draft.graph.inserting_before(loss):
-            _join(draft, head, loss)
-    return draft.finish() if found else program
+    finder = _Finder(sizes_at(program, known[ROWS]), known)
+    losses = [at for at, op in enumerate(program.graph.ops) if has(op.kind, Trait.CLASS_LOSS) and not op.rematerialized]
+    if not any(finder.head_of(program.nodes[at]) for at in losses):
+        return program
+    graph = copy_graph(program)
+    nodes = operations(graph)
+    for loss, head in [(nodes[at], head) for at in losses if (head := finder.head_of(nodes[at]))]:
+        with graph.inserting_before(loss):
+            _join(head, loss, known)
+    return with_graph(program, graph)
 
 
 class _Finder(NamedTuple):
@@ -73,7 +71,7 @@ class _Finder(NamedTuple):
                     return None
                 node, needs_log_softmax = node.all_input_nodes[0], False
                 continue
-            before = self._before(node, dim) if op_name(node) in _REARRANGES or not needs_log_softmax else None
+            before = self._before(node, dim) if has(node, Trait.REARRANGES) or not needs_log_softmax else None
             if before is None:
                 return None
             steps.append((node, dim))
@@ -83,17 +81,13 @@ class _Finder(NamedTuple):
     def _before(self, step: fx.Node, dim: int) -> tuple[fx.Node, int] | None:
         """The logits before the step, and their classes' dimension. `None` if the step cannot be moved or chunked."""
         shape, tensors = spec(step).shape, [operand for operand in step.all_input_nodes if facts(operand).spec]
-        if op_name(step) in _REARRANGES:
-            strategies = Ends(step, tensors, [step], self.sizes, self.known).strategies() or ()
-            dims = [
-                strategy.dims[0]
-                for strategy in strategies
-                if strategy.dims[-1] == dim and len(set(strategy.scales)) < 2 and not strategy.starts
-            ]
+        if has(step, Trait.REARRANGES):
+            found = strategies(OpCall(step, [step], self.sizes, self.known)) or ()
+            dims = [its.dims[0] for its in found if its.dims[-1] == dim and len(set(its.scales)) < 2 and not its.starts]
             whole = dims and dims[0] is not None and spec(tensors[0]).shape[dims[0]] == shape[dim]
             return (tensors[0], dims[0]) if whole else None  # type: ignore[return-value]
         per_token = [tensor for tensor in tensors if not _same_for_all_tokens(tensor, dim - len(shape))]
-        if is_elementwise(step) and len(per_token) == 1 and spec(per_token[0]).shape == shape:
+        if has(step, Trait.ELEMENTWISE) and len(per_token) == 1 and spec(per_token[0]).shape == shape:
             return (per_token[0], dim) if spec(per_token[0]).dtype.is_floating_point else None
         return None
 
@@ -108,19 +102,18 @@ def _same_for_all_tokens(tensor: fx.Node, class_dim: int) -> bool:
     return all(size == 1 for dim, size in enumerate(shape, -len(shape)) if dim != class_dim)
 
 
-def _join(draft: Draft, head: Head, loss: fx.Node) -> None:
+def _join(head: Head, loss: fx.Node, known: Sizes) -> None:
     """The new op belongs to the layer's module. The reduction stays with the loss's, so that a plan may name both."""
     named, like = arguments(loss), facts(head.layer)
     _, weight, bias, transposed = head.operands
-    if op_name(weight) in MOVES - EXPANDS and _transposes(weight):  # as a tied head is often written
+    if has(weight, Trait.PERMUTE) and _transposes(weight):  # as a tied head is often written
         weight, transposed = weight.all_input_nodes[0], not transposed
-    draft.keep_cast(weight, spec(head.layer).dtype)
-    hidden = _tokens(head, draft.program.signature.traced)
+    hidden = _tokens(head, known)
     target = _reshaped(named["target"], spec(hidden).shape[:1], [-1], like)
     transform, operands = _transform(head)
     each = contiguous(spec(target).shape, spec(loss)._replace(dtype=torch.promote_types(spec(loss).dtype, torch.float)))
-    losses = add(draft.graph, aten.alias.default, (head.layer,), like, spec=each, kernel="with context")  # for now
-    draft.replace(loss, _reduced(losses, target, loss))
+    losses = add(loss.graph, aten.alias.default, (head.layer,), like, spec=each, kernel="with context")  # for now
+    loss.replace_all_uses_with(_reduced(losses, target, loss))
     token_gradients, sources = _token_gradients(losses)
     classes = int(spec(head.layer).shape[-1])
     smoothing = named.get("label_smoothing", 0.0)
@@ -142,10 +135,10 @@ def _tokens(head: Head, known: Sizes) -> fx.Node:
     hidden, like = head.operands.operand, facts(head.layer)
     graph, width, dim = hidden.graph, spec(hidden).shape[-1], len(spec(hidden).shape) - 1
     for step, dim in head.steps:
-        if op_name(step) not in _REARRANGES:
+        if not has(step, Trait.REARRANGES):
             continue
         shape = [width if at == dim else size for at, size in enumerate(spec(step).shape)]
-        if op_name(step) in RESHAPES:
+        if has(step, Trait.RESHAPE):
             sizes = [size_argument(graph, size) if known.knows([size]) else -1 for size in shape]
             hidden = _reshaped(hidden, shape, sizes, like)
         else:
@@ -156,9 +149,7 @@ def _tokens(head: Head, known: Sizes) -> fx.Node:
         result = contiguous([*others, width], spec(hidden))
         hidden = add(graph, aten.movedim.int, (hidden, dim, -1), like, spec=result, view=True)
     hidden = _reshaped(hidden, (sympy.prod(others), width), [-1, size_argument(graph, width)], like)
-    if (dtype := spec(head.layer).dtype) == spec(hidden).dtype:
-        return hidden
-    return add(graph, aten.to.dtype, (hidden, dtype), like, spec=spec(hidden)._replace(dtype=dtype))
+    return cast_to(hidden, spec(head.layer).dtype, like)
 
 
 def _reshaped(tensor: fx.Node, shape: Sequence[sympy.Expr], sizes: Sequence[Any], like: Facts) -> fx.Node:
@@ -171,14 +162,14 @@ def _reshaped(tensor: fx.Node, shape: Sequence[sympy.Expr], sizes: Sequence[Any]
 def _transform(head: Head) -> tuple[Callable[..., torch.Tensor] | None, list[fx.Node]]:
     """The steps that change the logits, as a function of a chunk of them and of vectors and numbers."""
     chain = [head.layer, *(step for step, _ in head.steps)]
-    while len(chain) > 1 and (op_name(chain[-1]) in _REARRANGES or _widens(chain[-1])):  # the kernel computes in fp32
+    while len(chain) > 1 and (has(chain[-1], Trait.REARRANGES) or _widens(chain[-1])):  # the kernel computes in fp32
         chain.pop()
     if len(chain) == 1:
         return None, []
     function = Subgraph(leading=1)
     function.values[head.layer] = function.leading[0]
     for step in chain[1:]:
-        if op_name(step) in _REARRANGES:
+        if has(step, Trait.REARRANGES):
             function.values[step] = function.values[step.all_input_nodes[0]]
         else:
             function.copy(step)
@@ -217,7 +208,7 @@ def _token_gradients(losses: fx.Node) -> tuple[Callable[..., torch.Tensor] | Non
     """
     plain, function = from_batch_alone(losses.graph), Subgraph(leading=1)
     node, function.values[losses] = losses, function.leading[0]
-    while node is not losses.graph.output_node().all_input_nodes[0]:
+    while node is not results(losses.graph).loss:
         user = next(iter(node.users))
         if len(node.users) > 1 or user.op == "output" or facts(user).mode != Mode() or facts(user).updates:
             return None, []
@@ -253,6 +244,6 @@ def _is_linear_in(user: fx.Node, operand: fx.Node, plain: Collection[fx.Node]) -
     name = op_name(user)
     if user.args.count(operand) != 1 or any(each not in plain for each in user.all_input_nodes if each is not operand):
         return False
-    if name in QUOTIENTS | {"index", "masked_fill", "masked_select"}:
+    if has(user, Trait.DIVIDE) or name in ("index", "masked_fill", "masked_select"):
         return user.args[0] is operand and arguments(user).get("rounding_mode") is None
-    return (name in _LINEAR or name == "where") and spec(user).dtype.is_floating_point
+    return (has(user, Trait.LINEAR) or name == "where") and spec(user).dtype.is_floating_point

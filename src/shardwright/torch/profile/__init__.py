@@ -21,9 +21,9 @@ from shardwright.cost.gpu_data_sheets import CARDS
 from shardwright.cost.time import computing_s
 from shardwright.pipeline.cuts import block_bounds
 from shardwright.torch.batch import Batch
-from shardwright.torch.profile.blocks import Bench
-from shardwright.torch.profile.cache import Timings
+from shardwright.torch.profile.block_benchmark import Bench
 from shardwright.torch.profile.clock import Clock
+from shardwright.torch.profile.timing_cache import Timings
 from shardwright.torch.profile.updates import time_update
 from shardwright.torch.program import Program
 
@@ -77,7 +77,7 @@ def profiled(
     cache = Timings((clock.describe(), kind.threads, workload.compile, workload.precision))
     timings = {key: times_s for key in jobs if (times_s := cache.load(key))}
     missing = [key for key in jobs if key not in timings]
-    with _undisturbed(kind.threads, device), clock.beside_others((cluster.size - 1) * bool(missing), kind.threads):
+    with _undisturbed(kind.threads, device), clock.beside_others(cluster.size - 1 if missing else 0, kind.threads):
         # A machine's speed drifts, so each job gets several visits, spread over the time that all of them take.
         visits: dict[Any, list[list[float]]] = defaultdict(list)
         for key in missing * VISITS:

@@ -45,7 +45,7 @@ class Clock:
             while not done.is_set():
                 torch.mm(rows, weights.t(), out=result)
 
-        count = min(ranks, usable_cores() // threads - 1, 8) * (self.device.type == "cpu")
+        count = min(ranks, usable_cores() // threads - 1, 8) if self.device.type == "cpu" else 0
         others = [threading.Thread(target=work, daemon=True) for _ in range(count)]
         for other in others:
             other.start()

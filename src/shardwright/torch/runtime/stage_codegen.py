@@ -34,7 +34,8 @@ class Functions:
 
     def build(self, ops: Sequence[int], received: Sequence[int], results: Sequence[int], defers: bool) -> Function:
         nodes, inputs, outputs = ([self.program.nodes[op] for op in group] for group in (ops, received, results))
-        sources = {value: source for node in nodes for value in node.all_input_nodes if (source := facts(value).source)}
+        read = dict.fromkeys(value for node in nodes for value in node.all_input_nodes)
+        sources = {value: source for value in read if (source := self.program.source(value))}
         code = _Code([*sources, *inputs], defers)
         for compiles, group in groupby(nodes, lambda node: self.compiled and _may_compile(node)):
             piece = list(group)

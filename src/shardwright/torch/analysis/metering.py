@@ -9,12 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright.core.cluster import Arithmetic
 from shardwright.core.graph import Work
-from shardwright.torch.capture.formulas import Cost, Operand, arithmetic
 from shardwright.torch.internals import FakeTensorMode, KernelObserver, tree_leaves
+from shardwright.torch.ops import Trait, has
+from shardwright.torch.ops.cost import Cost, Operand, arithmetic
 from shardwright.torch.program import facts
-
-_LOOKUPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # these read little of their table
-_NO_TRAFFIC = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
 
 
 class _Meter:
@@ -28,11 +26,11 @@ class _Meter:
     def observe(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
         name = op.__name__.split(".")[0]
         read, written = ([t for t in tree_leaves(tree) if torch.is_tensor(t)] for tree in ((args, kwargs), result))
-        if op.is_view or name in _NO_TRAFFIC or not written:
+        if op.is_view or has(name, Trait.NO_TRAFFIC) or not written:
             return
         self.kernels += 1
         self.dtype = arithmetic(written[0].dtype) if self.dtype == "fp32" else self.dtype
-        touched = 2 * written if name in _LOOKUPS else read + written
+        touched = 2 * written if has(name, Trait.LOOKUP) else read + written
         self.moved_bytes += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
         self.allocations += [tensor.nbytes for tensor in written if not any(tensor is other for other in read)]
 

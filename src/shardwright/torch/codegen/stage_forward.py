@@ -11,10 +11,10 @@ from torch import fx
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Op
 from shardwright.export.blocks import block_of
-from shardwright.torch.capture.nodes import where
-from shardwright.torch.codegen.cut import Cut, is_dropout
-from shardwright.torch.codegen.text import Literals, comment, identifier
+from shardwright.torch.codegen.literals import Literals, comment, identifier
+from shardwright.torch.codegen.stage_interfaces import Cut, is_dropout
 from shardwright.torch.internals import arguments, python_expression
+from shardwright.torch.nodes import where
 from shardwright.torch.program import ROWS, Mode, facts
 from shardwright.torch.runtime.stage_codegen import is_spare
 
@@ -59,7 +59,7 @@ class Body:
             self.names[node] = name = results.get(node) or identifier(_words(op), self.taken)
             self.taken.add(name)
             self.lines += _in_mode(facts(node).mode, [statement(name) for statement in statements], literals)
-        self.lines += ["", f"return ({', '.join(results.values())}{',' * (len(results) == 1)})"]
+        self.lines += ["", f"return {_tuple(list(results.values()))}"]
 
     def _read_sizes(self, stage: int) -> None:
         for name, port in self.cut.inputs[stage].items():
@@ -73,7 +73,7 @@ class Body:
         shapes = {name: self.cut.spec(("input", at)).shape for at, name in self.batch_names.items()}
         for name, shape in shapes.items():  # torch takes sizes that it found equal, or constant, for granted
             if all(size.free_symbols <= self.symbols.keys() for size in shape):
-                self._require(f"{name}.shape == ({', '.join(map(self._size, shape))}{',' * (len(shape) == 1)})")
+                self._require(f"{name}.shape == {_tuple(list(map(self._size, shape)))}")
         for condition in self.cut.conditions() if stage == 0 else ():
             self._require(self._size(condition))
 
@@ -111,13 +111,11 @@ class Body:
         if self.follows_mode and is_dropout(node):
             args, kwargs = [args[0], repr(arguments(node)["p"]), "self.training"], []
         elif self.follows_mode and (rate := arguments(node).get("dropout_p")):
+            in_training = f"{rate!r} if self.training else 0.0"
             if len(args) > (position := list(arguments(node)).index("dropout_p")):
-                args[position] = f"{rate!r} * self.training"
+                args[position] = in_training
             else:
-                kwargs = [
-                    *self._keywords({k: v for k, v in node.kwargs.items() if k != "dropout_p"}),
-                    f"dropout_p={rate!r} * self.training",
-                ]
+                kwargs = [f"dropout_p={in_training}" if each.startswith("dropout_p=") else each for each in kwargs]
         if node.target is operator.getitem:
             code = f"{args[0]}[{args[1]}]"
         elif (
@@ -147,6 +145,10 @@ class Body:
         return [f"{key}={self.literals.write(value, self._name)}" for key, value in kwargs.items()]
 
 
+def _tuple(items: list[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
 def _callee(target: Any, node: fx.Node) -> str:
     if hasattr(target, "overloadpacket"):
         others = [name for name in target.overloadpacket.overloads() if "out" not in name]
@@ -160,7 +162,7 @@ def _callee(target: Any, node: fx.Node) -> str:
 
 
 def _in_mode(mode: Mode, lines: list[str], literals: Literals) -> list[str]:
-    blocks = ["torch.no_grad()"] * mode.no_grad
+    blocks = ["torch.no_grad()"] if mode.no_grad else []
     blocks += [f"torch.autocast(device.type, {literals.write(options[1:], str)[1:-1]})" for options in mode.autocast]
     return [f"with {', '.join(blocks)}:", *(f"    {line}" for line in lines)] if blocks else lines
 

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from shardwright.core.errors import CaptureError
-from shardwright.torch.capture.nodes import add, op_name, operations, where
 from shardwright.torch.internals import arguments, tree_leaves, written_arguments
-from shardwright.torch.program import Mode, Source, facts
+from shardwright.torch.nodes import add, op_name, operations, where
+from shardwright.torch.program import Mode, Results, Source, facts
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def isolate_writes(graph: fx.Graph, reassigned: Sequence[str]) -> None:
             writer.visit(node)
 
     loss, *new_values = tree_leaves(output.args)
-    output.args = ((loss,),)
+    output.args = (Results(loss),)
     finals = {name: writer.latest[node] for name, node in state.items() if node in writer.latest}
     for name, new in zip(reassigned, new_values, strict=False):
         if _keeps_assignment(state[name], new):

@@ -5,7 +5,7 @@ from collections import defaultdict
 import sympy
 
 from shardwright.core.plan import Plan
-from shardwright.torch.codegen.cut import Cut, Port
+from shardwright.torch.codegen.stage_interfaces import Cut, Port
 from shardwright.torch.internals import python_expression
 from shardwright.torch.program import ROWS
 

@@ -1,4 +1,4 @@
-"""What `torch.export` would drop without a word. Each of these would train wrongly, so each is refused."""
+"""Refuses the constructs that `torch.export` would silently drop, since each would train wrongly."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.backports import traceable
-from shardwright.torch.capture.lines import model_line
 from shardwright.torch.internals import FakeTensor, custom_function, has_backward_hooks, tree_leaves
+from shardwright.torch.source_lines import model_line
 
 _CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
 _TO_PYTHON = ("item", "tolist", "__float__", "__int__", "__bool__")

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
-from shardwright.torch.capture.lines import model_line
 from shardwright.torch.internals import FakeTensorMode, unvalidated_distributions
 from shardwright.torch.model_state import Slot
+from shardwright.torch.source_lines import model_line
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 

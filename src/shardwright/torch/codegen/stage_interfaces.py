@@ -14,12 +14,12 @@ from shardwright.pipeline.partition import operands, partition
 from shardwright.pipeline.rematerialization import with_copies
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.capture.nodes import op_name, spec
-from shardwright.torch.codegen.text import identifier
+from shardwright.torch.codegen.literals import identifier
 from shardwright.torch.internals import arguments, leaf_paths
 from shardwright.torch.model_state import Slot, evaluating, find_slots
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded
+from shardwright.torch.nodes import op_name, spec
 from shardwright.torch.program import ROWS, Program, Spec, facts
 
 Port = tuple[str, int]  # ("input", a position in the batch), or ("op", an index)
@@ -107,13 +107,13 @@ def cut_in_both_modes(plan: Plan, loaded: Loaded) -> list[Cut]:
     lengths = {  # of tokens, masks and sequences of vectors. Symbolic image sizes can take minutes to trace.
         (position, dim)
         for position, tensor in enumerate(batch.tensors)
-        for dim in (range(1, 1 + (tensor.ndim == 3)) if tensor.is_floating_point() else range(1, tensor.ndim))
-        if tensor.shape[dim] > 1
+        for dim in range(1, tensor.ndim)
+        if tensor.shape[dim] > 1 and (not tensor.is_floating_point() or (dim, tensor.ndim) == (1, 3))
     }
     model = model if model.training else model.train()  # a training model's frozen modules stay in eval mode
-    training = Cut(capture(model, loss, batch, lengths, whole=True), plan)
+    training = Cut(capture(model, loss, batch, lengths), plan)
     with evaluating(model):
-        program = capture(model, loss, batch, lengths, whole=True)
+        program = capture(model, loss, batch, lengths)
     cuts = [training, Cut(program, plan)] if _differ_beyond_dropout(training.program, program) else [training]
 
     def interface(cut: Cut) -> Any:
