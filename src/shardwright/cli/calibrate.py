@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from shardwright.cli.options import Json, Output, require_folder
-from shardwright.cli.terminal import progress, show, show_json
+from shardwright.cli.terminal import progress, show_result
 from shardwright.core.errors import InputError
 from shardwright.core.files import format_json, write_text
 
@@ -34,9 +34,6 @@ def calibrate(
         from shardwright.torch.calibrate.launch import calibrate_job, calibrate_locally
 
         result = calibrate_job(say) if in_job else calibrate_locally(devices, say)
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(render_calibration(result))
+    show_result(result, render_calibration, as_json)
     if output:
         write_text(output, format_json(result.to_dict()) + "\n")

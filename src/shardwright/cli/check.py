@@ -5,7 +5,7 @@ from typer import Option
 
 from shardwright import api
 from shardwright.cli.options import Batch, Form, Json, MeshSizes, Output, Seq, Source, TargetSeq, require_other_file
-from shardwright.cli.terminal import FAILED, progress, show, show_json, show_notes
+from shardwright.cli.terminal import FAILED, progress, show_notes, show_result
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 
@@ -33,9 +33,7 @@ def check(
     if to and not output:
         raise InputError("--to says what to write to a file, so it needs -o FILE.")
     form = form_of(to, output)
-    if output:
-        require_other_file(output, source)
-        require_other_file(output, rules)
+    require_other_file(output, source, rules)
     chosen: Any = optimizer
     with progress() as say:
         parsed = read_rules(rules, match)
@@ -47,10 +45,7 @@ def check(
         write_text(output, format_rules(parsed, result.specs, form))
     elif output:
         notes.append(f"{output} was not written, because of the errors.")
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(render_check(result))
+    show_result(result, render_check, as_json)
     show_notes(notes)
     if not result.ok:
         raise typer.Exit(FAILED)

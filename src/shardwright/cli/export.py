@@ -25,8 +25,7 @@ def export(
     from shardwright.export.torch_pipelining import split_spec_text
 
     require_choice("--to", to, Target)
-    require_other_file(output, plan_file)
-    require_other_file(output, model or plan_file)
+    require_other_file(output, plan_file, model or plan_file)
     with progress() as say:
         plan = load_current(plan_file, model, say)
         if plan.tp > 1:

@@ -24,8 +24,9 @@ TargetSeq = Annotated[int | None, Option(help="Target length of an encoder-decod
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def require_other_file(output: Path | None, source: str) -> None:
-    if output and output.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0] or source).resolve()):
+def require_other_file(output: Path | None, *sources: str) -> None:
+    files = (file for source in sources for file in (source, source.rpartition(":")[0] or source))
+    if output and output.resolve() in (Path(file).resolve() for file in files):
         raise InputError(f"Writing {output} would replace the file that is being read.")
 
 

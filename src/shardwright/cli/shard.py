@@ -28,8 +28,7 @@ def shard(
     from shardwright.sharding.check import Target
 
     form = form_of(to, output)
-    if output:
-        require_other_file(output, source)
+    require_other_file(output, source)
     target, example = Target(mesh, devices, optimizer), api.Example(batch, seq, target_seq)
     with progress() as say:
         rules, result = api.derive(source, target, example, say)

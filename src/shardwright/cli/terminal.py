@@ -60,6 +60,13 @@ def show_json(document: Any) -> None:
     print(format_json(document))
 
 
+def show_result(result: Any, render: Callable[[Any], RenderableType], as_json: bool) -> None:
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show(render(result))
+
+
 def show_notes(notes: Iterable[str]) -> None:
     for note in notes:
         print(f"note: {printable(note)}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import typer
 
 from shardwright.cli.options import Html, Json, Model, Trace, require_distinct, require_other_file
 from shardwright.cli.planning import Flags, choices_of, load_current, plan_from_flags, with_flags
-from shardwright.cli.terminal import FAILED, progress, show, show_json
+from shardwright.cli.terminal import FAILED, progress, show_result
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 from shardwright.core.plan import Plan
@@ -31,8 +30,8 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Run the model split and unsplit, and compare loss, gradients, time and memory."""
-    for file, source in product((html, trace), (model, str(plan_file))):
-        require_other_file(file, source)
+    for file in html, trace:
+        require_other_file(file, model, str(plan_file))
     require_distinct(html, trace)
     if dry_run is not None:
         if html or trace:
@@ -45,10 +44,7 @@ def verify(
         from shardwright.torch.verify.launch import verify as run
 
         result = run(model, plan, say)
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(render_verification(result))
+    show_result(result, render_verification, as_json)
     if html:
         from shardwright.pipeline.timeline import predicted_timeline
         from shardwright.report.page import render_page
@@ -69,10 +65,7 @@ def _dry_run(model: str, flags: Flags, plan_file: Path | None, rank: int, as_jso
         if flags.devices:  # before any time goes into planning
             require_rank(rank, find_cluster(flags.devices))
         result = dry_run(model, _find_plan(model, flags, plan_file, say), rank, say)
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(render_dry_run(result))
+    show_result(result, render_dry_run, as_json)
     if not result.passed:
         raise typer.Exit(FAILED)
 
