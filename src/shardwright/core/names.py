@@ -32,7 +32,7 @@ def fold(names: Iterable[str]) -> list[str]:
 
 
 def _ranges(numbers: Sequence[str]) -> str:
-    ordered = sorted(set(numbers), key=lambda number: (len(number.lstrip("0")), number.lstrip("0")))
+    ordered = sorted(set(numbers), key=natural)
     runs = [[ordered[0]]]
     for number in ordered[1:]:
         if len(number) < 20 and int(number) == int(runs[-1][-1]) + 1:

@@ -38,10 +38,6 @@ class Checkpoint:
     metadata: Mapping[str, str] = field(default_factory=dict)
     numbers: Mapping[str, int | float] = field(default_factory=dict)  # plain ones beside the tensors, such as a step
 
-    def require_values(self) -> None:
-        if self.no_values:
-            raise InputError(self.no_values)
-
     def read(self, tensor: Tensor, window: Window | None = None) -> RawArray:
         """Reads only the pieces that the window overlaps. The result may be a read-only view of the file."""
         import numpy as np
@@ -74,11 +70,9 @@ class Checkpoint:
 
 
 def _bounds(tensor: Tensor, window: Window | None) -> Bounds:
-    return [part.indices(size)[:2] for part, size in zip(window or whole(tensor.shape), tensor.shape, strict=True)]
-
-
-def whole(shape: Sequence[int]) -> Window:
-    return tuple(slice(0, size) for size in shape)
+    if not window:
+        return [(0, size) for size in tensor.shape]
+    return [part.indices(size)[:2] for part, size in zip(window, tensor.shape, strict=True)]
 
 
 def raw_dtype(item_bytes: int) -> str:

@@ -60,7 +60,8 @@ def open_values(source: str) -> Checkpoint:
     checkpoint = open_source(source) if here else _open_file(hub.download_weights(source))
     if checkpoint is None:
         raise InputError(f"{source} describes a model, but holds no weights.")
-    checkpoint.require_values()
+    if checkpoint.no_values:
+        raise InputError(checkpoint.no_values)
     return checkpoint
 
 
