@@ -61,7 +61,7 @@ def llama(size: Size) -> nn.Module:
         "max_position_embeddings": size.length,
         "tie_word_embeddings": True,
     }
-    return from_config("CausalLM", config)
+    return from_config(config)
 
 
 def time_variant(variant: str, size: Size, device: torch.device) -> Timing:
