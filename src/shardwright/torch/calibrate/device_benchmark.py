@@ -56,17 +56,13 @@ def measure_device(device: torch.device, sharers: int, ranks: Ranks | None, prog
 
 def time_s(work: Callable[[], object], repeats: int, device: torch.device) -> float:
     """The mean time of one call."""
-    _wait(device)
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
     start_s = time.perf_counter()
     for _ in range(repeats):
         work()
-    _wait(device)
+    synchronize(device)
     return (time.perf_counter() - start_s) / repeats
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def _unmeasured(device: torch.device, sharers: int) -> tuple[Device, Card | None]:

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.utils.serialization import config as serialization_config
 
 from shardwright.core.errors import InputError, summary
 from shardwright.core.files import flush, writing
@@ -60,7 +61,9 @@ def staging(path: Path, ranks: Ranks) -> Iterator[tuple[Path, str]]:
 def write_distributed(tensors: Mapping[str, torch.Tensor], folder: Path, ranks: Ranks) -> None:
     """Writes a distributed checkpoint, with one copy of each tensor. If any rank fails to write, all raise."""
     group, failures = ranks.control, {}
-    with ranks.connected(), _computing_crcs(), warnings.catch_warnings(action="ignore"):  # torch warns of one process
+    # The user may have turned off the checksums of `torch.save`.
+    checksums = serialization_config.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
+    with ranks.connected(), checksums, warnings.catch_warnings(action="ignore"):  # torch warns of one process
         try:
             writer, planner = dcp.FileSystemWriter(folder), _ShardPlanner()
             writer.fs = _FileSystem()
@@ -93,17 +96,6 @@ class _FileSystem(FileSystem):
                 if isinstance(error.__context__, OSError):
                     raise error.__context__ from None
                 raise
-
-
-@contextmanager
-def _computing_crcs() -> Iterator[None]:
-    """Turns on the checksums of `torch.save`, which the user may have turned off."""
-    before = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
-    try:
-        yield
-    finally:
-        torch.serialization.set_crc32_options(before)
 
 
 def chunks(tensor: torch.Tensor, most_bytes: int) -> Iterator[tuple[Window, torch.Tensor]]:

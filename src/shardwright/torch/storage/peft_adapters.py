@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,11 +29,6 @@ from shardwright.torch.storage.transformers_weights import Read, is_pretrained
 CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."  # of the names in an adapter's file, and in a model that peft has wrapped
 _BOTH = "weights=[base, adapter_folder]"
-
-
-class Sources(NamedTuple):
-    base: str | None
-    adapters: dict[str, Path]  # the file of each adapter, by its name in the model
 
 
 def _is_peft(module: nn.Module) -> bool:
@@ -102,8 +97,8 @@ def adapter_initialisers(model: Any) -> Iterator[Callable[[], object]]:
                 yield partial(module.reset_lora_parameters, name, config.init_lora_weights)
 
 
-def sort_sources(model: Any, sources: Sequence[str]) -> Sources:
-    """Tells the adapters among the entries of `weights=` from the base. One folder may hold both."""
+def sort_sources(model: Any, sources: Sequence[str]) -> tuple[str | None, dict[str, Path]]:
+    """The base among the entries of `weights=`, and each adapter's file by its name. One folder may hold both."""
     bases, beside = [], []
     adapters: dict[str, Path] = {}
     for source in sources:
@@ -117,7 +112,7 @@ def sort_sources(model: Any, sources: Sequence[str]) -> Sources:
             beside += [str(file) for file in pretrained_files(Path(source)) if not _is_adapter(file)]
     if bases[1:]:
         raise InputError(f"weights= takes one model and the adapters that it has, but not {abridge(bases)} together.")
-    return Sources(next(iter(bases + beside), None), adapters)
+    return next(iter(bases + beside), None), adapters
 
 
 def _is_adapter(file: Path) -> bool:

@@ -150,5 +150,4 @@ def _move_up(work: Path, stem: str | None) -> None:
             old.unlink()
         elif old.name == "adapter_config.json":  # from_pretrained would put an earlier model's adapters on this one
             old.replace(old.with_name(f"{old.name}.old"))
-    for folder in sorted([work, *work.rglob("*")], reverse=True):
-        folder.rmdir()
+    shutil.rmtree(work)
