@@ -1,5 +1,6 @@
 """What `selftest` does on machines that we lack, and when ranks fail. `make test-selftest` runs the whole of it."""
 
+import importlib
 import json
 import os
 import sys
@@ -62,8 +63,8 @@ def test_the_speed_benchmark_names_its_models_size(gib):
 
 
 def test_new_ranks_take_up_the_checks_after_one_that_fails(monkeypatch):
-    def run_ranks(module, arguments, *_, **limits):
-        directory, _, _, *checks = arguments
+    def run_ranks(work, *_, **limits):
+        directory, _, _, checks = work.args
         for check in checks:
             if check == "crashes":
                 error = RankError("A rank died.")
@@ -81,25 +82,24 @@ def test_new_ranks_take_up_the_checks_after_one_that_fails(monkeypatch):
 
 HANGS = """
 import os, time
-from shardwright.torch.launcher import report_progress, serve
+from shardwright.torch.launcher import report_progress
 
 def stuck_here():
     report_progress(os.getpid())
     time.sleep(600)
-
-serve(stuck_here)
 """
 
 
 @pytest.mark.parametrize(("limit", "message"), [("patience_s", "without progress"), ("limit_s", "time limit")])
 def test_a_rank_that_hangs_is_stopped_and_says_where(limit, message, tmp_path, monkeypatch):
     (tmp_path / "hangs.py").write_text(HANGS)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     pids = []  # the clock stands still until the rank has started, and then runs fast
     clock = SimpleNamespace(monotonic=lambda: 1000 * time.monotonic() if pids else 0, sleep=time.sleep)
     monkeypatch.setattr(launcher, "time", clock)
     with pytest.raises(RankError, match=message) as caught:
-        launcher.run_ranks("hangs", [], 1, 1, pids.append, **{limit: 60})
+        launcher.run_ranks(importlib.import_module("hangs").stuck_here, 1, 1, pids.append, **{limit: 60})
     assert "in stuck_here" in caught.value.__notes__[0]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pids[0]), 0)

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from shardwright.core.plan import Plan
-from shardwright.core.timeline import Span, Timeline
+from shardwright.core.timeline import Timeline
 
 TOLERANCE = 1e-4  # of a step without 16-bit values
 MOST_ROUNDING = 1e-2  # in such a step, a larger error is never put down to rounding
@@ -56,7 +56,7 @@ class Verification:
     @property
     def timeline(self) -> Timeline:
         """The timeline of one measured step, without the optimizer."""
-        return [Span(*span) for rank in self.plan.mesh.along("pp", self.ranks) for span in rank.spans]
+        return [span for rank in self.plan.mesh.along("pp", self.ranks) for span in rank.spans]
 
     @property
     def loss_error(self) -> float:

@@ -1,46 +1,47 @@
 """Has torchrun start ranks on this machine, over loopback, and collects what each returns."""
 
 import faulthandler
-import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TypeVar
 
 from shardwright.core.errors import RankError, summary
 
+T = TypeVar("T")
 MAX_RANKS = 64
 STOPPING_S = 35  # torchrun gives its ranks 30 s to end, and then kills them
 _PROGRESS = "shardwright progress: "
 
 
 def run_ranks(
-    module: str,
-    arguments: Sequence[str],
+    work: Callable[[], T],
     ranks: int,
     threads: int,
     progress: Callable[[str], None],
     *,
     limit_s: float = inf,
     patience_s: float = inf,
-) -> list[Any]:
-    """Runs `python -m module` as each rank. That module must call `serve`.
+) -> list[T]:
+    """Calls `work` in each rank. It and its results are pickled, in a folder that only this user can open.
 
     The ranks are stopped after `limit_s`, or when they have reported no progress for `patience_s`.
     A `RankError` has all that they printed as its note.
     """
     with TemporaryDirectory(prefix="shardwright-") as directory:
         folder = Path(directory)
+        (folder / "work").write_bytes(pickle.dumps(work))
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         options = [f"--nproc-per-node={ranks}", f"--log-dir={folder / 'logs'}"]
-        command = [*launcher, *options, "-m", module, "--", directory, *arguments]
+        command = [*launcher, *options, "-m", __name__, directory]
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
         environment["OMP_NUM_THREADS"] = str(threads)
@@ -52,23 +53,10 @@ def run_ranks(
             _stop(process)
         if overdue or process.returncode:
             log = output.read_text(encoding="utf-8", errors="replace")
-            error = RankError(_first_failure(folder, ranks) or overdue or _death(log))
+            error = RankError(_first_failure(folder) or overdue or _death(log))
             error.add_note(log)
             raise error
-        return [json.loads(_result(folder, rank).read_bytes()) for rank in range(ranks)]
-
-
-def serve(work: Callable[..., Any]) -> None:
-    """Runs one rank. `work` gets the arguments of `run_ranks`, and returns something that JSON can hold."""
-    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    faulthandler.enable()
-    faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)  # a rank that is stopped says where it was
-    try:
-        result = work(*sys.argv[2:])
-    except Exception as error:
-        _failure(folder, rank).write_text(summary(error), encoding="utf-8")
-        raise
-    _result(folder, rank).write_text(json.dumps(result), encoding="utf-8")
+        return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
 
 
 def report_progress(message: str) -> None:
@@ -105,13 +93,9 @@ def _stop(process: subprocess.Popen) -> None:
     process.kill()
 
 
-def _first_failure(folder: Path, ranks: int) -> str | None:
-    failures = [(file.stat().st_mtime_ns, rank) for rank in range(ranks) if (file := _failure(folder, rank)).exists()]
-    if not failures:
-        return None
-    rank = min(failures)[1]
-    cause = _failure(folder, rank).read_text(encoding="utf-8")
-    return cause if cause.startswith("Rank ") else f"Rank {rank} failed: {cause}"
+def _first_failure(folder: Path) -> str | None:
+    failures = sorted((file.stat().st_mtime_ns, file) for file in folder.glob("failure-*"))
+    return failures[0][1].read_text(encoding="utf-8") if failures else None
 
 
 def _death(log: str) -> str:
@@ -120,9 +104,19 @@ def _death(log: str) -> str:
     return f"A rank died, perhaps for lack of memory: {(exits or lines or [''])[-1]}"
 
 
-def _result(folder: Path, rank: int) -> Path:
-    return folder / f"result-{rank}.json"
+def _serve(folder: Path, rank: int) -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)  # a rank that is stopped says where it was
+    try:
+        work = pickle.loads((folder / "work").read_bytes())
+        result = work()
+    except Exception as error:
+        cause = summary(error)
+        message = cause if cause.startswith("Rank ") else f"Rank {rank} failed: {cause}"
+        (folder / f"failure-{rank}").write_text(message, encoding="utf-8")
+        raise
+    (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
 
 
-def _failure(folder: Path, rank: int) -> Path:
-    return folder / f"failure-{rank}.txt"
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(os.environ["RANK"]))

@@ -2,20 +2,19 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 
 import torch
 
 from shardwright.core.errors import InputError, RankError
-from shardwright.core.files import validate
 from shardwright.cost.calibration import Calibration, assemble
 from shardwright.cost.device_catalogue import cluster_of, usable_cores
 from shardwright.pipeline.process_groups import Connections
 from shardwright.report.text import counted
 from shardwright.torch.calibrate.device_benchmark import measure_device
 from shardwright.torch.calibrate.link_benchmark import measure_link, pairs_between, pairs_within
-from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks, serve
+from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks
 from shardwright.torch.runtime.ranks import Ranks
 
 TIMEOUT_S = 300
@@ -29,8 +28,7 @@ def calibrate_locally(count: int | None, progress: Callable[[str], None]) -> Cal
         raise InputError(f"calibrate starts from 1 to {MAX_RANKS} ranks on this machine, not {count}.")
     threads = 1 if torch.cuda.is_available() else cluster_of(count, "cpu").device(0).threads
     progress(f"Starting {counted(count, 'process', 'processes')}")
-    results = run_ranks(__name__, [], count, threads, progress)
-    return validate(Calibration, results[0], "Rank 0's result")
+    return run_ranks(partial(calibrate_job, report_progress), count, threads, progress)[0]
 
 
 def calibrate_job(progress: Callable[[str], None]) -> Calibration:
@@ -53,7 +51,3 @@ def calibrate_job(progress: Callable[[str], None]) -> Calibration:
         progress("Timing the links")
         within, between = measure_link(pairs_within(nodes), ranks), measure_link(pairs_between(nodes), ranks)
     return assemble([[devices[rank] for rank in node] for node in nodes], within, between, ranks.backend)
-
-
-if __name__ == "__main__":
-    serve(lambda: asdict(calibrate_job(report_progress)))

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import partial
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
@@ -22,7 +23,7 @@ from shardwright.core.errors import InputError, MissingExtraError, RankError
 from shardwright.core.files import read_json, write_text
 from shardwright.core.selftest import Comparison, Failure, Machine, Selftest, Timing
 from shardwright.core.versions import installed_version
-from shardwright.torch.launcher import STOPPING_S, report_progress, run_ranks, serve
+from shardwright.torch.launcher import STOPPING_S, report_progress, run_ranks
 from shardwright.torch.runtime.process_groups import join_job
 from shardwright.torch.selftest.gradient_checks import CASES, RANKS, SHARED_CARD_CASES, compare
 from shardwright.torch.selftest.speed_benchmark import VARIANTS, size_for, time_variant
@@ -89,9 +90,9 @@ def run_job(
             return found | dict.fromkeys(left, Failure("Not run: no time was left."))
         progress(f"{job.part}: starting")
         with TemporaryDirectory(prefix="shardwright-") as directory:
-            arguments, failure = [directory, job.part, str(machine.card_bytes), *left], None
+            work, failure = partial(_run_rank, directory, job.part, machine.card_bytes, left), None
             try:
-                run_ranks(__name__, arguments, ranks, 1, progress, limit_s=left_s, patience_s=patience_s)
+                run_ranks(work, ranks, 1, progress, limit_s=left_s, patience_s=patience_s)
             except RankError as error:
                 log("\n".join(getattr(error, "__notes__", ())))
                 failure = str(error)
@@ -144,10 +145,10 @@ def place(part: str, rank: int, cards: int) -> tuple[torch.device, dict[str, str
     return torch.device("cuda", card), as_hosts if cards < RANKS else {}
 
 
-def main(directory: str, part: str, card_bytes: str, *checks: str) -> None:
-    """One rank. It writes each check's result as soon as it has one, so that a later crash loses nothing."""
+def _run_rank(directory: str, part: str, card_bytes: int, checks: Sequence[str]) -> None:
+    """Writes each check's result as soon as it has one, so that a later crash loses nothing."""
     rank = int(os.environ["RANK"])
-    device, environment = place(part, rank, torch.cuda.device_count() if int(card_bytes) else 0)
+    device, environment = place(part, rank, torch.cuda.device_count() if card_bytes else 0)
     os.environ.update(environment)
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     if device.type == "cuda":
@@ -158,13 +159,9 @@ def main(directory: str, part: str, card_bytes: str, *checks: str) -> None:
         report_progress(f"{part}: {check}")
         found: Timing | Comparison
         if part == "speed":
-            found = time_variant(check, size_for(int(card_bytes)), device)
+            found = time_variant(check, size_for(card_bytes), device)
         else:
             found = compare(cases[check], device, part)
         if rank == 0:
             write_text(Path(directory, check), json.dumps(asdict(found)))
         gc.collect()  # the next split then frees this one's groups, and NCCL's buffers with them
-
-
-if __name__ == "__main__":
-    serve(main)

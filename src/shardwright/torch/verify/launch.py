@@ -1,10 +1,10 @@
 """Runs `verify`: the unsplit model in this process, and the split one in ranks that torchrun starts."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,7 +18,7 @@ from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.nodes import is_random, where
 from shardwright.torch.collectives import AxisGroup
-from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks, serve
+from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.models.sources import Loaded, load_with_weights
@@ -40,7 +40,7 @@ from shardwright.torch.verify.rounding import own_roundings
 from shardwright.torch.verify.steady import steady
 
 # The files in a temporary folder through which the launching process hands the reference to its ranks.
-_PLAN, _WEIGHTS, _BATCH, _GRADIENTS = "plan.json", "weights.safetensors", "batch.safetensors", "gradients.safetensors"
+_WEIGHTS, _BATCH, _GRADIENTS = "weights.safetensors", "batch.safetensors", "gradients.safetensors"
 
 
 def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verification:
@@ -48,7 +48,6 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
         raise InputError(f"verify starts every rank on this machine, {MAX_RANKS} at most. Use --dry-run RANK.")
     with TemporaryDirectory(prefix="shardwright-") as directory:
         folder = Path(directory)
-        plan.save(folder / _PLAN)
         progress(f"Loading {source} with its weights")
         loaded = load_with_weights(source, plan)
         progress("Running the unsplit model")
@@ -58,8 +57,8 @@ def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verifica
         torch.cuda.empty_cache()
         ranks, threads = plan.cluster.size, plan.cluster.device(0).threads
         progress(f"Starting {counted(ranks, 'process', 'processes')}")
-        results = run_ranks(__name__, [directory, source], ranks, threads, progress)
-        found = Verification(plan, weights, mixing, loss, limit, tuple(RankResult(**result) for result in results))
+        results = run_ranks(partial(_run_rank, source, plan, folder), ranks, threads, progress)
+        found = Verification(plan, weights, mixing, loss, limit, tuple(results))
         if found.may_be_rounding:
             progress("Running the unsplit model in a wider dtype, to tell rounding from a fault")
             for rounding in _measure_rounding(source, plan, parts, loss, folder):
@@ -137,11 +136,9 @@ def _load_as_reference(source: str, plan: Plan, folder: Path) -> Loaded:
     return loaded
 
 
-def _run_rank(directory: str, source: str) -> dict[str, Any]:
+def _run_rank(source: str, plan: Plan, folder: Path) -> RankResult:
     """Compares one rank's gradients with the reference's, and then measures its step."""
     report_progress("Loading the model in each process")
-    folder = Path(directory)
-    plan = Plan.load(folder / _PLAN)
     loaded, tensors = _load_as_reference(source, plan, folder), load_file(folder / _BATCH)
     example, loss = Batch.of(loaded.example), loss_of_kind(plan.model.loss, loaded.loss)
     report_progress("Running the split model")
@@ -163,8 +160,4 @@ def _run_rank(directory: str, source: str) -> dict[str, Any]:
         split.forward_backward(**batch)
     spans = [span for span in timeline if span.device == plan.mesh.coordinate(split.rank, "pp")]
     device = torch.cuda.get_device_name(split.device) if split.device.type == "cuda" else "cpu"
-    return asdict(RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend, spans))
-
-
-if __name__ == "__main__":
-    serve(_run_rank)
+    return RankResult(value, errors, digests, step_s, peak_bytes, device, split.backend, spans)
