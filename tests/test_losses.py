@@ -48,6 +48,12 @@ def written_halves(o, t):
     return halves
 
 
+def routed(o, t, choices=2):
+    """Sorts two choices of each token, as a mixture of experts does, and brings the results back."""
+    order = t[..., :2].flatten().argsort()
+    return o.flatten(0, 1)[order // choices].tanh()[order.argsort()].view(len(o), -1, 5)
+
+
 def ones_then_zeros(y):
     return torch.cat([y.new_ones(len(y)), y.new_zeros(len(y))])
 
@@ -98,6 +104,7 @@ EXACT = {
     "halves picked by row": lambda m, o, y, t: both(o, t)[torch.arange(2 * len(y)), y.repeat(2, 1).argmax(1)].mean(),
     "two halves written in place": lambda m, o, y, t: preference(*written_halves(o, t).chunk(2)),
     "strided windows": lambda m, o, y, t: o.as_strided((len(y), 2, 10), (15, 5, 1)).square().mean(),
+    "routed": lambda m, o, y, t: (routed(o, t) * t[:, :1]).mean(),
     "real and fake": lambda m, o, y, t: F.cross_entropy(both(o, t)[:, 0], ones_then_zeros(y)),
     "windows": lambda m, o, y, t: torch.multiply(F.unfold(o[..., None], (3, 1)), F.unfold(t[..., None], (3, 1))).mean(),
     "dot product": lambda m, o, y, t: o.square().mean((1, 2)) @ t[:, 0, 0],
@@ -125,6 +132,7 @@ MIXED = {
     "a pattern across the rows": lambda m, o, y, t: (o[:, :, 0].T.flatten() * CLASS_WEIGHTS[:3].repeat(len(y))).mean(),
     "a margin that counts rows": lambda m, o, y, t: F.multi_margin_loss(o[:, 0], t[:, 0].argmax(1), margin=len(y)),
     "windows into the next row": lambda m, o, y, t: F.pad(o, (0, 1)).as_strided((len(y), 9), (9, 1)).square().mean(),
+    "routed from other tokens": lambda m, o, y, t: (routed(o, t, choices=4) * t[:, :1]).mean(),
     "flipped": lambda m, o, y, t: F.mse_loss(o, t.flip(0)),
     "root": lambda m, o, y, t: F.mse_loss(o, t).sqrt(),
     "product of means": lambda m, o, y, t: o.square().mean() * o.exp().mean(),
