@@ -15,10 +15,10 @@ import shardwright.torch as swt
 from shardwright import ShardwrightError
 from shardwright.torch.batch import Batch
 from shardwright.torch.models import configs
-from shardwright.torch.models.examples import Example
+from shardwright.torch.models.example_batches import Example
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit
-from shardwright.torch.verify.steady import steady
+from shardwright.torch.verify.determinism import without_randomness
 
 TYPES = """albert bart beit bert bloom clip_text_model codegen cohere convnext deberta-v2 deepseek_v3 deit dinov2
 distilbert electra falcon gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite llama longformer
@@ -67,7 +67,7 @@ def small(model_type):
 def verify(model_type):
     model, batch = small(model_type)
     twin = copy.deepcopy(model)
-    loss = steady(loss_of_kind("model" if "labels" in batch else "stand-in", None))
+    loss = without_randomness(loss_of_kind("model" if "labels" in batch else "stand-in", None))
     plan = swt.plan(model, batch, devices="2xcpu", tp=2, microbatch=2, loss=loss)
     split = swt.parallelize(model, plan, loss=loss)
     split.forward_backward(**batch)

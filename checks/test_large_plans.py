@@ -10,15 +10,15 @@ import torch
 
 from shardwright.core.workload import Workload
 from shardwright.cost.device_catalogue import parse_cluster
-from shardwright.formats.stages import read_stages
+from shardwright.formats.stages_file import read_stages
 from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
+from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.capture.costs import with_costs
 from shardwright.torch.collectives import AxisGroup
+from shardwright.torch.models.loading import load
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.models.sources import load
 from shardwright.torch.passes import with_passes
 
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import shardwright
 from shardwright.export.shapes import format_shapes
-from shardwright.report.tree import render_tree
+from shardwright.report.param_tree import render_tree
 
 
 def shapes(source):

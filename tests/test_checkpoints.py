@@ -21,7 +21,7 @@ from safetensors import safe_open
 
 import shardwright
 from shardwright import InputError
-from shardwright.formats.sources import open_source, open_values
+from shardwright.formats.format_detection import open_source, open_values
 
 SHAPES = {name: (array.shape, array.dtype.name) for name, array in ARRAYS.items()}
 

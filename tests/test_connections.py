@@ -15,8 +15,8 @@ from traffic import calls_made
 
 import shardwright.torch as swt
 from shardwright import RankError
-from shardwright.core.dry_run import DryRun
 from shardwright.core.mesh import Mesh
+from shardwright.core.verification import DryRun
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.nccl_memory import GROUP_BYTES, PEER_BYTES
 from shardwright.pipeline.process_groups import Connections

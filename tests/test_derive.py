@@ -19,18 +19,18 @@ from shardwright import Rules
 from shardwright.core.cluster import Link
 from shardwright.core.param_tree import ParamTree, Tensor
 from shardwright.cost.device_catalogue import parse_cluster
-from shardwright.formats.objects import read_object
+from shardwright.formats.in_memory import read_object
 from shardwright.report.check import render_check
 from shardwright.sharding import ilp_solver
 from shardwright.sharding.check import Target
 from shardwright.sharding.derive import Deriver
 from shardwright.sharding.ilp_solver import Setting
-from shardwright.sharding.op_propagation import Follower
+from shardwright.sharding.op_propagation import OpPropagator
 from shardwright.sharding.specs_to_rules import fold_specs
 from shardwright.sharding.tensor_parallel_regions import Regions
+from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.capture.relating import relate
 from shardwright.torch.models import configs
 from shardwright.torch.models.losses import own_loss
 
@@ -41,7 +41,7 @@ LLAMA |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 1000
 
 
 def related(model, batch, loss=None):
-    return relate(capture(model, loss or own_loss, Batch.of(batch), whole=True), 8).relations, read_object(model)
+    return relate(capture(model, loss or own_loss, Batch.of(batch)), 8).relations, read_object(model)
 
 
 @cache
@@ -147,7 +147,7 @@ class Nameless(nn.Module):
     def forward(self, x):
         q, k, v = self.a(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
         mixed = torch.einsum("bhts,bhsd->bthd", (q @ k.mT).softmax(-1), v)
-        return torch.fft.rfft(self.c2(self.c1(self.b(mixed.flatten(2))).relu())).abs().mean()
+        return torch.fft.ihfft(self.c2(self.c1(self.b(mixed.flatten(2))).relu())).abs().mean()
 
 
 def test_names_count_for_nothing_and_unknown_ops_are_reported():
@@ -155,7 +155,7 @@ def test_names_count_for_nothing_and_unknown_ops_are_reported():
     _, check = derived.derive()
     assert [check.specs[f"{name}.weight"] for name in ("a", "b", "c1", "c2")] == [COLUMNS, ROWS] * 2
     assert derived.selection.shards["a.weight"].segments == (64,) and check.traffic.collectives == {"all-reduce": 3}
-    assert "fft_rfft (1)" in check.notes[0]
+    assert "fft_ihfft (1)" in check.notes[0]
 
 
 def test_only_attention_has_heads():
@@ -234,7 +234,7 @@ def test_products_are_priced_at_their_own_precision(dtype, autocast):
     device, link = parse_cluster("2xh100").device(0), Link(1e30, 1e-30)
 
     def saved_s(optimizer):
-        options, _, _ = ilp_solver._options(Regions(Follower(graph, 2)), Setting(device, link, optimizer))
+        options, _, _ = ilp_solver._options(Regions(OpPropagator(graph, 2)), Setting(device, link, optimizer))
         return -min(option.time_s for option in options)
 
     flops = 3 * 2 * 2 * 8 * 512 * 4096 * 16384

@@ -19,7 +19,7 @@ from shardwright.formats.leveldb import table_entries
 from shardwright.formats.pickle_parser import DICT, Object, read_pickle
 from shardwright.formats.shape_listings import read_listing
 from shardwright.report.check import render_check
-from shardwright.report.tree import render_tree
+from shardwright.report.param_tree import render_tree
 
 # Where to edit, as a share of the length; how many bytes to drop; and what to put there.
 EDITS = st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 2), st.binary(max_size=2)), min_size=1, max_size=3)

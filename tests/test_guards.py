@@ -29,7 +29,7 @@ from tqdm import tqdm
 
 import shardwright.torch as swt
 from shardwright import CaptureError
-from shardwright.torch.capture.python.effects import Effects, guards_of
+from shardwright.torch.capture.python.side_effects import Effects, guards_of
 
 # Each holder puts a value somewhere, and returns a function that reads it and one that replaces it.
 

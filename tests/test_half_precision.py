@@ -15,7 +15,7 @@ from shardwright.torch.batch import Batch
 from shardwright.torch.kernels import cross_entropy
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit, tolerance
-from shardwright.torch.verify.rounding import own_roundings
+from shardwright.torch.verify.rounding_error import own_roundings
 
 CPU = torch.device("cpu")
 

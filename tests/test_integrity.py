@@ -14,7 +14,7 @@ from torch import nn
 import shardwright
 import shardwright.torch as swt
 from shardwright import InputError
-from shardwright.formats.sources import open_values
+from shardwright.formats.format_detection import open_values
 
 
 def split_of(model, **options):

@@ -11,7 +11,7 @@ import torch
 from shardwright.core.errors import InputError
 from shardwright.cost.device_catalogue import cluster_of, usable_bytes
 from shardwright.torch.api import find_cluster
-from shardwright.torch.calibrate import local
+from shardwright.torch.calibrate import local_cluster
 from shardwright.torch.profile import device_to_profile
 
 GIB = 2**30
@@ -46,7 +46,7 @@ def timed(monkeypatch):
         time.sleep(0.1)
         return rates
 
-    monkeypatch.setattr(local, "time_card", time_card)
+    monkeypatch.setattr(local_cluster, "time_card", time_card)
     return cards
 
 
@@ -163,9 +163,9 @@ def test_a_card_that_cannot_be_timed_is_still_planned_for(machine, monkeypatch, 
 def test_the_timing_process_gives_a_devices_rates(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     card = cluster_of(1, "t4").device(0)
-    found = local.measured_once(card, "cpu", alone=True)
+    found = local_cluster.measured_once(card, "cpu", alone=True)
     assert found.memory_bytes == card.memory_bytes and 1e8 < found.fp32_flops_per_s != card.fp32_flops_per_s
-    assert found.fp16_flops_per_s is None and local.measured_once(card, "cpu", alone=True) == found
+    assert found.fp16_flops_per_s is None and local_cluster.measured_once(card, "cpu", alone=True) == found
 
 
 @pytest.mark.parametrize(("present", "other"), [(H100_PCIE, "h100"), (SLICE, "a100-40gb"), (L40, "l40s")])

@@ -74,7 +74,7 @@ def elementwise(x, y, **_):
 def reductions(x, y, **_):
     reducing = "sum mean nansum amax amin prod nanmean logsumexp count_nonzero any all argmax argmin max min median "
     reducing += "nanmedian mode softmax log_softmax cumsum cumprod cummax cummin logcumsumexp sort argsort unbind glu "
-    reducing += "aminmax special_softmax special_log_softmax diff fft_fft fft_ifft fft_irfft"
+    reducing += "aminmax special_softmax special_log_softmax diff fft_fft fft_ifft fft_rfft fft_irfft"
     listed = "std var var_mean std_mean linalg_norm linalg_vector_norm fft_fftshift fft_ifftshift fft_fftn fft_rfftn"
     return [
         *(call_all(reducing, x, dim=dim) for dim in (0, -2)),

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import shardwright
-from shardwright.report.tree import render_tree
+from shardwright.report.param_tree import render_tree
 
 # A linear layer of 128 inputs and 64 outputs, as each tool stores it.
 GROUPS = {"qzeros": ((2, 8), "int32"), "scales": ((2, 64), "float16")}

@@ -15,7 +15,7 @@ import shardwright
 import shardwright.torch as swt
 from shardwright import InputError
 from shardwright.cli.planning import Flags, plan_from_flags
-from shardwright.torch.models.sources import load
+from shardwright.torch.models.loading import load
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA = {"model_type": "llama", "vocab_size": 50, **SIZES}

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright import InputError
-from shardwright.torch.verify.job import full_precision
+from shardwright.torch.verify.determinism import full_precision
 from shardwright.torch.verify.measure import peak_tensor_bytes
 
 

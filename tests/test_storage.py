@@ -26,7 +26,7 @@ from toys import cluster, graph_of, layer, plan_of
 import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.plan import Stage
-from shardwright.formats.python import import_object
+from shardwright.formats.user_code import import_object
 from shardwright.torch.model_state import model_record
 from shardwright.torch.storage import weight_loading
 

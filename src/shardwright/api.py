@@ -36,18 +36,18 @@ def inspect(source: Any) -> ParamTree:
 
     It takes a checkpoint, a listing, a config, a Hub id or `file.py:function`; or a module, a state dict or a pytree.
     """
+    from shardwright.formats.format_detection import open_source
     from shardwright.formats.quantization import with_quantization
-    from shardwright.formats.sources import open_source
 
     if isinstance(source, ParamTree):
         return source
     if isinstance(source, str | os.PathLike):
         if checkpoint := open_source(os.fspath(source)):
             return with_quantization(checkpoint.tree, Path(source) if Path(source).exists() else None)
-        from shardwright.torch.models.sources import load_shapes
+        from shardwright.torch.models.loading import load_shapes
 
         source = load_shapes(os.fspath(source))
-    from shardwright.formats.objects import read_object
+    from shardwright.formats.in_memory import read_object
 
     return with_quantization(read_object(source))
 
@@ -125,7 +125,7 @@ def _shapes(source: Any, progress: Callable[[str], None]) -> tuple[ParamTree | N
 
     Besides a config and a function, a PyTorch checkpoint has one if its config is with it, in a folder or on the Hub.
     """
-    from shardwright.formats.sources import open_source
+    from shardwright.formats.format_detection import open_source
 
     if not isinstance(source, str | os.PathLike):
         return inspect(source), False
@@ -158,7 +158,7 @@ def convert(
 ) -> ParamTree:
     """Writes any checkpoint that we read as one safetensors file, bit for bit, and returns what it wrote."""
     from shardwright.export.safetensors import write_safetensors
-    from shardwright.formats.sources import open_values
+    from shardwright.formats.format_detection import open_values
 
     if not overwrite:
         require_free(destination)  # before any download

@@ -14,7 +14,7 @@ from nets import ODD_NAMES
 from toys import cluster, graph_of, layer, plan_of
 
 from shardwright.pipeline.timeline import predicted_timeline
-from shardwright.report.page import render_page
+from shardwright.report.html_page import render_page
 
 PROBE = """<iframe src="page.html" width="1140" height="900" onload="
   const page = this.contentDocument, root = page.documentElement;

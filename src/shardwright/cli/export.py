@@ -33,7 +33,7 @@ def export(
         if to == "python":
             say("Capturing the model in training and in eval mode")
             from shardwright.torch.codegen import generate
-            from shardwright.torch.models.sources import load_planned
+            from shardwright.torch.models.loading import load_planned
 
             text = generate(plan, load_planned(plan, model))
         elif to == "torch-pipelining":

@@ -9,7 +9,7 @@ from shardwright.cli.options import Json, Output, Source, require_other_file
 from shardwright.cli.terminal import progress, show_json, show_notes
 from shardwright.core.files import write_text
 from shardwright.export.shapes import format_shapes
-from shardwright.report.tree import render_tree
+from shardwright.report.param_tree import render_tree
 
 
 def inspect(

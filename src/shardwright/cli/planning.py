@@ -67,9 +67,9 @@ def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
 
 
 def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) -> Plan:
-    from shardwright.formats.python import names_python
     from shardwright.formats.rules import read_rules
-    from shardwright.formats.stages import read_stages
+    from shardwright.formats.stages_file import read_stages
+    from shardwright.formats.user_code import names_python
     from shardwright.search.mesh_candidates import candidate_meshes
     from shardwright.search.pinned_options import Pins
 
@@ -85,7 +85,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     progress("Loading torch")
     from shardwright.torch.api import find_cluster, plan_model
     from shardwright.torch.batch import Batch
-    from shardwright.torch.models.sources import load
+    from shardwright.torch.models.loading import load
 
     cluster = find_cluster(flags.devices)
     work = {name: given[name] for name in inspect.signature(Workload).parameters if name in given}
@@ -129,8 +129,8 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
     print(f"note: {path} was edited, so it is estimated again.", file=sys.stderr)
     progress("Capturing the model")
     from shardwright.torch.api import plan_model
+    from shardwright.torch.models.loading import load_planned
     from shardwright.torch.models.losses import loss_of_kind
-    from shardwright.torch.models.sources import load_planned
 
     loaded = load_planned(plan, model)
     loss = loss_of_kind("custom", loaded.loss) if plan.model.loss == "custom" else None

@@ -23,9 +23,9 @@ def show(
 ) -> None:
     """Show a plan's memory and timeline."""
     from shardwright.pipeline.timeline import predicted_timeline
-    from shardwright.report.page import render_page
+    from shardwright.report.chrome_trace import trace_json
+    from shardwright.report.html_page import render_page
     from shardwright.report.plan import render_details
-    from shardwright.report.trace import trace_json
 
     for file in html, trace:
         require_other_file(file, plan_file)

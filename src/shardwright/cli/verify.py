@@ -13,7 +13,7 @@ from shardwright.cli.terminal import FAILED, progress, show_result
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 from shardwright.core.plan import Plan
-from shardwright.report.trace import trace_json
+from shardwright.report.chrome_trace import trace_json
 from shardwright.report.verification import render_dry_run, render_verification
 
 
@@ -47,7 +47,7 @@ def verify(
     show_result(result, render_verification, as_json)
     if html:
         from shardwright.pipeline.timeline import predicted_timeline
-        from shardwright.report.page import render_page
+        from shardwright.report.html_page import render_page
 
         write_text(html, render_page(plan, predicted_timeline(plan), result))
     if trace:

@@ -15,7 +15,7 @@ class Value(NamedTuple):
 
 
 class Strategy(NamedTuple):
-    """One way to share out an op: each device runs it on its own parts of some tensors, and on all of the others."""
+    """A sharding strategy of an op: each device runs it on its own shards of some tensors, and on all of the others."""
 
     dims: tuple[int | None, ...]  # the split dimension of each operand, and then of each result
     sums: bool = False  # the devices' results must be added up
@@ -30,9 +30,7 @@ class Relation(NamedTuple):
     kind: str
     operands: tuple[int, ...]  # positions in `Relations.values`
     results: tuple[int, ...]
-    strategies: (
-        tuple[Strategy, ...] | None
-    )  # None if we have no rule for the op. Like one without ways, it gets whole tensors.
+    strategies: tuple[Strategy, ...] | None  # None for an unknown op. Like one that has none, it gets whole tensors
     flops: int = 0  # of a product
     lookup: bool = False  # it reads a few rows of its first operand
     repeats: int = 1  # in a loop

@@ -53,6 +53,7 @@ class Op:
     differentiable: bool = False
     defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
     reads_batch: bool = False
+    fused_loss: bool = False  # a linear layer and its loss, whose first input is the layer's
     fusible: bool = False  # elementwise, a reduction or a view
 
     result_bytes: int = 0

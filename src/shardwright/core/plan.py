@@ -263,7 +263,7 @@ class Plan:
         return f"<{about} Predicted: {figures}. {verdict}>"
 
     def _repr_html_(self) -> str:
-        from shardwright.report.page import render_fragment
+        from shardwright.report.html_page import render_fragment
 
         return render_fragment(self)
 

@@ -1,4 +1,4 @@
-"""The results of `verify`, and the errors that it allows."""
+"""The results of `verify` and of `verify --dry-run`, and the errors that it allows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -126,4 +126,43 @@ class Verification:
             },
             "device": self.ranks[0].device,
             "backend": self.ranks[0].backend,
+        }
+
+
+@dataclass(frozen=True)
+class DryRun:
+    plan: Plan
+    rank: int
+    peak_bytes: int | None = None  # None if the step did not end
+    stepped_microbatches: int = 0
+    error: str | None = None
+
+    @property
+    def device(self) -> int:
+        """The rank's place along the pipeline."""
+        return self.plan.mesh.coordinate(self.rank, "pp")
+
+    @property
+    def predicted_bytes(self) -> int:
+        """The predicted peak of tensors alone, which is what `peak_bytes` counts."""
+        return self.plan.estimate.devices[self.device].tensor_bytes
+
+    @property
+    def capacity_bytes(self) -> int:
+        """What NCCL's budget leaves for tensors."""
+        return self.plan.cluster.device(self.rank).memory_bytes - self.plan.estimate.devices[self.device].nccl_bytes
+
+    @property
+    def passed(self) -> bool:
+        return self.peak_bytes is not None and self.peak_bytes <= self.capacity_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "passed": self.passed,
+            "rank": self.rank,
+            "device": self.device,
+            "peak_bytes": {"predicted": self.predicted_bytes, "measured": self.peak_bytes},
+            "capacity_bytes": self.capacity_bytes,
+            "microbatches": {"planned": self.plan.microbatches, "stepped": self.stepped_microbatches},
+            "error": self.error,
         }

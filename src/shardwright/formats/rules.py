@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwright.core.errors import InputError
 from shardwright.core.sharding_rules import Rules
-from shardwright.formats.python import blaming, import_object, names_python
+from shardwright.formats.user_code import blaming, import_object, names_python
 
 
 def read_rules(source: Any, match: str | None = None) -> Rules:

@@ -16,7 +16,7 @@ from shardwright.core.files import PathLike
 from shardwright.core.names import abridge
 from shardwright.core.param_tree import Path, Tensor, loose_key, nest
 from shardwright.formats.checkpoint import Checkpoint
-from shardwright.formats.sources import open_values
+from shardwright.formats.format_detection import open_values
 from shardwright.jax.named_shardings import named_leaves, shardings
 
 

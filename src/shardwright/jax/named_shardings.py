@@ -13,7 +13,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
 from shardwright.core.partition_specs import Spec, padded, parse_mesh
 from shardwright.core.sharding_rules import Rules
-from shardwright.formats.objects import describe, is_boxed, is_shape, key_names
+from shardwright.formats.in_memory import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.ilp_solver import REPLICATED_SHARE

@@ -2,9 +2,8 @@
 
 from rich.console import Group, RenderableType
 
-from shardwright.core.dry_run import DryRun
 from shardwright.core.names import abridge, size_text
-from shardwright.core.verification import Verification
+from shardwright.core.verification import DryRun, Verification
 from shardwright.report.plan import heading
 from shardwright.report.text import counted, duration, plain, table
 

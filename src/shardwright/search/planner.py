@@ -124,8 +124,7 @@ def _sources(graph: Graph, split: Partition) -> list[tuple[int, ...]]:
     for index in reversed(range(len(graph.ops))):
         op = graph.ops[index]
         if op.parameters or index in feeding:
-            is_loss = op.kind == "linear_cross_entropy"  # of which only the layer counts, and not the labels
-            inputs, reads_batch = (op.inputs[:1], False) if is_loss else (op.inputs, op.reads_batch)
+            inputs, reads_batch = (op.inputs[:1], False) if op.fused_loss else (op.inputs, op.reads_batch)
             feeding.update(inputs)
             sources[stage_of[index]].update([-1] if reads_batch else [], (stage_of[operand] for operand in inputs))
     return [tuple(sorted(each - {stage})) for stage, each in enumerate(sources)]

@@ -22,12 +22,12 @@ from shardwright.sharding.collective_traffic import total_traffic
 from shardwright.sharding.finding_text import sized
 from shardwright.sharding.fsdp import non_propagating_dims, with_fsdp
 from shardwright.sharding.ilp_solver import REPLICATED_SHARE, Selection, Setting, select
-from shardwright.sharding.op_propagation import Follower, parameter_values, sharded_dims
-from shardwright.sharding.propagation import batch_sharded_values, dp_collectives, tp_collectives
+from shardwright.sharding.op_propagation import OpPropagator, parameter_values, sharded_dims
 from shardwright.sharding.rule_matching import apply_rules, sharded_by_segment
 from shardwright.sharding.specs_to_rules import compact_rules
 from shardwright.sharding.tensor_parallel import heads_message, model_faults
 from shardwright.sharding.tensor_parallel_regions import Regions
+from shardwright.sharding.torch_propagation import batch_sharded_values, dp_collectives, tp_collectives
 from shardwright.sharding.xla_partitioner import xla_collectives
 from shardwright.sharding.xla_propagation import xla_layouts
 
@@ -49,7 +49,7 @@ class Deriver:
     def __init__(self, graph: Relations, tree: ParamTree, target: Target) -> None:
         self.graph, self.tree, self.target, self.mesh = graph, tree, target, target.mesh
         self.parameters, self.device = parameter_values(graph), target.cluster.device(0)
-        self.regions = cache(lambda degree: Regions(Follower(graph, degree)))
+        self.regions = cache(lambda degree: Regions(OpPropagator(graph, degree)))
 
     @cached_property
     def batch_share(self) -> dict[int, float]:
@@ -115,7 +115,7 @@ class Deriver:
             values[at] = values[at]._replace(size_bytes=int(values[at].size_bytes * share))
         collectives = list(dp_collectives(graph, specs, mesh, batch_axes))
         for axes, own in shards.items():
-            collectives += tp_collectives(Follower(replace(graph, values=values), mesh.degree(*axes)), own)
+            collectives += tp_collectives(OpPropagator(replace(graph, values=values), mesh.degree(*axes)), own)
         return total_traffic(collectives)
 
     def for_checkpoint(self, tree: ParamTree, rules: Rules) -> "Deriver":
@@ -167,7 +167,7 @@ class Deriver:
     def _unknown_ops(self) -> Iterator[str]:
         """A note on the ops without sharding strategies that a sharded tensor could reach."""
         unknown = [op for op in self.graph.ops if op.strategies is None]
-        learned = Follower(self.graph, 1).learned if unknown else set()
+        learned = OpPropagator(self.graph, 1).learned if unknown else set()
         if counts := Counter(op.kind for op in unknown if not learned.isdisjoint(op.operands)):
             listed = ", ".join(f"{kind} ({count})" for kind, count in counts.most_common())
             yield f"These ops have no rule for their dimensions, so they get whole tensors: {listed}."

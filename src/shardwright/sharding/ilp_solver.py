@@ -13,9 +13,9 @@ from shardwright.core.workload import Optimizer
 from shardwright.cost import optimizer
 from shardwright.cost.time import collective_s, work_s
 from shardwright.sharding.collective_traffic import Collective
-from shardwright.sharding.op_propagation import Follower, parameter_values
-from shardwright.sharding.propagation import CollectiveKey, op_collectives
+from shardwright.sharding.op_propagation import OpPropagator, parameter_values
 from shardwright.sharding.tensor_parallel_regions import Region, Regions
+from shardwright.sharding.torch_propagation import CollectiveKey, op_collectives
 
 REPLICATED_SHARE = 0.03  # of the parameters' bytes, which may stay replicated
 # A parameter that is sharded without its neighbours leaves an activation sharded, which costs other ops collectives.
@@ -45,7 +45,7 @@ class _Option(NamedTuple):
 
 def select(regions: Regions, setting: Setting) -> Selection:
     """The fastest shards that fit in memory and, as far as shapes allow, leave under 3% of the bytes replicated."""
-    graph, degree = regions.graph, regions.follower.degree
+    graph, degree = regions.graph, regions.propagator.degree
     sizes = {name: value.size_bytes for name, value in parameter_values(graph).items()}
     options, weights, indivisible = _options(regions, setting)
     usual = [option for option in options if not option.names & indivisible]
@@ -75,7 +75,7 @@ def select(regions: Regions, setting: Setting) -> Selection:
 
 def _options(regions: Regions, setting: Setting) -> tuple[list[_Option], set[str], set[str]]:
     """The candidate regions, the weights of products and lookups, and those whose vocabulary does not divide."""
-    graph, follower = regions.graph, regions.follower
+    graph, propagator = regions.graph, regions.propagator
     names = {value: name for name, value in graph.parameters.items()}
     found = [region for region in regions.all if not (region.conflicting or region.cuts_heads or region.fused)]
     weights, indivisible = set(), set()
@@ -93,7 +93,7 @@ def _options(regions: Regions, setting: Setting) -> tuple[list[_Option], set[str
         # Sharding its width instead would sum logits over the devices, which takes many times a block's traffic.
         longest = max(range(len(shape)), key=shape.__getitem__)
         large = graph.values[value].size_bytes > REPLICATED_SHARE * total_bytes and shape[longest] > shape[shard.dim]
-        if large and not follower.plain(value, longest):
+        if large and not propagator.plain(value, longest):
             logits = any(graph.ops[at].flops and choice.strategy.sums for at, choice in alone.choices.items())
             if logits or (graph.compiled and any(op.lookup for op in uses)):
                 indivisible.add(names[value])
@@ -110,25 +110,25 @@ def _time_s(regions: Regions, region: Region, names: Iterable[str], setting: Set
     """The change in step time from sharding a region: its collectives, less the computation that it saves."""
     communication_s = sum(
         repeats * collective_s(kind, int(size_bytes * setting.batch_share.get(value, 1.0)), ranks, setting.link)
-        for (_, value), (kind, size_bytes, ranks, repeats) in _collectives(regions.follower, region).items()
+        for (_, value), (kind, size_bytes, ranks, repeats) in _collectives(regions.propagator, region).items()
     )
-    saved_s = _compute_s(regions.graph, region, names, setting) * (1 - 1 / regions.follower.degree)
+    saved_s = _compute_s(regions.graph, region, names, setting) * (1 - 1 / regions.propagator.degree)
     if not region.single_parameter:
         return communication_s - saved_s
     contained = not regions.graph.compiled and all(choice.strategy.sums for choice in region.choices.values())
     return max((1 if contained else SINGLE_PARAMETER_PENALTY) * communication_s - saved_s, communication_s)
 
 
-def _collectives(follower: Follower, region: Region) -> dict[CollectiveKey, Collective]:
+def _collectives(propagator: OpPropagator, region: Region) -> dict[CollectiveKey, Collective]:
     """The collectives of a region's ops, and those that replicate what leaves it: values, and its inputs' gradients."""
-    graph = follower.graph
+    graph = propagator.graph
     needed: dict[CollectiveKey, Collective] = {}
     leaving: list[tuple[Relation, int, Placement]] = []
     for index, choice in region.choices.items():
         op = graph.ops[index]
-        needed.update(op_collectives(follower, op, choice, region.shards))
+        needed.update(op_collectives(propagator, op, choice, region.shards))
         for value, its in zip(op.results, choice.placements[len(op.operands) :], strict=True):
-            if isinstance(its, Shard) and value not in region.shards and value in follower.learned:
+            if isinstance(its, Shard) and value not in region.shards and value in propagator.learned:
                 leaving.append((op, value, its))
     for index, end in region.boundary:
         op = graph.ops[index]
@@ -136,7 +136,7 @@ def _collectives(follower: Follower, region: Region) -> dict[CollectiveKey, Coll
             leaving.append((op, op.ends[end], region.shards[op.ends[end]]))
     for op, value, placement in leaving:
         if kind := collective_between(placement, REPLICATE):
-            needed[REPLICATE, value] = Collective(kind, graph.values[value].size_bytes, follower.degree, op.repeats)
+            needed[REPLICATE, value] = Collective(kind, graph.values[value].size_bytes, propagator.degree, op.repeats)
     return needed
 
 

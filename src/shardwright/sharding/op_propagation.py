@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     placements: tuple[Placement, ...]  # of each operand, and then of each result
 
 
-class Follower:
+class OpPropagator:
     """Propagates shards through the ops of one graph, for one tensor-parallel `degree`.
 
     With `uneven`, a dimension that is never regrouped, such as a vocabulary, need not divide. XLA can do neither that

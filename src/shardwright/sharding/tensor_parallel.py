@@ -16,13 +16,13 @@ from shardwright.core.sharding_rules import Rules
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.finding_text import either, sized
 from shardwright.sharding.ilp_solver import Setting, select
-from shardwright.sharding.op_propagation import Follower, ShardedDims, parameter_values, sharded_dims
+from shardwright.sharding.op_propagation import OpPropagator, ShardedDims, parameter_values, sharded_dims
 from shardwright.sharding.rule_matching import unit_mesh
 from shardwright.sharding.tensor_parallel_regions import Regions
 
 
 def layer_splits(graph: Relations, degree: int, setting: Setting, rules: Rules | None) -> dict[str, Shard]:
-    regions = Regions(Follower(graph, degree, uneven=True))
+    regions = Regions(OpPropagator(graph, degree, uneven=True))
     if rules is not None:
         return _by_rules(regions, rules)
     unsplit, shards = regions.unsplit_heads(), select(regions, setting).shards
@@ -36,7 +36,7 @@ def layer_splits(graph: Relations, degree: int, setting: Setting, rules: Rules |
 
 def _by_rules(regions: Regions, rules: Rules) -> dict[str, Shard]:
     """The rules' data and FSDP axes are ignored, because the plan chooses data parallelism and ZeRO itself."""
-    graph, degree = regions.graph, regions.follower.degree
+    graph, degree = regions.graph, regions.propagator.degree
     tree = ParamTree(tuple(Tensor(name, value.shape) for name, value in parameter_values(graph).items()))
     mesh = unit_mesh(tree, rules)
     model_axes = Roles.of(mesh).model

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from shardwright.core.placement import Shard
 from shardwright.sharding.attention_heads import find_heads
-from shardwright.sharding.op_propagation import Choice, Follower, strategies_along
+from shardwright.sharding.op_propagation import Choice, OpPropagator, strategies_along
 
 
 @dataclass(eq=False)
@@ -26,10 +26,10 @@ class Region:
 class Regions:
     """All the regions of a graph, for one tensor-parallel degree."""
 
-    def __init__(self, follower: Follower) -> None:
-        self.follower, self.graph = follower, follower.graph
-        self.heads = find_heads(follower)  # by parameter and dimension
-        self.cut_heads = {place: heads for place, heads in self.heads.items() if heads % follower.degree}
+    def __init__(self, propagator: OpPropagator) -> None:
+        self.propagator, self.graph = propagator, propagator.graph
+        self.heads = find_heads(propagator)  # by parameter and dimension
+        self.cut_heads = {place: heads for place, heads in self.heads.items() if heads % propagator.degree}
         self.all: list[Region] = []
         self._reached: set[tuple[int, Shard]] = set()
         for value, shard in self.seeds():
@@ -43,7 +43,7 @@ class Regions:
         """Every plain shard of every parameter."""
         for value in self.graph.parameters.values():
             for dim in range(len(self.graph.values[value].shape)):
-                if shard := self.follower.plain(value, dim):
+                if shard := self.propagator.plain(value, dim):
                     yield value, shard
 
     def of(self, parameter: int, dim: int) -> Region | None:
@@ -58,7 +58,7 @@ class Regions:
         segments, size = region.shards[parameter].segments, self.graph.values[parameter].shape[dim]
         counts = [len(segments) * size // sum(segments)]
         if self.graph.compiled or region.fused:  # the shard is plain, so its segments do not show the pieces
-            cuts = (self.follower.bounds.get((value, its.dim), ()) for value, its in region.shards.items())
+            cuts = (self.propagator.bounds.get((value, its.dim), ()) for value, its in region.shards.items())
             counts += [len(edges) - 1 for edges in cuts if max(edges, default=0) == size]
         return max(counts)
 
@@ -84,7 +84,7 @@ class Regions:
             strategies = strategies_along(op, end, dim)
             if any(strategy.starts for strategy in strategies):
                 region.fused |= reads
-                if by_segment := self.follower.by_segment(op.ends[end], dim):
+                if by_segment := self.propagator.by_segment(op.ends[end], dim):
                     self._explore(op.ends[end], by_segment)
             elif len(strategies) > 1 and reads and not region.cuts_heads:  # as when it is reshaped to [3, heads, width]
                 size = self.graph.values[op.ends[end]].shape[dim]
@@ -92,18 +92,18 @@ class Regions:
 
     def grow(self, seed: int, shard: Shard, single_parameter: bool) -> Region:
         """The region that one sharded value propagates to."""
-        follower, region = self.follower, Region(single_parameter, {seed: shard})
-        excluded = follower.activations if single_parameter else set()
+        propagator, region = self.propagator, Region(single_parameter, {seed: shard})
+        excluded = propagator.activations if single_parameter else set()
         pending = [seed]
         while pending:
             value = pending.pop()
-            for index, end in follower.touching[value]:
+            for index, end in propagator.touching[value]:
                 if index in region.choices:
                     region.conflicting |= region.choices[index].placements[end] != region.shards[value]
-                elif choice := follower.follow(index, end, region.shards[value]):
+                elif choice := propagator.follow(index, end, region.shards[value]):
                     region.choices[index] = choice
                     for other, its in zip(self.graph.ops[index].ends, choice.placements, strict=True):
-                        if isinstance(its, Shard) and other in follower.learned and other not in excluded:
+                        if isinstance(its, Shard) and other in propagator.learned and other not in excluded:
                             if other not in region.shards:
                                 pending.append(other)
                             region.conflicting |= region.shards.setdefault(other, its) != its

@@ -2,14 +2,14 @@
 
 from shardwright.core.dimension_relations import Relations
 from shardwright.core.param_tree import ParamTree
-from shardwright.formats.objects import read_object
-from shardwright.formats.python import names_python
+from shardwright.formats.in_memory import read_object
+from shardwright.formats.user_code import names_python
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.capture.constants import Constants
+from shardwright.torch.models.loading import load
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.models.sources import load
 from shardwright.torch.planning_graphs import capture_with_loss
 
 

@@ -17,12 +17,12 @@ from shardwright.core.schedule import is_asynchronous
 from shardwright.core.timeline import Span
 from shardwright.pipeline.module_assignment import require_known
 from shardwright.pipeline.process_groups import Connections
+from shardwright.report.chrome_trace import trace_json
 from shardwright.report.progress import announcing
-from shardwright.report.trace import trace_json
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.model_state import evaluating, find_slots, require_planned
-from shardwright.torch.models.keywords import as_keywords, require_takes
+from shardwright.torch.models.batch_keywords import as_keywords, require_takes
 from shardwright.torch.output_capture import capture_outputs
 from shardwright.torch.passes import with_passes
 from shardwright.torch.program import Lengths, LossFunction, Program

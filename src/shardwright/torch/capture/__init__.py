@@ -14,7 +14,7 @@ from shardwright.torch.capture.describe import describe, describe_model
 from shardwright.torch.capture.export import export
 from shardwright.torch.capture.in_place_ops import isolate_writes
 from shardwright.torch.capture.lower import lower
-from shardwright.torch.capture.python.effects import guards_of, leaving_no_trace
+from shardwright.torch.capture.python.side_effects import guards_of, leaving_no_trace
 from shardwright.torch.capture.simplify import simplify
 from shardwright.torch.capture.unsupported_constructs import keeping_len_symbolic
 from shardwright.torch.internals import tree_leaves
@@ -45,13 +45,12 @@ def capture(
     batch: Batch,
     lengths: Lengths = (),
     device: torch.device = CPU,
-    whole: bool = False,
     constants: Constants | None = None,
 ) -> Program:
     """Traces the loss into a program.
 
     The number of rows is always symbolic. Each further symbolic size in `lengths` makes the capture slower.
-    The loss is as the model wrote it, and so is right for a `whole` batch. The passes prepare it for microbatches.
+    The loss is as the model wrote it, and so is right for a whole batch. The passes prepare it for microbatches.
     With `constants`, which notes the other tensors that the loss reads, the program is for planning only.
     """
     slots = find_slots(model)

@@ -110,6 +110,7 @@ def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], si
                 differentiable=node in differentiable,
                 defers=known.product is not None,
                 reads_batch=bool(_sources(node, "input")),
+                fused_loss=has(node, Trait.FUSED_LOSS),
                 fusible=not known.redistribute and (known.view or has(node, Trait.FUSIBLE)),
                 view=known.view,
             )

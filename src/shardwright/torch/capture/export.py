@@ -15,7 +15,7 @@ from shardwright.torch.batch import Batch
 from shardwright.torch.capture.autocast import CastingExperts
 from shardwright.torch.capture.constants import Constants
 from shardwright.torch.capture.fake_tensors import faking
-from shardwright.torch.capture.python.effects import Effects, undo
+from shardwright.torch.capture.python.side_effects import Effects, undo
 from shardwright.torch.capture.unsupported_constructs import refusing_reads, refusing_side_effects, trained_parameters
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import FakeTensorMode, tree_leaves

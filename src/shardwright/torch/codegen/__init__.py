@@ -11,7 +11,7 @@ from shardwright.torch.codegen.literals import Literals, comment
 from shardwright.torch.codegen.pipeline_configuration import configuration_lines
 from shardwright.torch.codegen.stage_forward import Body
 from shardwright.torch.codegen.stage_interfaces import Cut, cut_in_both_modes
-from shardwright.torch.models.sources import Loaded
+from shardwright.torch.models.loading import Loaded
 
 
 def generate(plan: Plan, loaded: Loaded) -> str:

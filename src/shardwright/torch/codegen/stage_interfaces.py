@@ -8,7 +8,7 @@ from torch import fx
 
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.plan import Plan
-from shardwright.export.blocks import block_of
+from shardwright.export.whole_blocks import block_of
 from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.partition import operands, partition
 from shardwright.pipeline.rematerialization import with_copies
@@ -17,8 +17,8 @@ from shardwright.torch.capture import capture
 from shardwright.torch.codegen.literals import identifier
 from shardwright.torch.internals import arguments, leaf_paths
 from shardwright.torch.model_state import Slot, evaluating, find_slots
+from shardwright.torch.models.loading import Loaded
 from shardwright.torch.models.losses import loss_of_kind
-from shardwright.torch.models.sources import Loaded
 from shardwright.torch.nodes import op_name, spec
 from shardwright.torch.program import ROWS, Program, Spec, facts
 

@@ -50,7 +50,7 @@ register("cosine_similarity", along, Trait.BROADCASTS)
 register(
     "std var_mean std_mean prod nanmean logsumexp aminmax median nanmedian mode kthvalue norm linalg_norm "
     "linalg_matrix_norm linalg_vector_norm linalg_vecdot linalg_cross cumprod cummax cummin logcumsumexp diff flip "
-    "roll unbind glu special_softmax special_log_softmax special_logsumexp fft_fft fft_ifft fft_irfft "
+    "roll unbind glu special_softmax special_log_softmax special_logsumexp fft_fft fft_ifft fft_rfft fft_irfft "
     "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift "
     "frobenius_norm cross rot90 quantile.scalar nanquantile.scalar trapezoid.dx",
     along,

@@ -10,8 +10,8 @@ from torch import fx
 from shardwright.core.dimension_relations import Relation
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.placement import REPLICATE, Redistribution, Shard
-from shardwright.sharding.op_propagation import Choice, Follower
-from shardwright.sharding.propagation import operand_moves, propagate
+from shardwright.sharding.op_propagation import Choice, OpPropagator
+from shardwright.sharding.torch_propagation import operand_moves, propagate
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.collectives import AxisGroup, Redistribute
 from shardwright.torch.nodes import add, cast_to, contiguous, is_random, size_argument, spec, where
@@ -29,7 +29,7 @@ def split_layers(program: Program, context: PassContext) -> Program:
     relations, tensors, ops = context.related or relate(program, program.signature.traced[ROWS])
     if changed := relations.fixed.intersection(context.shards):
         raise InputError(f"The forward pass changes {min(changed)}, so it cannot be split. Replicate it.")
-    shards, choices = propagate(Follower(relations, tp_group.size, uneven=True), context.shards)
+    shards, choices = propagate(OpPropagator(relations, tp_group.size, uneven=True), context.shards)
     writer = _Writer(tp_group, {tensors[value]: shard for value, shard in shards.items()}, program)
     chosen = dict(zip(ops, zip(relations.ops, choices, strict=True), strict=True))
     for node in program.fx_graph.nodes:

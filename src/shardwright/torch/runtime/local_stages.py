@@ -16,6 +16,7 @@ from shardwright.pipeline.cuts import block_bounds
 from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.partition import partition
 from shardwright.pipeline.rematerialization import with_copies
+from shardwright.torch.ops import Trait, has
 from shardwright.torch.program import Program, Spec, facts
 from shardwright.torch.runtime.stage_codegen import Function, Functions
 
@@ -58,7 +59,7 @@ class LocalPipeline:
             name
             for op in graph.ops
             for name in op.parameters
-            if op.differentiable and op.kind not in ("embedding", "embedding_bag", "linear_cross_entropy", "cast")
+            if op.differentiable and not has(op.kind, Trait.OWN_GRADIENT)
             if not (op.defers and len(graph.parameters[name].shape) > 1)
         }
         self.pools = [node for node in program.nodes if facts(node).pools]

@@ -18,7 +18,7 @@ from shardwright.torch.models.losses import own_loss
 from shardwright.torch.selftest.small_models import RULES, small_batch, small_model
 from shardwright.torch.split import Split
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit, tolerance
-from shardwright.torch.verify.job import full_precision
+from shardwright.torch.verify.determinism import full_precision
 
 RANKS = 4
 LEARNING_RATE = 0.01

@@ -19,7 +19,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.files import read_json
 from shardwright.core.names import abridge
 from shardwright.formats import hub
-from shardwright.formats.sources import open_values
+from shardwright.formats.format_detection import open_values
 from shardwright.formats.training_checkpoint import is_training_checkpoint, pretrained_files, saved_later
 from shardwright.torch.internals import in_place_version
 from shardwright.torch.model_state import Slot

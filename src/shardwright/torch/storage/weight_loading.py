@@ -13,7 +13,7 @@ from torch import nn
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
 from shardwright.core.names import abridge
-from shardwright.formats.sources import open_values
+from shardwright.formats.format_detection import open_values
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.storage import peft_adapters

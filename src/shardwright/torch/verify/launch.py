@@ -16,12 +16,12 @@ from shardwright.report.text import counted
 from shardwright.torch.api import local_device, parallelize
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.capture.nodes import is_random, where
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks
 from shardwright.torch.model_state import find_slots
+from shardwright.torch.models.loading import Loaded, load_with_weights
 from shardwright.torch.models.losses import loss_of_kind
-from shardwright.torch.models.sources import Loaded, load_with_weights
+from shardwright.torch.nodes import is_random, where
 from shardwright.torch.passes import with_passes
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.split import require_match
@@ -34,10 +34,9 @@ from shardwright.torch.verify.compare import (
     run_unsplit,
     tolerance,
 )
-from shardwright.torch.verify.job import full_precision
+from shardwright.torch.verify.determinism import full_precision, without_randomness
 from shardwright.torch.verify.measure import measure
-from shardwright.torch.verify.rounding import own_roundings
-from shardwright.torch.verify.steady import steady
+from shardwright.torch.verify.rounding_error import own_roundings
 
 # The files in a temporary folder through which the launching process hands the reference to its ranks.
 _WEIGHTS, _BATCH, _GRADIENTS = "weights.safetensors", "batch.safetensors", "gradients.safetensors"
@@ -71,12 +70,15 @@ def _measure_rounding(
     source: str, plan: Plan, parts: WeightedBatches, value: float, folder: Path
 ) -> Iterator[Rounding]:
     loaded = _load_as_reference(source, plan, folder)
-    loss, reference = steady(loss_of_kind(plan.model.loss, loaded.loss)), (value, load_file(folder / _GRADIENTS))
+    loss, reference = (
+        without_randomness(loss_of_kind(plan.model.loss, loaded.loss)),
+        (value, load_file(folder / _GRADIENTS)),
+    )
     return own_roundings(loaded.model, loss, parts, local_device(plan), plan.workload.precision, reference, plan.tp > 1)
 
 
 def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, str | None, WeightedBatches]:
-    model, loss = loaded.model, steady(loss_of_kind(plan.model.loss, loaded.loss))
+    model, loss = loaded.model, without_randomness(loss_of_kind(plan.model.loss, loaded.loss))
     require_match(model, plan, plan.cluster.size)
     slots = find_slots(model)
     if any(slot.get().is_meta for slot in slots.values()):
@@ -142,7 +144,7 @@ def _run_rank(source: str, plan: Plan, folder: Path) -> RankResult:
     loaded, tensors = _load_as_reference(source, plan, folder), load_file(folder / _BATCH)
     example, loss = Batch.of(loaded.example), loss_of_kind(plan.model.loss, loaded.loss)
     report_progress("Running the split model")
-    split = parallelize(loaded.model, plan, loss=steady(loss))
+    split = parallelize(loaded.model, plan, loss=without_randomness(loss))
     split._expect_shares()
     batch = example.keywords([tensors[f"{split.dp_rank} {at}"] for at in range(len(example.tensors))])
     with full_precision():

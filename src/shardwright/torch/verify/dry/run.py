@@ -8,16 +8,16 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwright.core.cluster import Cluster
-from shardwright.core.dry_run import DryRun
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import Plan
 from shardwright.core.schedule import is_asynchronous
+from shardwright.core.verification import DryRun
 from shardwright.cost.optimizer import updates_all_at_once
 from shardwright.torch.capture import CPU, collecting_seldom
 from shardwright.torch.capture.autocast import autocast_rules_of
 from shardwright.torch.internals import fake_job
+from shardwright.torch.models.loading import load_planned
 from shardwright.torch.models.losses import loss_of_kind
-from shardwright.torch.models.sources import load_planned
 from shardwright.torch.profile.updates import OPTIMIZERS
 from shardwright.torch.split import require_match
 from shardwright.torch.verify.dry.kernels import without_values

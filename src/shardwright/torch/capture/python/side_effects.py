@@ -8,11 +8,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
-from shardwright.torch.capture.lines import is_users, source_line
 from shardwright.torch.capture.python.bytecode_tracer import DRAWING, Tracer
 from shardwright.torch.capture.python.writes import MISSING, Write
 from shardwright.torch.guards import Guards, Line, Read
 from shardwright.torch.internals import FakeTensor, example_value, tree_leaves
+from shardwright.torch.source_lines import is_users, source_line
 
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _METADATA = (torch.dtype, torch.device, torch.Size, torch.SymInt, int)  # to ask a tensor for these computes nothing

@@ -11,15 +11,17 @@ from shardwright.core.mesh import Mesh
 from shardwright.core.partition_specs import Spec, placements_of
 from shardwright.core.placement import PARTIAL, REPLICATE, Placement, Redistribution, Shard
 from shardwright.sharding.collective_traffic import Collective, redistribute
-from shardwright.sharding.op_propagation import Choice, Follower, parameter_values
+from shardwright.sharding.op_propagation import Choice, OpPropagator, parameter_values
 
 CollectiveKey = tuple[Placement | Redistribution, int]
 """A target placement or a gradient's redistribution, and a value. Ops that need the same one share the collective."""
 
 
-def propagate(follower: Follower, parameters: Mapping[str, Shard]) -> tuple[dict[int, Shard], list[Choice | None]]:
+def propagate(
+    propagator: OpPropagator, parameters: Mapping[str, Shard]
+) -> tuple[dict[int, Shard], list[Choice | None]]:
     """The sharded values, and each op's strategy. An op without one runs on replicated tensors."""
-    graph = follower.graph
+    graph = propagator.graph
     shards = {graph.parameters[name]: shard for name, shard in parameters.items()}
     gathered: set[int] = set()
     reduced: set[int] = set()  # the all-reduced results of products, and what cheap ops compute from them
@@ -28,7 +30,7 @@ def propagate(follower: Follower, parameters: Mapping[str, Shard]) -> tuple[dict
         costly = bool(op.flops or op.lookup)
         # A cheap op ignores shards that are already gathered, or a residual stream would be gathered in every block.
         priorities = [
-            (costly and value not in follower.activations, graph.values[value].size_bytes, -end)
+            (costly and value not in propagator.activations, graph.values[value].size_bytes, -end)
             for end, value in enumerate(op.operands)
             if value in shards and (costly or value not in gathered)
         ]
@@ -36,7 +38,7 @@ def propagate(follower: Follower, parameters: Mapping[str, Shard]) -> tuple[dict
         residual = not costly and any(at in reduced and graph.values[at].size_bytes in sizes for at in op.operands)
         if residual:  # a block's all-reduced output is not sharded again
             priorities.clear()
-        options = (follower.follow(index, -end, shards[op.operands[-end]]) for *_, end in sorted(priorities)[::-1])
+        options = (propagator.follow(index, -end, shards[op.operands[-end]]) for *_, end in sorted(priorities)[::-1])
         choices.append(choice := next(filter(None, options), None))
         if residual or (choice and choice.strategy.sums and op.flops):
             reduced.update(op.results)
@@ -69,24 +71,24 @@ def operand_moves(op: Relation, choice: Choice | None, shards: Mapping[int, Shar
 
 
 def op_collectives(
-    follower: Follower, op: Relation, choice: Choice | None, shards: Mapping[int, Shard]
+    propagator: OpPropagator, op: Relation, choice: Choice | None, shards: Mapping[int, Shard]
 ) -> Iterator[tuple[CollectiveKey, Collective]]:
     """The collectives of one op, in the forward and the backward pass."""
     sums = [[Redistribution(PARTIAL, REPLICATE)] if its == PARTIAL else [] for its in _placements(op, choice)[1]]
     for value, moves in zip(op.ends, [*operand_moves(op, choice, shards), *sums], strict=True):
-        _, size_bytes, differentiable = follower.graph.values[value]
+        _, size_bytes, differentiable = propagator.graph.values[value]
         for move in moves:
             if move.collective:
-                yield (move.target, value), Collective(move.collective, size_bytes, follower.degree, op.repeats)
+                yield (move.target, value), Collective(move.collective, size_bytes, propagator.degree, op.repeats)
             if differentiable and move.backward.collective:
-                yield (move, value), Collective(move.backward.collective, size_bytes, follower.degree, op.repeats)
+                yield (move, value), Collective(move.backward.collective, size_bytes, propagator.degree, op.repeats)
 
 
-def tp_collectives(follower: Follower, parameters: Mapping[str, Shard]) -> list[Collective]:
+def tp_collectives(propagator: OpPropagator, parameters: Mapping[str, Shard]) -> list[Collective]:
     """The collectives on activations and their gradients, in one tensor-parallel group."""
-    shards, choices = propagate(follower, parameters)
-    pairs = zip(follower.graph.ops, choices, strict=True)
-    return list(dict(each for op, choice in pairs for each in op_collectives(follower, op, choice, shards)).values())
+    shards, choices = propagate(propagator, parameters)
+    pairs = zip(propagator.graph.ops, choices, strict=True)
+    return list(dict(each for op, choice in pairs for each in op_collectives(propagator, op, choice, shards)).values())
 
 
 def dp_collectives(

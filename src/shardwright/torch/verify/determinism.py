@@ -1,5 +1,7 @@
-"""Turns randomness off while leaving the model in its mode, so that batch norm still behaves as in training."""
+"""Turns off randomness and TF32 for a comparison. The model stays in its mode, so batch norm still trains."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,7 +49,7 @@ class _FixedRandomness(TorchFunctionMode):
         return result
 
 
-def steady(loss: LossFunction) -> LossFunction:
+def without_randomness(loss: LossFunction) -> LossFunction:
     """The same loss with dropout off, and with other random draws replaced by fixed values."""
 
     def deterministic_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:
@@ -55,3 +57,16 @@ def steady(loss: LossFunction) -> LossFunction:
             return loss(model, **batch)
 
     return deterministic_loss
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """TF32 is coarser than our tolerance. cuDNN rounds to it by default, and a model's file may ask products to."""
+    products = torch.backends.cuda.matmul
+    # Of torch's two switches, the new one can always be read, and setting the old one sets both.
+    before, products.allow_tf32 = products.fp32_precision == "tf32", False
+    try:
+        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+            yield
+    finally:
+        products.allow_tf32 = before

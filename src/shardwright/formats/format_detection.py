@@ -12,9 +12,9 @@ from shardwright.core.param_tree import checked_tree
 from shardwright.formats import hub, leveldb
 from shardwright.formats.checkpoint import Checkpoint, beside, reading
 from shardwright.formats.orbax import orbax_items, read_orbax
-from shardwright.formats.python import names_python
 from shardwright.formats.safetensors import read_safetensors
 from shardwright.formats.tensorflow import latest_index, read_bundle
+from shardwright.formats.user_code import names_python
 
 # In a folder, the first of these that any file matches decides.
 _FILE_PATTERNS = (

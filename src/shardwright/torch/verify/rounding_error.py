@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from shardwright.core.verification import Rounding, relative_error
 from shardwright.torch.program import LossFunction
 from shardwright.torch.verify.compare import WeightedBatches, gradient_errors, roundoff, run_unsplit
-from shardwright.torch.verify.job import full_precision
+from shardwright.torch.verify.determinism import full_precision
 
 REDRAWS = 8
 _NARROWER = {torch.float32: (torch.bfloat16, torch.float16), torch.float64: (torch.float32,)}

@@ -14,12 +14,12 @@ from torch import nn
 
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import ModelRecord, Plan
-from shardwright.formats.python import blaming, import_object, names_python
+from shardwright.formats.user_code import blaming, import_object, names_python
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.model_state import model_record, require_planned
 from shardwright.torch.models import configs
-from shardwright.torch.models.examples import Example
-from shardwright.torch.models.keywords import as_keywords
+from shardwright.torch.models.batch_keywords import as_keywords
+from shardwright.torch.models.example_batches import Example
 from shardwright.torch.program import LossFunction
 
 

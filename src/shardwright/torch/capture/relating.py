@@ -1,5 +1,0 @@
-"""Moved to `analysis.sharding_strategies`."""
-
-from shardwright.torch.analysis.sharding_strategies import relate
-
-__all__ = ["relate"]
