@@ -79,6 +79,8 @@ EXACT = {
     "selected mean": lambda m, o, y, t: o[y >= 0].square().mean(),
     "selected entropy": lambda m, o, y, t: F.cross_entropy(o[y >= 0], y[y >= 0]),
     "selected mse": lambda m, o, y, t: F.mse_loss(o[kept := y >= 0], t[kept]),
+    "selected, from a prior": lambda m, o, y, t: torch.kl_div(CLASS_WEIGHTS, o[y >= 0].exp()),
+    "selected, and broadcast": lambda m, o, y, t: F.poisson_nll_loss(o[y >= 0][:, :1], t[y >= 0]),
     "masked_select": lambda m, o, y, t: per_token(o, y).masked_select(y >= 0).mean(),
     "selected by a broadcast mask": lambda m, o, y, t: o.masked_select(y[..., None] >= 0).mean(),
     "mse": lambda m, o, y, t: F.mse_loss(o, t),

@@ -8,6 +8,7 @@ examples, and the loss is left as it was.
 
 import operator
 from functools import cache
+from itertools import zip_longest
 from typing import Any, cast
 
 import sympy
@@ -25,6 +26,7 @@ from shardwright.torch.nodes import (
     op_name,
     operations,
     prune,
+    set_argument,
     size_argument,
     spec,
     where,
@@ -147,6 +149,12 @@ def _stateful(graph: fx.Graph, loss: fx.Node, flow: DimensionFlow) -> str | None
     return None
 
 
+def _entries(node: fx.Node) -> sympy.Expr:
+    """How many entries an op's operands have once they are broadcast together."""
+    shapes = [reversed(spec(operand).shape) for operand in node.all_input_nodes if facts(operand).spec]
+    return sympy.Mul(*(next((size for size in sizes if size != 1), 1) for sizes in zip_longest(*shapes, fillvalue=1)))
+
+
 class _Walk:
     """Goes back from the loss, and adds the ops that compute one microbatch's share of it."""
 
@@ -240,9 +248,8 @@ class _Walk:
             self.causes += pooled or ([] if self.flow.sums_items(node) else [node])
             if named["reduction"] == SUM:
                 return node
-            mean = node
-            summed = self._again(node, list(dict(named, reduction=SUM).values()))
-            summed.kwargs = {}
+            mean, summed = node, self._again(node, list(node.args))
+            set_argument(summed, "reduction", SUM)
             if has(node, Trait.CLASS_LOSS) and not spec(named["target"]).dtype.is_floating_point:
                 return self._over_labels(node, summed)
         else:
@@ -252,13 +259,13 @@ class _Walk:
             summed = self._again(node, [mean.args[0], named.get("dim"), named.get("keepdim", False)])
             summed.target, summed.kwargs = aten.sum.dim_IntList, {"dtype": named["dtype"]}
         self.averaged = True
-        if self.flow.known.knows(spec(operand).shape):
+        if self.flow.known.knows([_entries(node)]):
             return self._scaled(mean, node)
         return self._over_selection(node, summed) if name == "mean" or has(node, Trait.ELEMENTWISE_LOSS) else None
 
     def _over_selection(self, node: Any, summed: fx.Node) -> fx.Node | None:
         """A mean over `x[mask]`. This microbatch may have selected nothing."""
-        terms = sympy.prod(spec(node.args[0]).shape) / sympy.prod(spec(node).shape)
+        terms = _entries(node) / sympy.prod(spec(node).shape)
         for length, (mask, entries) in self.flow.selections.items():
             if mask in self.plain and self.flow.known.knows([terms / length]):
                 count = self._count(aten.sum.default, (mask,), node, torch.int64)
