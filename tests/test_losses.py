@@ -58,6 +58,15 @@ def ones_then_zeros(y):
     return torch.cat([y.new_ones(len(y)), y.new_zeros(len(y))])
 
 
+def ones_at(like, *indices):
+    return torch.zeros_like(like).index_put(indices, like.new_ones(()))
+
+
+def unsorted(o, keys, **options):
+    return o[order := keys.argsort()][order.argsort(**options)]
+
+
+RAMP = torch.arange(50.0).double()
 CLASS_WEIGHTS = torch.tensor([1.0, 2, 0.5, 3, 1]).double()
 
 EXACT = {
@@ -81,6 +90,7 @@ EXACT = {
     "selected mse": lambda m, o, y, t: F.mse_loss(o[kept := y >= 0], t[kept]),
     "selected, from a prior": lambda m, o, y, t: torch.kl_div(CLASS_WEIGHTS, o[y >= 0].exp()),
     "selected, and broadcast": lambda m, o, y, t: F.poisson_nll_loss(o[y >= 0][:, :1], t[y >= 0]),
+    "written by row": lambda m, o, y, t: (ones_at(t[:, 0], torch.arange(len(y)), y.argmax(1)) * o[:, 0]).mean(),
     "masked_select": lambda m, o, y, t: per_token(o, y).masked_select(y >= 0).mean(),
     "selected by a broadcast mask": lambda m, o, y, t: o.masked_select(y[..., None] >= 0).mean(),
     "mse": lambda m, o, y, t: F.mse_loss(o, t),
@@ -135,6 +145,10 @@ MIXED = {
     "a margin that counts rows": lambda m, o, y, t: F.multi_margin_loss(o[:, 0], t[:, 0].argmax(1), margin=len(y)),
     "windows into the next row": lambda m, o, y, t: F.pad(o, (0, 1)).as_strided((len(y), 9), (9, 1)).square().mean(),
     "routed from other tokens": lambda m, o, y, t: (routed(o, t, choices=4) * t[:, :1]).mean(),
+    "sorted back in reverse": lambda m, o, y, t: F.mse_loss(unsorted(o, t[:, 0, 0], descending=True), t),
+    "written by all rows": lambda m, o, y, t: (ones_at(t, torch.arange(len(y))[:, None], y.argmax(1)) * o).mean(),
+    "positions as a mask": lambda m, o, y, t: (ones_at(t, torch.arange(len(y)).bool()) * o).mean(),
+    "scattered from a table": lambda m, o, y, t: t[:, 0, 0].scatter(0, torch.arange(len(y)), RAMP) @ o[:, 0, 0],
     "flipped": lambda m, o, y, t: F.mse_loss(o, t.flip(0)),
     "root": lambda m, o, y, t: F.mse_loss(o, t).sqrt(),
     "product of means": lambda m, o, y, t: o.square().mean() * o.exp().mean(),

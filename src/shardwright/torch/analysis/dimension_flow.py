@@ -12,9 +12,10 @@ import sympy
 import torch
 from torch import fx
 
-from shardwright.torch.internals import tree_leaves
+from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.nodes import ndim, producer, spec
 from shardwright.torch.ops import Factor, OpCall, Trait, entry, has
+from shardwright.torch.ops.indexing import is_mask
 from shardwright.torch.program import ROWS, Signature, Sizes, Spec, facts
 
 ONE = sympy.S.One
@@ -173,7 +174,8 @@ class DimensionFlow:
     def _by_factors(self, call: OpCall, layouts: Layouts, dim: int) -> Layout | None:
         """The layout of the result, whose items lie along `dim`; `None` if the op lets them meet."""
         moved = has(call.node, Trait.KEEPS_ENTRIES) and len(call.operands) == 1
-        if not moved and any(layout.holds != "data" for layout in layouts.values()):
+        still_indices = moved and spec(call.results[0]).dtype in (torch.int32, torch.int64)
+        if not still_indices and any(layout.holds != "data" for layout in layouts.values()):
             return None
         for factor in self._factors(call, dim):
             found = self._common(dim, self._along(call, factor, layouts))
@@ -207,7 +209,7 @@ class DimensionFlow:
     # Indices whose values are known: positions, masks, and the permutations that route tokens to experts and back.
 
     def _note_selection(self, call: OpCall, layouts: Layouts) -> None:
-        masks = [each for each in call.operands[1:] if each in layouts and spec(each).dtype == torch.bool]
+        masks = [each for each in call.operands[1:] if each in layouts and is_mask(each)]
         if len(masks) == 1 and entry(call.node).indexing:
             lengths = [size for size in spec(call.results[0]).shape if size.is_Symbol and not self.known.knows([size])]
             if len(lengths) == 1 and not any(lengths[0] in spec(each).shape for each in call.operands):
@@ -234,7 +236,7 @@ class DimensionFlow:
         return self._indexed(*indexing(call), layouts, dim, length) if first and indexing else None
 
     def _sorted(self, sort: fx.Node, keys: Layout, length: sympy.Expr, indices: bool) -> Layout | None:
-        if keys.holds == "permutation" and indices and keys.divisor == 1:
+        if keys.holds == "permutation" and indices and keys.divisor == 1 and not arguments(sort)["descending"]:
             return keys._replace(holds="inverse") if self.sizes[keys.items] == self.sizes[length] else None
         in_order = keys.holds == "data" and self._common(0, [keys, self._in_order(0, length)])
         return Layout(0, ONE, length, sort, "permutation" if indices else "data") if in_order else None
@@ -252,6 +254,8 @@ class DimensionFlow:
         picked = self._common(dim, [self._picked(own, size, index, picks, length), *others])
         if written is None or picked is None:
             return picked
+        if len({layouts[i].dim - ndim(i) for i in indices.values() if i in layouts and not is_mask(i)}) > 1:
+            return None  # the indices broadcast to every pair of items
         if value and value.holds != "data":
             inverts = (picks.holds, value.holds, picks.divisor, own.items) == ("permutation", "positions", 1, ONE)
             return picks._replace(holds="inverse") if inverts and ndim(table) == ndim(written) == 1 else None
@@ -268,7 +272,7 @@ class DimensionFlow:
     def _picked(self, own: Layout, size: sympy.Expr, index: Any, picks: Layout, length: sympy.Expr) -> Layout | None:
         """The layout of what an index picks from a dimension of that `size`, which has the `own` layout."""
         if picks.holds == "data":
-            selects = spec(index).dtype == torch.bool and self._common(0, [own, picks])
+            selects = is_mask(index) and self._common(0, [own, picks])
             return Layout(0, ONE, self._items(length), order=index) if selects else None
         if picks.holds == "positions":
             return own._replace(run=picks.run * own.run) if self._is_whole_cycles(picks.items, own) else None

@@ -60,13 +60,13 @@ def _lookup_cost(query: CostQuery) -> Cost | None:
     return cost if facts(query.node).product else None
 
 
-def _is_mask(index: Any) -> bool:
+def is_mask(index: Any) -> bool:
     return index is not None and spec(index).dtype == torch.bool
 
 
 def _subscripts(call: OpCall) -> Indexing:
     """A mask covers as many dimensions as it has."""
-    by_dim = [index for index in call.named["indices"] for _ in range(ndim(index) if _is_mask(index) else 1)]
+    by_dim = [index for index in call.named["indices"] for _ in range(ndim(index) if is_mask(index) else 1)]
     return Indexing(call.first, {dim: index for dim, index in enumerate(by_dim) if index}, call.named.get("values"))
 
 
@@ -74,15 +74,15 @@ def _index(call: OpCall) -> list[Factor]:
     """In `table[indices]`, the indices' broadcast dimensions take the place of those that they index."""
     table, indices, written = _subscripts(call)
     labels = all_but(indices, ndim(table))
-    positions = [index for index in indices.values() if not _is_mask(index)]
-    places: list[Any] = [("place", at) for at in range(max(1 if _is_mask(i) else ndim(i) for i in indices.values()))]
+    positions = [index for index in indices.values() if not is_mask(index)]
+    places: list[Any] = [("place", at) for at in range(max(1 if is_mask(i) else ndim(i) for i in indices.values()))]
     first = min(indices) if max(indices) - min(indices) < len(indices) else 0  # indices that lie apart go to the front
     kept = [label for label in labels if label is not None]
     selected = [*kept[:first], *places, *kept[first:]]
     if written is not None:
         written_labels = [None if label in places else label for label in selected]
         return call.factors([(table, labels), *trailing([written], written_labels)], labels)
-    if any(map(_is_mask, indices.values())):  # which broadcasts with the others along the last of those dimensions
+    if any(map(is_mask, indices.values())):  # which broadcasts with the others along the last of those dimensions
         selected[first + len(places) - 1] = places[-1] = None
     terms = [(table, labels), *trailing(positions, places)]
     return call.factors(terms, selected, dict.fromkeys(places, WHOLE))
@@ -91,6 +91,13 @@ def _index(call: OpCall) -> list[Factor]:
 def _one_subscript(call: OpCall) -> Indexing:
     written = call.named.get("source", call.named.get("src", call.named.get("value")))
     return Indexing(call.first, dict.fromkeys(call.dims(ndim(call.first)), call.named["index"]), written)
+
+
+def _scatter(call: OpCall) -> Indexing:
+    """A source of which only the start is used is not described."""
+    table, indices, written = _one_subscript(call)
+    fits = not isinstance(written, fx.Node) or spec(written).shape == spec(call.named["index"]).shape
+    return Indexing(table, indices if fits else {}, written)
 
 
 def _index_along(call: OpCall) -> list[Factor]:
@@ -146,7 +153,7 @@ register("index_select", _index_along, Trait.LOOKUP | Trait.REARRANGES, indexing
 register("index_add index_copy index_fill index_reduce", _index_along, Trait.UNSHARDED, indexing=_one_subscript)
 register("gather", _gather, Trait.UNSHARDED | Trait.LOOKUP)
 register("take_along_dim slice_scatter", _gather, Trait.UNSHARDED)
-register("scatter scatter_add scatter_reduce", _gather, Trait.UNSHARDED, indexing=_one_subscript)
+register("scatter scatter_add scatter_reduce", _gather, Trait.UNSHARDED, indexing=_scatter)
 register("masked_select", no_factors, indexing=_masked_select)
 register("masked_scatter", no_factors)
 register("nonzero nonzero_numpy argwhere where.default", no_factors, Trait.FINDS_POSITIONS)
