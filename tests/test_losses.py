@@ -88,7 +88,7 @@ EXACT = {
     "selected mean": lambda m, o, y, t: o[y >= 0].square().mean(),
     "selected entropy": lambda m, o, y, t: F.cross_entropy(o[y >= 0], y[y >= 0]),
     "selected mse": lambda m, o, y, t: F.mse_loss(o[kept := y >= 0], t[kept]),
-    "selected, from a prior": lambda m, o, y, t: torch.kl_div(CLASS_WEIGHTS, o[y >= 0].exp()),
+    "selected, from a prior": lambda m, o, y, t: torch.kl_div(CLASS_WEIGHTS, o[y >= 0].exp(), reduction=1),
     "selected, and broadcast": lambda m, o, y, t: F.poisson_nll_loss(o[y >= 0][:, :1], t[y >= 0]),
     "written by row": lambda m, o, y, t: (ones_at(t[:, 0], torch.arange(len(y)), y.argmax(1)) * o[:, 0]).mean(),
     "masked_select": lambda m, o, y, t: per_token(o, y).masked_select(y >= 0).mean(),
@@ -124,6 +124,8 @@ EXACT = {
     "squared norm": lambda m, o, y, t: (o - t).norm() ** 2,
     "true_divide": lambda m, o, y, t: torch.true_divide(o.square().sum(), len(y)),
     "soft margin": lambda m, o, y, t: F.soft_margin_loss(o, t),
+    "tiled for each row": lambda m, o, y, t: (o[:, 0] * CLASS_WEIGHTS.tile(len(y), 1)).mean(),
+    "one slope, time first": lambda m, o, y, t: F.prelu(o.transpose(0, 1), CLASS_WEIGHTS[2:3]).mean(),
     "padded": lambda m, o, y, t: F.pad(o, (1, 0, 0, 1)).exp().mean(),
     "einsum": lambda m, o, y, t: torch.einsum("bsd,btd->bst", o, t).square().mean(),
 }

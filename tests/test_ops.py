@@ -66,6 +66,7 @@ def elementwise(x, y, **_):
         *call_all(unary, x),
         *call_all(binary, x, y[0, :, :1]),
         *call_all("real imag conj", number),
+        [torch.special.polygamma(1, x), torch.special.multigammaln(x + 1, 2)],
         *torch.broadcast_tensors(x[:, :1], y[0]),
         x.masked_fill(y[0] > 0.5, 2).where(x > y, y).float(),
     ]
@@ -75,14 +76,18 @@ def reductions(x, y, **_):
     reducing = "sum mean nansum amax amin prod nanmean logsumexp count_nonzero any all argmax argmin max min median "
     reducing += "nanmedian mode softmax log_softmax cumsum cumprod cummax cummin logcumsumexp sort argsort unbind glu "
     reducing += "aminmax special_softmax special_log_softmax diff fft_fft fft_ifft fft_rfft fft_irfft"
+    reducing += " fft_hfft fft_ihfft trapz cumulative_trapezoid gradient"
     listed = "std var var_mean std_mean linalg_norm linalg_vector_norm fft_fftshift fft_ifftshift fft_fftn fft_rfftn"
     return [
         *(call_all(reducing, x, dim=dim) for dim in (0, -2)),
-        *call_all(f"{listed} fft_fft2 fft_irfft2 linalg_matrix_norm", x, dim=[1, 3]),
+        *call_all(f"{listed} fft_fft2 fft_irfft2 fft_hfft2 fft_ihfftn linalg_matrix_norm nuclear_norm", x, dim=[1, 3]),
         *call_all("cosine_similarity linalg_vecdot", x, y[0], dim=1),
         *call_all("topk kthvalue", x, 2, 1),
         [x.sum(1, keepdim=True), x.flip(1), x.roll(1, 2), x.roll(1), x[:, 1], x.diagonal(0, 1, 3)],
         [x.rot90(1, (1, 2)), x.quantile(0.3, dim=1), torch.trapezoid(x, dim=2), torch.diag_embed(x), x.mH],
+        [x.quantile(y[0, 0, 0, :2], 1, keep) for keep in (False, True)],
+        [torch.trapezoid(x, points, dim=1) for points in (y, y[0, :, 0, 0], y[:1])],
+        [torch.diag_embed(x, 1, 2, 0), x.renorm(2, 1, 0.5), torch.linalg.vander(x, N=2), x[0, 0].H],
         torch.linalg.cross(x[..., :3], y[..., :3]),
     ]
 
@@ -93,6 +98,8 @@ def views(x, y, **_):
         [x[:, 1:3], x[:, ::2], x.narrow(2, 1, 2), x.split(2, 1), x.chunk(2, -1), x.tensor_split([1], 2)],
         [torch.cat([x, y, x], 1), torch.stack([x, y], 2), x.repeat(2, 1, 2, 1, 1), x.tile(2, 1)],
         [x.repeat_interleave(2, 1), F.pad(x, (1, 0, 0, 0, 2, -2)), x.unfold(2, 2, 1), x.tril(), x.triu(1)],
+        [x.hsplit(2), x[0, 0, 0].hsplit(2), x.dsplit([2]), x.fliplr(), x.narrow_copy(1, 1, 2)],
+        [call_all("vstack hstack dstack column_stack", [x, y]), x.repeat_interleave(torch.arange(4), 1, output_size=6)],
         torch.view_as_complex(x[..., :2].contiguous()),
     ]
 
@@ -107,6 +114,9 @@ def products(x, y, **_):
         [torch.einsum(equation, x, x) for equation in ("abcd,abed->abce", "...cd,...ed", "abcd,ebcd->a")],
         [torch.einsum("abcc->ab", square), torch.tensordot(x, y[0], ([3, 1], [2, 0]))],
         call_all("inverse det slogdet linalg_matrix_exp linalg_pinv linalg_svdvals linalg_eigvalsh", square),
+        call_all("pinverse geqrf linalg_inv_ex linalg_cond linalg_eigvals linalg_lu linalg_lu_factor", square),
+        [torch.linalg.solve(square[0, 0], y), y.cholesky_solve(square[0])],
+        [torch.linalg.matmul(x, b.T), a[0].ger(b[1]), torch.linalg.householder_product(square, y[..., 0])],
         [torch.linalg.solve(square, y), torch.linalg.solve(square, y[..., 0])],
         torch.lstm_cell(a, [b[:, :2], a[:, :2]], *weights),
         torch.lstm(x[0], [y[:1, :, 0, :2], y[1:, :, 1, :2]], weights, False, 1, 0.0, False, False, True),
@@ -123,6 +133,7 @@ def layers(x, y, **_):
         [F.max_pool1d(x[0], 2), F.avg_pool3d(x, 2), F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)],
         [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")],
         [F.fold(F.unfold(x, 2), (6, 8), 2), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 2)],
+        F.fractional_max_pool2d(x, 2, (3, 3), _random_samples=y[:, :, 0, :2].contiguous()),
         F.grid_sample(x, y[..., :2], align_corners=False),
         [F.layer_norm(x, (6, 8), y[0, 0]), F.rms_norm(x, (8,)), F.group_norm(x, 2, channels), F.prelu(x, channels)],
         [F.batch_norm(x, channels, channels), F.batch_norm(x, None, None, training=True), F.instance_norm(x)],
@@ -140,7 +151,7 @@ def indexing(x, y, at):
         [x.gather(1, at), x.gather(1, at[:, :, :2]), x[:1].take_along_dim(at, 2), x.take(at)],
         [zeros.scatter_add(1, at, x), zeros.scatter_add(1, at[:1], x), x.scatter(2, at, 1.0)],
         [x.slice_scatter(y[:, :2], 1, 0, 2), torch.searchsorted(x.cumsum(3), y), torch.isin(at, vector[:2])],
-        torch.bucketize(x, y[0, 0, 0].cumsum(0)),
+        [torch.bucketize(x, y[0, 0, 0].cumsum(0)), x.select_scatter(y[:, 0], 1, 2)],
     ]
 
 

@@ -19,7 +19,7 @@ from shardwright.torch.ops.indexing import is_mask
 from shardwright.torch.program import ROWS, Signature, Sizes, Spec, facts
 
 ONE = sympy.S.One
-_SHAPE_ARGUMENTS = frozenset(("size", "sizes", "shape", "repeats", "output_size"))
+_SHAPE_ARGUMENTS = frozenset(("size", "sizes", "shape", "repeats", "dims", "output_size"))
 _UNKNOWN_SIZE = 1009  # stands for a size that depends on values. As a prime, it has no factor in common with others
 
 

@@ -49,10 +49,11 @@ for count in 1, 2, 3:
     spatial = "max_pool avg_pool adaptive_avg_pool adaptive_max_pool reflection_pad replication_pad upsample_nearest"
     names = [f"{name}{count}d" for name in (*spatial.split(), "_upsample_nearest_exact")]
     register(f"{' '.join(names)} max_pool{count}d_with_indices", all_but_last(count))
+    register(f"max_unpool{count}d", all_but_last(count, "indices"), Trait.UNSHARDED)
+    register(f"fractional_max_pool{count}d", all_but_last(count, "random_samples"), Trait.UNSHARDED)
 register("upsample_linear1d", all_but_last(1))
 register("upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa", all_but_last(2))
 register("upsample_trilinear3d", all_but_last(3))
-register("max_unpool2d", all_but_last(2, "indices"), Trait.UNSHARDED)
 register("im2col pixel_shuffle pixel_unshuffle", all_but_last(3), Trait.UNSHARDED)
 register("col2im affine_grid_generator", all_but_last(2), Trait.UNSHARDED)
 register("grid_sampler channel_shuffle", lambda call: call.keeping([0], call.named.get("grid")), Trait.UNSHARDED)

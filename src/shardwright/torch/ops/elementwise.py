@@ -20,20 +20,22 @@ register(
     "floor_divide __and__ __or__ __iand__ __ior__ __invert__ subtract negative absolute greater greater_equal less "
     "less_equal not_equal isclose arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix special_erf special_erfc "
     "special_erfinv special_expit special_expm1 special_gammaln special_log1p special_logit special_ndtr special_xlogy "
-    "special_digamma special_psi special_exp2 special_i0 special_round special_sinc special_gammainc special_gammaincc",
+    "special_digamma special_psi special_exp2 special_i0 special_round special_sinc special_gammainc special_gammaincc "
+    "special_multigammaln special_polygamma __irshift__",
     broadcasting,
     Trait.ELEMENTWISE,
 )
 register(
     "copy fill zero log_sigmoid hardswish polar complex real imag conj _conj resolve_conj resolve_neg isreal "
-    "broadcast_tensors expand_as lift_fresh_copy zeros_like ones_like full_like",
+    "broadcast_tensors expand_as lift_fresh_copy zeros_like ones_like full_like chalf",
     broadcasting,
 )
 
 # Random ops draw for each entry on its own, so it does not matter which rank or microbatch draws.
 register("dropout", broadcasting, Trait.FUSIBLE, cuda_kernel=torch.ops.aten.native_dropout.default)
 register(
-    "alpha_dropout native_dropout rrelu bernoulli uniform exponential poisson rand_like randn_like randint_like",
+    "alpha_dropout native_dropout rrelu bernoulli uniform exponential poisson rand_like randn_like randint_like "
+    "cauchy geometric log_normal random binomial _standard_gamma",
     broadcasting,
 )
 register("normal feature_dropout feature_alpha_dropout", broadcasting, Trait.UNSHARDED)

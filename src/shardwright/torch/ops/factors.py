@@ -66,6 +66,11 @@ class OpCall:
                 found.append(Factor(tuple(map(dims.get, ends)), **options.get(label, {})))
         return found
 
+    def changing(self, changed: Iterable[int]) -> list[Factor]:
+        """All but these dimensions of the first operand keep their places in the results."""
+        rank = max(ndim(self.first), 1)
+        return self.keeping(set(range(rank)) - {dim % rank for dim in changed})
+
     def keeping(self, kept: Collection[int], *others: Any) -> list[Factor]:
         """These dimensions of the first operand, and of the `others`, keep their places in the results."""
         labels = [dim if dim in kept else None for dim in range(ndim(self.first))]

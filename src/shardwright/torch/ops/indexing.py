@@ -123,6 +123,11 @@ def _gather(call: OpCall) -> list[Factor]:
     return call.factors([(call.first, labels), (call.named.get("index", call.args[1]), result)], result)
 
 
+def _select_scatter(call: OpCall) -> list[Factor]:
+    labels = all_but(call.dims(ndim(call.first)), ndim(call.first))
+    return call.factors([(call.first, labels), (call.args[1], [dim for dim in labels if dim is not None])], labels)
+
+
 def _masked_select(call: OpCall) -> Indexing:
     """The mask may be broadcast. A table that is broadcast is not described."""
     table, mask = call.args
@@ -154,6 +159,7 @@ register("index_add index_copy index_fill index_reduce", _index_along, Trait.UNS
 register("gather", _gather, Trait.UNSHARDED | Trait.LOOKUP)
 register("take_along_dim slice_scatter", _gather, Trait.UNSHARDED)
 register("scatter scatter_add scatter_reduce", _gather, Trait.UNSHARDED, indexing=_scatter)
+register("select_scatter", _select_scatter)
 register("masked_select", no_factors, indexing=_masked_select)
 register("masked_scatter", no_factors)
 register("nonzero nonzero_numpy argwhere where.default", no_factors, Trait.FINDS_POSITIONS)

@@ -191,29 +191,35 @@ def _distances(call: OpCall) -> list[Factor]:
 
 
 def _matrices(call: OpCall) -> list[Factor]:
-    """A function of each matrix in a batch. Operands of different ranks might be broadcast either way."""
-    alike = len(set(map(ndim, call.operands))) == 1
-    return call.keeping(range(ndim(call.first) - 2), *call.operands[1:]) if alike else []
+    """A function of each matrix in a batch. A right-hand side of one rank less might be vectors or matrices."""
+    if call.name in ("linalg_solve", "linalg_solve_ex") and ndim(call.args[1]) == ndim(call.first) - 1:
+        return []
+    batch = range(max(map(ndim, call.operands)) - 2)
+    return call.factors(trailing(call.args[:2], [*batch, None, None]), batch)
 
 
 _LAYER = {"terms": _inner_size, "product": _weight_product, "kept_cast": _kept_cast, "cost": _linear_cost}
 _GROUPED = {"traits": Trait.GROUPED_MATMUL, "terms": _inner_size, "cost": _grouped_cost}
 register("linear addmm matmul mm bmm", _matmul, Trait.BROADCASTS, bias_after_sum, **_LAYER)
 register("baddbmm", _matmul, Trait.BROADCASTS, terms=_inner_size)
-register("dot vdot mv inner", _matmul, Trait.UNSHARDED, terms=_inner_size)
+register("dot vdot mv inner linalg_matmul", _matmul, Trait.UNSHARDED, terms=_inner_size)
 register("einsum", lambda call: call.factors(*_einsum_labels(call)), Trait.BROADCASTS, terms=_einsum_terms)
+register("linalg_householder_product orgqr", all_but_last(2, "tau", "input2"), Trait.UNSHARDED)
 register("_grouped_mm", _grouped, product=by_autograd, **_GROUPED)
 register("transformers::grouped_mm_fallback", _grouped, **_GROUPED)
 register("tensordot", _tensordot, Trait.UNSHARDED)
-register("outer", _outer, Trait.UNSHARDED)
+register("outer ger", _outer, Trait.UNSHARDED)
 register("bilinear", all_but_last(1, "input2"), Trait.UNSHARDED)
+register("_scaled_mm _scaled_mm_v2 _int_mm", all_but_last(1), Trait.UNSHARDED)
 register("cdist", _distances, Trait.UNSHARDED | Trait.BROADCASTS)
 register("lstm gru rnn_tanh rnn_relu", _recurrent, Trait.UNSHARDED)
 register("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", _recurrent_cell, Trait.UNSHARDED)
 register(
     "inverse cholesky det logdet slogdet matrix_exp matrix_power linalg_inv linalg_cholesky linalg_det linalg_slogdet "
     "linalg_matrix_exp linalg_matrix_power linalg_pinv linalg_qr linalg_svd linalg_svdvals linalg_eigh linalg_eigvalsh "
-    "linalg_solve linalg_solve_triangular svd qr cholesky_solve cholesky_inverse triangular_solve",
+    "linalg_solve linalg_solve_triangular svd qr cholesky_solve cholesky_inverse triangular_solve pinverse geqrf "
+    "linalg_cholesky_ex linalg_inv_ex linalg_solve_ex linalg_cond linalg_eig linalg_eigvals linalg_lu "
+    "linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_matrix_rank _lu_with_info",
     _matrices,
     Trait.UNSHARDED,
 )

@@ -27,7 +27,9 @@ def _local_groups(op: ShardedOp) -> fx.Node:
 
 def _by_channel(call: OpCall) -> list[Factor]:
     """Batch norm has factors only while it uses its running statistics."""
-    return [] if call.named.get("training") else call.keeping(set(range(ndim(call.first))) - {1})
+    labels = range(ndim(call.first))
+    terms = [(call.first, labels), *((each, [1]) for each in call.args[1:])]
+    return [] if call.named.get("training") else call.factors(terms, labels)
 
 
 def _instance_norm(call: OpCall) -> list[Factor]:

@@ -31,8 +31,21 @@ def _local_mean(op: ShardedOp) -> fx.Node:
 
 
 def _diagonal(call: OpCall) -> list[Factor]:
-    labels = all_but([call.named[name] % ndim(call.first) for name in ("dim1", "dim2")], ndim(call.first))
-    return call.factors([(call.first, labels)], [label for label in labels if label is not None])
+    rank = max(ndim(call.first), ndim(call.node))
+    labels = all_but([call.named[name] % rank for name in ("dim1", "dim2")], rank)
+    others = [label for label in labels if label is not None]
+    before, after = (others, labels) if call.name == "diag_embed" else (labels, others)
+    return call.factors([(call.first, before)], after)
+
+
+def _along_first(call: OpCall) -> list[Factor]:
+    """As `along`, but a vector among the other operands does not broadcast: it has sample points, or quantiles."""
+    rank, quantiles = ndim(call.first), call.named.get("q")
+    labels, added = all_but(call.dims(rank), rank), [None] * ndim(quantiles) if quantiles in call.operands else []
+    if any(ndim(each) not in (0, 1, rank) for each in call.operands):
+        return []
+    kept = [label for label in labels if label is not None or ndim(call.results[0]) == rank + len(added)]
+    return call.factors([(each, labels) for each in call.operands if ndim(each) == rank], [*added, *kept])
 
 
 register("sum", _sum, Trait.FUSIBLE | Trait.LINEAR, pools="sum")
@@ -52,10 +65,12 @@ register(
     "linalg_matrix_norm linalg_vector_norm linalg_vecdot linalg_cross cumprod cummax cummin logcumsumexp diff flip "
     "roll unbind glu special_softmax special_log_softmax special_logsumexp fft_fft fft_ifft fft_rfft fft_irfft "
     "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift "
-    "frobenius_norm cross rot90 quantile.scalar nanquantile.scalar trapezoid.dx",
+    "fft_hfft fft_ihfft fft_hfft2 fft_ihfft2 fft_hfftn fft_ihfftn frobenius_norm nuclear_norm cross rot90",
     along,
 )
-register("diagonal linalg_diagonal", _diagonal)
+register("quantile nanquantile trapezoid trapz cumulative_trapezoid gradient", _along_first)
+register("renorm", lambda call: call.keeping(call.dims(ndim(call.first))))
+register("diagonal linalg_diagonal diag_embed", _diagonal)
 register("istft", all_but_last(2), Trait.UNSHARDED)
-register("multinomial stft", all_but_last(1), Trait.UNSHARDED)
+register("multinomial stft _sample_dirichlet linalg_vander", all_but_last(1), Trait.UNSHARDED)
 register("histc bincount trace", no_factors)

@@ -16,6 +16,7 @@ from shardwright.torch.ops.sharded_op import ShardedOp
 from shardwright.torch.program import Sizes
 
 aten, ZERO, ONE = torch.ops.aten, sympy.S.Zero, sympy.S.One
+_STACKED_ALONG = {"vstack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
 
 
 def _reshape(call: OpCall) -> list[Factor]:
@@ -81,13 +82,11 @@ def _piece_bounds(node: Any, known: Sizes) -> list[sympy.Expr] | None:
 
 def _cut(call: OpCall) -> list[Factor]:
     dim, bounds = call.named["dim"] % ndim(call.first), _piece_bounds(call.node, call.known)
-    labels = all_but([dim], ndim(call.first))
-    factors = call.factors([(call.first, labels)], labels)
     if not bounds or len(bounds) < 2 or len(call.operands) > 1:
-        return factors
+        return call.changing([dim])
     starts = [bounds[0 if result is call.node else result.args[1]] for result in call.results]  # type: ignore[index]
     fixed = all(bound.is_Integer for bound in bounds)
-    return [*factors, Factor((dim,) * (1 + len(starts)), starts=(ZERO, *starts), shardable=fixed)]
+    return [*call.changing([dim]), Factor((dim,) * (1 + len(starts)), starts=(ZERO, *starts), shardable=fixed)]
 
 
 def _local_pieces(op: ShardedOp) -> fx.Node:
@@ -105,7 +104,7 @@ def _local_pieces(op: ShardedOp) -> fx.Node:
 
 def _concatenate(call: OpCall) -> list[Factor]:
     tensors, rank = call.named["tensors"], ndim(call.node)
-    dim = call.named["dim"] % rank
+    dim = _STACKED_ALONG.get(call.name, call.named.get("dim", 0)) % rank
     if any(ndim(tensor) != rank for tensor in tensors):
         return []
     labels = all_but([dim], rank)
@@ -127,19 +126,16 @@ def _tile(call: OpCall) -> list[Factor]:
 
 def _repeat_interleave(call: OpCall) -> list[Factor]:
     repeats, labels = symbolic(call.named["repeats"]), range(ndim(call.first))
-    if repeats is None or len(dims := call.dims(len(labels))) != 1:
+    if len(dims := call.dims(len(labels))) != 1 or "self" not in call.named:
         return []
+    if repeats is None:
+        return call.changing(dims)
     options = {"scales": (*repeats, ONE), "shardable": call.named["output_size"] is None}
     return call.factors([(call.first, labels)], labels, dict.fromkeys(dims, options))
 
 
 def _pad(call: OpCall) -> list[Factor]:
-    padded = {ndim(call.first) - 1 - at // 2 for at, amount in enumerate(call.named["pad"]) if amount != 0}
-    return call.keeping(set(range(ndim(call.first))) - padded)
-
-
-def _unfold(call: OpCall) -> list[Factor]:
-    return call.keeping(set(range(ndim(call.first))) - {call.named["dimension"] % max(ndim(call.first), 1)})
+    return call.changing(-1 - at // 2 for at, amount in enumerate(call.named["pad"]) if amount != 0)
 
 
 def _as_strided(call: OpCall) -> list[Factor]:
@@ -173,19 +169,21 @@ register("reshape", _reshape, _RESHAPE | Trait.FUSIBLE, _local_shape)
 register("_unsafe_view", _reshape, _RESHAPE | Trait.NO_TRAFFIC, _local_shape)
 register("expand broadcast_to", _expand, Trait.EXPAND | Trait.REPEATS, _local_shape)
 register("transpose t permute movedim moveaxis swapaxes swapdims mT numpy_T", _permute, Trait.PERMUTE | _VIEW)
-register("mH adjoint", _permute)
+register("mH adjoint matrix_H", _permute)
 register("atleast_1d.default atleast_2d.default atleast_3d.default", _reshape, Trait.UNSHARDED)
 register("slice narrow", _cut, _VIEW, _local_pieces)
 register("split chunk split_with_sizes tensor_split unsafe_split unsafe_chunk", _cut, localize=_local_pieces)
+register("narrow_copy", _cut, Trait.UNSHARDED)
+register("hsplit fliplr", lambda call: call.changing([1]))
+register("dsplit", lambda call: call.changing([2]))
 register("cat", _concatenate, Trait.FUSIBLE)
-register("concat concatenate", _concatenate)
+register("concat concatenate vstack hstack column_stack dstack", _concatenate)
 register("stack", _stack)
 register("repeat tile", _tile, Trait.REPEATS)
 register("repeat_interleave", _repeat_interleave)
 register("pad constant_pad_nd", _pad)
-register("unfold", _unfold)
+register("unfold", lambda call: call.changing([call.named["dimension"]]))
 register("tril triu", all_but_last(2))
-register("diag_embed", lambda call: all_but_last(1)(call) if len(call.args) < 3 and not call.node.kwargs else [])
 register("view_as_real", all_but_last(0))
 register("view_as_complex", all_but_last(1))
 register("as_strided", _as_strided, Trait.UNSHARDED)
