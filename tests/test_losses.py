@@ -262,6 +262,18 @@ def test_a_model_that_starts_to_mix_after_planning_is_refused():
         split.train().forward_backward(**tagged(60))
 
 
+def test_halves_that_pair_up_only_while_two_lengths_are_equal():
+    def loss(model, first, second):
+        return F.mse_loss(*model(torch.cat([first.flatten(), second.flatten()])).view(2, -1))
+
+    def batch(*lengths):
+        return {name: torch.randint(9, (6, length)) for name, length in zip(("first", "second"), lengths, strict=True)}
+
+    program = run_passes(capture(nn.Embedding(9, 1), loss, Batch.of(batch(4, 4)), [(0, 1), (1, 1)]), PassContext())
+    assert not program.mixing and program.signature.bind(Batch.of(batch(6, 6)))
+    assert program.signature.bind(Batch.of(batch(2, 6))) is None
+
+
 def test_a_table_that_is_as_long_as_the_batch_is_not_cut():
     def loss(model, x, y, weights):
         return entropy(model(x), y, weight=weights)

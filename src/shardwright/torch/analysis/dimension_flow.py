@@ -61,6 +61,7 @@ class DimensionFlow:
         # What holds as traced, for one item and for one more item is taken to hold for any number.
         self.sizes, self.one, self.more = (Sizes(symbols | {symbol: n}) for n in (known[symbol], 1, known[symbol] + 1))
         self.selections: dict[sympy.Expr, Selection] = {}  # by the length of `x[mask]`
+        self.guards: set[sympy.Expr] = set()  # lengths that are equal as traced, and must stay so
         self.state: dict[fx.Node, Layout | Pooled] = {}
         for node in nodes:
             self.visit(node)
@@ -146,6 +147,8 @@ class DimensionFlow:
             own, common = self.sizes[each.run], self.sizes[lead.run]
             if not own or (common % own if each.items == ONE else (own, each.order) != (common, lead.order)):
                 return None
+            if each.items != ONE and self.known.knows([each.run, lead.run]):
+                self.guards.add(sympy.Eq(each.run, lead.run).xreplace({self.symbol: self.known[self.symbol]}))
         return lead._replace(dim=dim)
 
     def _factors(self, call: OpCall, dim: int | None) -> list[Factor]:

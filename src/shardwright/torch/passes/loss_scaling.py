@@ -7,6 +7,7 @@ examples, and the loss is left as it was.
 """
 
 import operator
+from dataclasses import replace
 from functools import cache
 from itertools import zip_longest
 from typing import Any, cast
@@ -64,7 +65,8 @@ def scale_loss(program: Program, context: PassContext) -> Program:
             outputs = {name: walk.share(node) for name, node in outputs.items()}
             set_results(graph, loss=share, totals=tuple(walk.totals), outputs=outputs)
             _mark_pools(walk)
-            return with_graph(program, graph, averaged=mean)
+            guards = (*signature.guards, *sorted(flow.guards - {sympy.true}, key=str))
+            return with_graph(program, graph, averaged=mean, signature=replace(signature, guards=guards, _bound={}))
         mixing, mean = Mixing(cause, next(iter(walk.counts), None)), walk.averaged
     else:
         mixing, mean = _with_fixed_rows(graph, flow)
