@@ -81,8 +81,6 @@ def with_costs(
 
 
 def _with_sums(work: Work, sizes_bytes: Sequence[int]) -> Work:
-    if not sizes_bytes:
-        return work
     return replace(work, moved_bytes=work.moved_bytes + 3 * sum(sizes_bytes), kernels=work.kernels + len(sizes_bytes))
 
 

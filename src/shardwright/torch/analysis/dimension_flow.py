@@ -283,6 +283,5 @@ class DimensionFlow:
             return None
         if picks.holds == "inverse":
             return self._in_order(0, size * picks.run) if own.order is picks.order else None
-        return (
-            Layout(0, picks.run, picks.items, picks.order) if self._common(0, [own, self._in_order(0, size)]) else None
-        )
+        in_order = self._common(0, [own, self._in_order(0, size)])
+        return Layout(0, picks.run, picks.items, picks.order) if in_order else None

@@ -7,13 +7,13 @@ A batch's images, a graph's edges or a list of lengths may be neither. Such a ba
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import fx
 
 from shardwright.torch.analysis.dimension_flow import DimensionFlow, Layout
 from shardwright.torch.internals import arguments
-from shardwright.torch.nodes import op_name, operations, spec, where
+from shardwright.torch.nodes import ndim, op_name, operations, spec, where
 from shardwright.torch.ops import Trait, has
+from shardwright.torch.ops.indexing import is_mask
 from shardwright.torch.program import ROWS, Signature, facts
 
 
@@ -85,20 +85,18 @@ def _moves_rows(
         return named.get("repeats") in given
     placed: Any = named.get("source", named.get("src"))
     if placed in by_example and named.get("index") in given:
-        return named["dim"] % len(spec(placed).shape) in (flow.varying_dims(spec(placed)) or [0])
+        return named["dim"] % ndim(placed) in (flow.varying_dims(spec(placed)) or [0])
     subject = named.get("self", named.get("weight"))
     if not isinstance(subject, fx.Node) or not facts(subject).spec or not spec(subject).shape:
         return False
     row_dims = flow.varying_dims(spec(subject)) or ([0] if subject in by_example else [])
     if name in ("index", "index_put"):
         index = next((index for dim, index in enumerate(named["indices"]) if dim in row_dims), None)
-        if index is not None and spec(index).dtype == torch.bool:
+        if is_mask(index):
             if name == "index":  # its length is known only if another input must be as long
                 return flow.known.knows(spec(node).shape)
             values = named["values"]  # those that a mask has selected go back to their own rows
             return values in by_example and bool(spec(values).shape) and flow.known.knows(spec(values).shape)
         return index in given
     index = named.get("index", named.get("indices"))
-    return (
-        isinstance(index, fx.Node) and index in given and (named.get("dim") or 0) % len(spec(subject).shape) in row_dims
-    )
+    return isinstance(index, fx.Node) and index in given and (named.get("dim") or 0) % ndim(subject) in row_dims

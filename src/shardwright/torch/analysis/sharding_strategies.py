@@ -36,9 +36,7 @@ def relate(program: Program, rows: int) -> Related:
     wanted_whole = set(results(program.fx_graph).outputs.values())
     relations = []
     for node in ops:
-        own = (
-            [node] if node in position else [user for user in node.users if user in position and producer(user) is node]
-        )
+        own = [each for each in (node, *node.users) if each in position and producer(each) is node]
         call = OpCall(node, own, traced, known)
         whole = bool(facts(node).updates) or not wanted_whole.isdisjoint(call.operands)
         relations.append(_relation(call, whole, sizes, position))

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from shardwright.core.graph import Work
-from shardwright.torch.internals import arguments
+from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.nodes import cast_to, ndim, op_name, set_argument, spec
 from shardwright.torch.ops.cost import Cost, CostQuery, arithmetic, kernel_cost
 from shardwright.torch.ops.factors import Factor, OpCall, all_but_last, trailing
@@ -176,8 +176,7 @@ def _recurrent(call: OpCall) -> list[Factor]:
 
 
 def _recurrent_cell(call: OpCall) -> list[Factor]:
-    state = call.named["hx"]
-    return call.keeping([0], *(state if isinstance(state, list | tuple) else [state]))
+    return call.keeping([0], *tree_leaves(call.named["hx"]))
 
 
 def _outer(call: OpCall) -> list[Factor]:

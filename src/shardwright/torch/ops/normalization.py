@@ -10,7 +10,7 @@ from shardwright.torch.ops.sharded_op import ShardedOp
 
 
 def _layer_norm(call: OpCall) -> list[Factor]:
-    return call.keeping(range(ndim(call.first) - len(call.named["normalized_shape"])))
+    return call.changing(range(-len(call.named["normalized_shape"]), 0))
 
 
 def _group_norm(call: OpCall) -> list[Factor]:

@@ -244,9 +244,8 @@ class _Walk:
         name, named = op_name(node), arguments(node)
         operand: Any = node.args[0]
         if "reduction" in named:
-            pooled = [
-                state.cause for state in map(self.flow.state.get, node.all_input_nodes) if isinstance(state, Pooled)
-            ]
+            states = map(self.flow.state.get, node.all_input_nodes)
+            pooled = [state.cause for state in states if isinstance(state, Pooled)]
             self.causes += pooled or ([] if self.flow.sums_items(node) else [node])
             if named["reduction"] == SUM:
                 return node

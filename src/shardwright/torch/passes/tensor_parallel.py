@@ -71,10 +71,8 @@ class _Writer:
         copy = self.copy(node, {each: self._moved(each, own, node, cast=bool(op.flops)) for each, own in moves.items()})
         if choice is not None:
             facts(copy).random_per_rank = self.tp_group if is_random(node) else None
-            placements, redistribute = (
-                dict(zip(moves, choice.placements, strict=False)),
-                partial(self._redistributed, node),
-            )
+            placements = dict(zip(moves, choice.placements, strict=False))
+            redistribute = partial(self._redistributed, node)
             sharded = ShardedOp(node, copy, choice.strategy, placements, self.tp_group, self.sizes, redistribute)
             self.copies[node] = entry(node).localize(sharded)
 
