@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from itertools import pairwise
 
 from shardwright.core.cluster import Cluster
@@ -27,7 +27,7 @@ class Connections:
         """`flows` has the devices at the ends of each transfer, and `held` devices with their parameters."""
         pairs = {(min(ends), max(ends)) for ends in flows if ends[0] != ends[1]}
         # The loss must also reach a device that exchanges nothing with the rest.
-        while apart := set(range(1, mesh.pp)) - {child for _, child in _spanning_tree(pairs, 0)}:
+        while apart := set(range(1, mesh.pp)) - {child for _, child in _spanning_tree(tuple(pairs), 0)}:
             pairs.add((min(apart) - 1, min(apart)))
         holders: dict[str, set[int]] = defaultdict(set)
         for device, names in held:
@@ -62,16 +62,11 @@ class Connections:
 
     def tree(self, root: int) -> list[Pair]:
         """A way from `root` to every other device, as pairs of a parent and a child. Parents are reached first."""
-        if root not in self._trees:
-            self._trees[root] = _spanning_tree(self.pairs, root)
-        return self._trees[root]
-
-    @cached_property
-    def _trees(self) -> dict[int, list[Pair]]:
-        return {}
+        return _spanning_tree(self.pairs, root)
 
 
-def _spanning_tree(pairs: Iterable[Pair], root: int) -> list[Pair]:
+@lru_cache(maxsize=256)  # each step asks
+def _spanning_tree(pairs: tuple[Pair, ...], root: int) -> list[Pair]:
     neighbours: dict[int, list[int]] = {}
     for one, other in pairs:
         neighbours.setdefault(one, []).append(other)

@@ -5,6 +5,7 @@ Of each stack, the first layer and the last may differ from the rest. Two betwee
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from shardwright.core.graph import Call, Graph, Op
 
@@ -25,6 +26,7 @@ def repeated(graph: Graph, stacks: Mapping[str, int]) -> Graph:
 class _Stack:
     def __init__(self, graph: Graph, path: str) -> None:
         self.graph, self.prefix = graph, f"{path}."
+        self._calls = cache(lambda calls, layers: tuple(Call(self._name(path, layers), at) for path, at in calls))
         starts: dict[int | None, int] = {}
         for index, op in enumerate(graph.ops):
             for call in op.calls if not op.rematerialized else ():
@@ -81,7 +83,7 @@ class _Stack:
     def _renamed(self, op: Op, layers: int, inputs: tuple[int, ...], saves: tuple[int, ...]) -> Op:
         return replace(
             op,
-            calls=tuple(Call(self._name(call.path, layers), call.number) for call in op.calls),
+            calls=self._calls(op.calls, layers),
             parameters=tuple(self._name(name, layers) for name in op.parameters),
             updates=tuple(self._name(name, layers) for name in op.updates),
             inputs=inputs,
