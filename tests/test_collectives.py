@@ -1,5 +1,6 @@
 """Moves between placements against the whole tensor, and the collectives of a step against closed forms."""
 
+import copy
 from itertools import product
 from unittest import mock
 
@@ -12,7 +13,9 @@ from torch.testing import assert_close
 from traffic import GATHERS, REDUCE_SCATTERS, calls_made
 
 from shardwright.core.placement import PARTIAL, REPLICATE, Redistribution, Shard
+from shardwright.pipeline.collective_buckets import ParameterLayout
 from shardwright.torch.collectives import AxisGroup, Redistribute
+from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 
 SHAPE = 8, 5, 18
 SHARDS = Shard(0, (8,)), Shard(1, (5,)), Shard(2, (18,)), Shard(2, (6, 3))  # over 3 ranks the first two are uneven
@@ -109,25 +112,31 @@ def test_zero1_on_shapes_that_do_not_divide(workers, backend):
     workers.run(3, train_awkward_shapes, backend)
 
 
-def reductions_before_each_layers_backward_pass():
+def reductions_started_within_passes(state, options):
+    """A convolution's gradient comes from autograd, and a linear layer's from our own kernel."""
     torch.manual_seed(0)
-    model, batch = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), {"x": torch.randn(4, 512)}
-    split, twin = split_and_twin(model, batch, loss=mean_square, dp=2, state="replicated", microbatch=1)
-    assert_same_step(split, twin, batch, mean_square)
-    products, all_reduce, started = [], dist.all_reduce, []
-    addmm = torch.Tensor.addmm_
+    block = [nn.Linear(512, 512), nn.Unflatten(1, (-1, 1)), nn.Conv1d(512, 512, 1), nn.Flatten()]
+    model, batch = nn.Sequential(*block, *copy.deepcopy(block)), {"x": torch.randn(8, 512)}
+    layout_of, start, run, started, places = ParameterLayout.of, AxisGroup.start, ParameterCollectives.run, [], []
+    with mock.patch.object(ParameterLayout, "of", lambda *args: layout_of(*args[:-1], "cuda")):  # so nothing is copied
+        split, twin = split_and_twin(model, batch, loss=mean_square, dp=2, state=state, microbatch=1, **options)
 
-    def noting(tensor, **options):
-        started.append(len(products))
-        return all_reduce(tensor, **options)
+    def noting_place(collectives, action):
+        places.append((action.overlaps, [kind for kind in started if kind != "all-gather"]))
+        run(collectives, action)
 
     with (
-        mock.patch.object(torch.Tensor, "addmm_", lambda *args, **kwargs: products.append(addmm(*args, **kwargs))),
-        mock.patch.object(dist, "all_reduce", noting),
+        as_backend("nccl"),
+        mock.patch.object(AxisGroup, "start", lambda *args: started.append(args[1]) or start(*args)),
+        mock.patch.object(ParameterCollectives, "run", noting_place),
     ):
-        split.forward_backward(**batch)
-    return started[:4]
+        assert_same_step(split, twin, batch, mean_square)
+    return next(kinds for overlaps, kinds in places if overlaps)
 
 
-def test_each_blocks_reduction_starts_as_soon_as_its_gradients_are_complete(workers):
-    assert workers.run(2, reductions_before_each_layers_backward_pass) == [[5, 6, 7, 8]] * 2
+@pytest.mark.parametrize(("state", "kind"), [("replicated", "all-reduce"), ("sharded", "reduce-scatter")])
+@pytest.mark.parametrize(
+    ("ranks", "options"), [(2, {}), (2, {"recompute": "full"}), (4, {"schedule": "zero-bubble", "split": "even"})]
+)
+def test_each_blocks_reduction_starts_before_the_last_pass_has_ended(workers, state, kind, ranks, options):
+    assert workers.run(ranks, reductions_started_within_passes, state, options) == [[kind] * (8 // ranks)] * ranks

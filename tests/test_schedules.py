@@ -13,7 +13,7 @@ from shardwright.core.placement import Shard
 from shardwright.core.schedule import Collective, Compute, Edge, Pace, ScheduleName, Transfer, actions_on
 from shardwright.core.workload import Workload
 from shardwright.pipeline.balancer import looped, v_shaped
-from shardwright.pipeline.collective_buckets import SMALL_BYTES, Buckets, ParameterLayout
+from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, SMALL_BYTES, Buckets, ParameterLayout
 from shardwright.pipeline.deadlock import require_complete, require_no_deadlock
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.schedules import SCHEDULES
@@ -120,6 +120,14 @@ def test_zero1_reduce_scatters_block_by_block_within_the_last_pass():
         {"h.0.bias", "h.1.bias"},
         {"embed.odd"},
     ]
+
+
+def test_small_tensors_share_messages_of_bounded_size():
+    names = [f"h.{block}.weight" for block in range(40)]
+    layout = ParameterLayout.of(names[0], (8,), SMALL_BYTES // 2, None, False, Mesh(dp=2), "cpu")
+    buckets = Buckets(dict.fromkeys(names, layout), names, [names], [0], 2, overlap=True)
+    assert max(len(each.parameters) for each in buckets.after) * layout.size_bytes == MESSAGE_BYTES
+    assert sorted(name for each in buckets.after for name in each.parameters) == sorted(names)
 
 
 def postponed(order, action):

@@ -9,17 +9,18 @@ from shardwright.core.mesh import Mesh
 from shardwright.core.placement import PARTIAL, REPLICATE, Placement, Shard, collective_between
 from shardwright.core.schedule import Action, Collective, Compute
 
-SMALL_BYTES = 2**20  # smaller tensors share one message
+SMALL_BYTES = 2**20  # smaller tensors are copied into shared messages
+MESSAGE_BYTES = 2**22  # and one of those is about so large
 DETERMINISTIC_PLATFORMS = ("cpu",)  # whose kernels give the same bits for the same inputs
 
-_Names = dict[tuple[Any, str, tuple[int, ...], str | None], list[str]]  # by kind, axis, devices and block
+_Names = dict[tuple[Any, str, tuple[int, ...], str | int], list[str]]  # by kind, axis, devices and block or message
 
 
 class ParameterLayout(NamedTuple):
     """What decides the collectives of one parameter."""
 
-    block: str  # the path of its numbered layer, or else of its module
-    is_small: bool
+    block: str | None  # the path of its numbered layer, or else of its module. None if it is small
+    size_bytes: int
     dp: Placement  # of the values that the optimizer updates, within the tensor-parallel rank's own
     staging_copies: int  # that a reduction of its gradient makes
     needs_tp_broadcast: bool
@@ -35,13 +36,14 @@ class ParameterLayout(NamedTuple):
         copies = 0
         if zero1 and dims and size_bytes:
             dp = Shard(dims[0], (shape[dims[0]],))
-            copies = sum((dp.dim > 0, shape[dp.dim] % mesh.dp > 0, platform == "cpu"))  # to permute, pad and receive
+            # To permute and to pad it. Gloo also needs a copy to receive into, and may free the last one late.
+            copies = sum((dp.dim > 0, shape[dp.dim] % mesh.dp > 0)) + (2 if platform == "cpu" else 0)
         # Each rank of a tensor-parallel group computes the gradient of a replicated weight. Where kernels may round
         # differently from run to run the copies would drift, so all take the first rank's.
         drifts = mesh.tp > 1 and tp is None and platform not in DETERMINISTIC_PLATFORMS
         layer = re.match(r"(?:.*?\.)??\d+(?=\.)", name)
-        block = layer[0] if layer else name.rpartition(".")[0]
-        return ParameterLayout(block, size_bytes < SMALL_BYTES, dp, copies, drifts)
+        block = layer[0] if layer else name.rpartition(".")[0] or name
+        return ParameterLayout(None if size_bytes < SMALL_BYTES else block, size_bytes, dp, copies, drifts)
 
 
 class Buckets:
@@ -68,18 +70,20 @@ class Buckets:
         gathers: _Names = defaultdict(list)
         reductions: dict[int | None, _Names] = defaultdict(lambda: defaultdict(list))  # by the stage that they overlap
         broadcasts: _Names = defaultdict(list)
+        small_bytes = 0
         for name, own in reversed(stages.items()):  # as the backward pass finishes them
             layout, devices = layouts[name], tuple(sorted({placement[stage] for stage in own}))
-            block = None if layout.is_small else layout.block
+            small_bytes += 0 if layout.block else layout.size_bytes
+            block = layout.block or small_bytes // MESSAGE_BYTES
             for device in devices:
                 if kind := collective_between(layout.dp, REPLICATE):
                     gathers[kind, "dp", (device,), block].append(name)
                 if layout.needs_tp_broadcast and name in trained:
-                    broadcasts["broadcast", "tp", (device,), None].append(name)
+                    broadcasts["broadcast", "tp", (device,), block].append(name)
             if name in trained and dp * len(devices) > 1:
                 # A tie has one group of all its devices and their replicas, in which every rank gets the whole sum.
                 kind = collective_between(PARTIAL, layout.dp if len(devices) == 1 else REPLICATE)
-                overlaps = overlap and len(own) == 1 and not (layout.is_small or layout.staging_copies)
+                overlaps = overlap and len(own) == 1 and layout.block is not None and not layout.staging_copies
                 reductions[own[0] if overlaps else None][kind, "dp", devices, block].append(name)
         late = sorted(_collectives(reductions.pop(None, {})), key=lambda each: len(each.devices))
         self.before, self.after = _collectives(gathers)[::-1], late + _collectives(broadcasts)

@@ -89,7 +89,8 @@ class PartitionCosts:
             copying_s = passes * own.trained_bytes / model.cluster.device(device).memory_bytes_per_s
             gradient_bytes = own.gradient_bytes * (1 + max(map(schedule.early_gradients, stages)))
             own = own._replace(weight_bytes=own.weight_bytes + extra_bytes, gradient_bytes=gradient_bytes)
-            found.append(own._replace(update_s=own.update_s + copying_s))
+            batch_bytes = own.batch_bytes * (2 + schedule.staleness())  # a stream copies each batch in flight
+            found.append(own._replace(batch_bytes=batch_bytes, update_s=own.update_s + copying_s))
         return found
 
     def _collectives(self, overlap: bool) -> TimedBuckets:

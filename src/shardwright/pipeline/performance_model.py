@@ -20,7 +20,7 @@ from shardwright.cost import optimizer
 from shardwright.cost.time import bucket_s, pass_overhead_s, step_overhead_s, work_s
 from shardwright.pipeline.activation_checkpointing import Runs, Segment, split_stage, stage_blocks
 from shardwright.pipeline.activation_memory import Activations, segment_activations, stage_activations
-from shardwright.pipeline.collective_buckets import ParameterLayout
+from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, ParameterLayout
 from shardwright.pipeline.cuts import block_bounds, possible_cuts
 
 Recompute = Literal["none", "full"]
@@ -173,9 +173,6 @@ class PerformanceModel:
         graph, work, updates_s = self.graph, self.workload, self.updates_s(device)
         parameters = [graph.parameters[name] for name in names]
         gradients = list(map(optimizer.gradient_bytes, parameters))
-        costs = (
-            size_bytes * self.layouts[name].staging_copies for name, size_bytes in zip(names, gradients, strict=True)
-        )
         scratch_bytes = optimizer.update_bytes(parameters, work.optimizer, device.platform, self.state_shards)
         return Resident(
             sum(parameter.size_bytes + parameter.cast_bytes for parameter in parameters) + graph.buffer_bytes,
@@ -183,10 +180,18 @@ class PerformanceModel:
             sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters) // self.state_shards,
             work.batch * graph.example_bytes // self.mesh.dp,
             nccl_bytes,
-            max([scratch_bytes, *costs]) if self.zero1 else scratch_bytes,
+            max(scratch_bytes, self._staging_bytes(names, gradients)) if self.mesh.dp > 1 else scratch_bytes,
             sum(updates_s[name] for name in names) + step_overhead_s(device),
             sum(parameter.size_bytes for parameter in parameters if parameter.trained),
         )
+
+    def _staging_bytes(self, names: Sequence[str], gradients: Sequence[int]) -> int:
+        """The most that one message's copies of its gradients take."""
+        pairs = [(self.layouts[name], size_bytes) for name, size_bytes in zip(names, gradients, strict=True)]
+        small = [(layout, size_bytes) for layout, size_bytes in pairs if layout.block is None]
+        shared_bytes = min(sum(size_bytes for _, size_bytes in small), MESSAGE_BYTES)
+        shared_bytes *= 1 + max((layout.staging_copies for layout, _ in small), default=0)
+        return max([shared_bytes, *(size_bytes * layout.staging_copies for layout, size_bytes in pairs)])
 
     def bucket_bytes(self, bucket: Collective) -> int:
         parameters = [self.graph.parameters[name] for name in bucket.parameters]
@@ -199,8 +204,8 @@ class PerformanceModel:
             cluster, link = self.cluster, self.cluster.link(*bucket.devices)
             if bucket.axis == "dp" and self.data_parallel and self.data_parallel.link != cluster.within_node:
                 link = self.data_parallel.link
-            large = sum(not self.layouts[name].is_small for name in bucket.parameters)
-            messages, ranks = min(large + 1, len(bucket.parameters)), self.mesh[bucket.axis] * len(bucket.devices)
+            messages = len(bucket.parameters) if self.layouts[bucket.parameters[0]].block else 1
+            ranks = self.mesh[bucket.axis] * len(bucket.devices)
             device = cluster.device(bucket.devices[0])
             self._known[bucket] = bucket_s(bucket.kind, self.bucket_bytes(bucket), messages, ranks, link, device)
         return self._known[bucket]

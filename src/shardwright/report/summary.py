@@ -139,7 +139,7 @@ def limit(plan: Plan) -> list[str]:
     shares = {
         "its passes": own.busy_s - own.update_s,
         "the optimizer": own.update_s,
-        "sums of gradients": ties_s,
+        "collectives": ties_s,
         "idle": idle_s,
     }
     listed = ", ".join(f"{name} {time_s / step_s:.0%}" for name, time_s in shares.items() if time_s >= 0.005 * step_s)

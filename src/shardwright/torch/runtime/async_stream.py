@@ -16,7 +16,7 @@ from shardwright.pipeline.schedules.list_scheduling import with_transfers
 from shardwright.torch.internals import tree_flatten, tree_unflatten
 from shardwright.torch.runtime.batch_agreement import Request
 from shardwright.torch.runtime.batch_sharding import BatchSharder
-from shardwright.torch.runtime.step_metadata import from_bits
+from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.training_step import Step, Stepper
 from shardwright.torch.runtime.weight_versioning import POLICIES, Version, require_no_hooks
 
@@ -100,7 +100,7 @@ class Stream:
         """Returns the oldest batch's loss, and leaves its gradients on the parameters."""
         stepper, slots, device = self.stepper, self.schedule.microbatches, self.ranks.pp_rank
         span, placement, (oldest, version) = stepper.spanning(), self.schedule.placement, self.batches[0]
-        collectives = stepper.collectives(oldest)
+        collectives = ParameterCollectives(stepper.weights, oldest.trained)
         for phase, stage, slot in self.schedule.round(self.updates):
             age, place = divmod(slot - self.updates * slots, slots)
             if 0 <= age < len(self.batches):
@@ -112,7 +112,7 @@ class Stream:
         oldest.executor.settle()
         with collectives:
             version.add_gradients()
-            buckets = stepper.weights.buckets(set(from_bits(oldest.trained, stepper.weights.slots)), overlap=False)
+            buckets = stepper.weights.buckets(oldest.trained, overlap=False)
             oldest.executor.run(actions_on(device, buckets.after, placement), span, collectives)
             return stepper.conclude(oldest, collectives)
 

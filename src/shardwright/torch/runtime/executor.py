@@ -4,7 +4,7 @@ import hashlib
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,10 +113,30 @@ class Executor:
         self.collectives.expect(self.overlapping.get(action, ()))
         if action.phase == "forward" or self._trains(action.microbatch):
             run = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[action.phase]
-            with span(*action):
+            with span(*action), self._noticing_autograd(action):
                 self.produced = run(action, arrivals)
             arrivals.clear()
             self._finish_sends()
+
+    def _watched(self, action: Compute) -> list[torch.Tensor]:
+        """The weights whose reductions may start early, and which are finished once this microbatch adds to them."""
+        own = [bucket for last, buckets in self.overlapping.items() if last[1:] == action[1:] for bucket in buckets]
+        microbatch = self.microbatches[action.microbatch]
+        names = (name for bucket in own for name in bucket.parameters)
+        return [microbatch.tensor_of(name) for name in names if name in microbatch.pipeline.used_once]
+
+    @contextmanager
+    def _noticing_autograd(self, action: Compute) -> Iterator[None]:
+        """Our own kernels report when they add to a gradient. Autograd's accumulators need a hook."""
+        weights = self._watched(action) if action.phase != "forward" else []
+        nodes = [get_gradient_edge(weight).node for weight in weights]  # they last only while they are held
+        with ExitStack() as hooks:
+            for weight, node in zip(weights, nodes, strict=True):
+                hooks.enter_context(node.register_hook(partial(self._finish_gradient, weight)))
+            yield
+
+    def _finish_gradient(self, weight: torch.Tensor, *_: object) -> None:
+        self.collectives.finish_gradient(weight)
 
     def _trains(self, microbatch: int) -> bool:
         """A microbatch without labels has a loss of 0/0, which must not reach the gradients."""
@@ -127,10 +147,9 @@ class Executor:
         graph, context = microbatch.pipeline.program.graph, self.context._replace(loss_weight=microbatch.weight)
         if trains and self.stages[action.stage].pace.deferred:
             context = context._replace(postpone=self.deferred[key].append)
-        if any(last[1:] == key for last in self.overlapping):  # a weight that is used once is finished when added to
-            once = {id(microbatch.tensor_of(name)) for name in microbatch.pipeline.used_once}
+        if watched := {id(weight) for weight in self._watched(action)}:
             finish = self.collectives.finish_gradient
-            context = context._replace(added=lambda weight: finish(weight) if id(weight) in once else None)
+            context = context._replace(added=lambda weight: finish(weight) if id(weight) in watched else None)
         inputs = {value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in arrivals}
         self._reseed(action)
         with torch.set_grad_enabled(trains), context.autocast():

@@ -52,7 +52,8 @@ class LocalPipeline:
         split = partition(graph, assignment, [stage.device for stage in plan.stages])
         self.edges, self._devices = split.edges, [None if at is None else split.placement[at] for at in assignment]
         uses = Counter(name for op in graph.ops for name in op.parameters)
-        self.used_once = [name for name, count in uses.items() if count == 1 and name not in plan.copied]
+        self.used_once = {name for name, count in uses.items() if count == 1 and graph.parameters[name].trained}
+        self.used_once.difference_update(plan.copied)
         # Autograd may adopt a view of an activation's gradient as a parameter's first, and later add to it in place,
         # while a weight pass or a transfer still needs it. These start from zeros instead. The others never adopt one.
         self.start_from_zeros = {

@@ -90,7 +90,7 @@ class ParameterCollectives:
             if (tensor := self._subject(collective, name)) is not None and tensor.numel():
                 layout = self.weights.layouts[name]
                 dim = layout.dp.dim if isinstance(layout.dp, Shard) else 0
-                messages[tensor.dtype if layout.is_small else name].append((tensor, dim))
+                messages[name if layout.block else tensor.dtype].append((tensor, dim))
         for message in messages.values():
             self._send(collective, message)
             if collective.kind == "reduce-scatter" and not collective.overlaps:  # so that only one has a copy at a time

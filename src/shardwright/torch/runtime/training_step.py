@@ -34,7 +34,7 @@ class Step(NamedTuple):
     executor: Executor
     edges: tuple[Edge, ...]
     shares: list[StepMetadata]  # one for each replica
-    trained: int  # a bit for each slot that gets a gradient on any replica
+    trained: frozenset[str]  # the parameters that get a gradient on any replica
 
 
 class Stepper:
@@ -54,7 +54,7 @@ class Stepper:
             counts = (len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares}))
             counts = tuple(dict.fromkeys(counts))
             actions = self._actions(step.edges, counts, request.backward, step.trained, take_same_actions(step.shares))
-            with self.collectives(step) as collectives:
+            with ParameterCollectives(self.weights, step.trained) as collectives:
                 self._execute(step.executor, actions, self.spanning(), collectives)
                 outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
                 return self.conclude(step, collectives), outputs
@@ -77,7 +77,8 @@ class Stepper:
             self.clipper.make_current()
         with mixed_precision(self.plan.workload.precision, self.device):
             executor = Executor(microbatches, stages, self.ranks, self._gradient_buffers, self.device, seed, backward)
-        return Step(executor, edges, shares, reduce(or_, (share.trained for share in shares)) if backward else 0)
+        bits = reduce(or_, (share.trained for share in shares)) if backward else 0
+        return Step(executor, edges, shares, frozenset(from_bits(bits, self.weights.slots)))
 
     def require_drained(self, call: str) -> None:
         if self.streaming:
@@ -85,9 +86,6 @@ class Stepper:
 
     def spanning(self) -> Spanning:
         return self.recorder.begin() if self.recorder else unrecorded
-
-    def collectives(self, step: Step) -> ParameterCollectives:
-        return ParameterCollectives(self.weights, set(from_bits(step.trained, self.weights.slots)))
 
     def conclude(self, step: Step, collectives: ParameterCollectives) -> torch.Tensor:
         """Hands over the gradients, spreads the buffers that have changed, and returns the whole batch's loss."""
@@ -125,11 +123,16 @@ class Stepper:
 
 
 def _checked_actions(
-    weights: Weights, edges: tuple[Edge, ...], counts: tuple[int, ...], backward: bool, trained: int, overlap: bool
+    weights: Weights,
+    edges: tuple[Edge, ...],
+    counts: tuple[int, ...],
+    backward: bool,
+    trained: frozenset[str],
+    overlap: bool,
 ) -> list[Action]:
     """This rank's. `counts` has each distinct number of microbatches among the replicas, and this one's first."""
     plan, paces = weights.plan, [stage.pace for stage in weights.plan.stages]
-    buckets, replicas = weights.buckets(set(from_bits(trained, weights.slots)), overlap), []
+    buckets, replicas = weights.buckets(trained, overlap), []
     for count in counts:
         schedule = SCHEDULES[plan.schedule](plan.placement, edges, count)
         require_complete(actions := buckets.around(schedule.one_batch(paces, backward)), schedule, paces, backward)
