@@ -14,7 +14,7 @@ import transformers
 import shardwright.torch as swt
 from shardwright import ShardwrightError
 from shardwright.torch.batch import Batch
-from shardwright.torch.models import configs
+from shardwright.torch.models import from_config
 from shardwright.torch.models.example_batches import Example
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit
@@ -58,7 +58,7 @@ def small(model_type):
     }
     fields = {name: value for name, value in fields.items() if name not in DERIVED} | OWN.get(model_type, {})
     torch.manual_seed(0)
-    model = configs.build(model_type, fields, pretrained=False)
+    model = from_config.build(model_type, fields, pretrained=False)
     for parameter in model.parameters():
         parameter.data.add_(0.05 * torch.randn_like(parameter) * (parameter.ndim == 1))
     return model, Example(model, 2, 12, 8).batch

@@ -23,8 +23,8 @@ from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.collectives import AxisGroup
-from shardwright.torch.models.configs import build
 from shardwright.torch.models.example_batches import Example
+from shardwright.torch.models.from_config import build
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.passes import with_passes
 

@@ -17,7 +17,7 @@ def test_ranks_of_llama_70b_execute_within_a_tenth_of_their_predicted_memory(dat
         programs[:] = programs or [capture(*args, **kwargs)]
         return programs[0]
 
-    monkeypatch.setattr("shardwright.torch.split.capture", capture_once)
+    monkeypatch.setattr("shardwright.torch.parallel_model.capture", capture_once)
     model = str(data / "models" / "llama-3.1-70b.json")
     plan = plan_from_flags(model, Flags(**WORK, **PINS), print)
     for rank in 0, 32, 63:

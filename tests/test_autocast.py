@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import shardwright.torch as swt
-from shardwright.torch.capture.autocast import autocast_rules_of
+from shardwright.torch.capture.autocast_overrides import autocast_rules_of
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import FakeTensorMode, KernelObserver
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shardwright
 from shardwright import Rules
 from shardwright.core.param_tree import ParamTree, Tensor
-from shardwright.sharding import rule_regex
+from shardwright.sharding import regex_timeout
 
 LAYERS = {f"h{layer}/mlp/w": (8, 24) for layer in range(12)}
 
@@ -240,14 +240,14 @@ def test_a_tight_pattern_keeps_its_flags_in_front():
     ],
 )
 def test_a_rule_that_backtracks_is_stopped_on_any_thread(monkeypatch, match, pattern, name):
-    monkeypatch.setattr(rule_regex, "LIMIT_S", 0.02)
+    monkeypatch.setattr(regex_timeout, "LIMIT_S", 0.02)
     harmless = ["b"] if match == "window" else "b"
     with ThreadPoolExecutor(1) as pool, pytest.raises(shardwright.InputError, match=r"^Rule 2 \(.*backtracks"):
         pool.submit(check, {name: (8,)}, [[harmless, None], [pattern, None]], match=match).result()
 
 
 def test_a_rule_that_is_slow_on_each_of_many_names_is_stopped(monkeypatch):
-    monkeypatch.setattr(rule_regex, "LIMIT_S", 0.2)
+    monkeypatch.setattr(regex_timeout, "LIMIT_S", 0.2)
     shapes = {f"{'a' * 13}-{layer}": (8,) for layer in range(5000)}
     with pytest.raises(shardwright.InputError, match=r"^Rule 1 .*stopped at 'a+-[1-9]"):
         check(shapes, [[r"(a|a)+\d", None]], match="search")
@@ -273,4 +273,4 @@ def test_repeats_that_would_fill_the_memory_are_refused(pattern):
 def test_a_pattern_means_what_it_does_to_python(pattern):
     names = ["h_12/w", "h_{i}/w", "h_11", "a]", ":]", "x", "_{}", "\\"]
     expected = [at for at, name in enumerate(names) if re.search(pattern, name)]
-    assert rule_regex.Pattern(pattern, 0).matching("search", names) == expected
+    assert regex_timeout.Pattern(pattern, 0).matching("search", names) == expected

@@ -21,9 +21,9 @@ from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.nccl_memory import GROUP_BYTES, PEER_BYTES
 from shardwright.pipeline.process_groups import Connections
 from shardwright.report.summary import verdict
-from shardwright.torch.runtime import ranks
+from shardwright.torch.runtime import rank_coordination
+from shardwright.torch.runtime.failure_diagnosis import cause, is_lost_touch
 from shardwright.torch.runtime.object_all_gather import FIRST_NOTE_BYTES, ObjectAllGather
-from shardwright.torch.runtime.rank_failures import cause, is_lost_touch
 
 # In the form that torch gives NCCL's errors.
 NCCL_ERROR = "NCCL error in: ProcessGroupNCCL.cpp:3690, {}, NCCL version 2.28.9\n{}\nLast error:\n{}"
@@ -215,8 +215,8 @@ def test_ranks_on_one_card_use_nccl_only_under_different_host_ids(monkeypatch):
         cards = []
         for host, device in places:
             monkeypatch.setenv("NCCL_HOSTID", host) if host else monkeypatch.delenv("NCCL_HOSTID", raising=False)
-            cards.append(ranks.card_of(torch.device(device)))
-        return ranks.backend_for(cards)
+            cards.append(rank_coordination.card_of(torch.device(device)))
+        return rank_coordination.backend_for(cards)
 
     assert backend((None, "cuda:0"), (None, "cuda:1")) == backend(("a", "cuda:0"), ("b", "cuda:0")) == "nccl"
     assert backend((None, "cuda:0"), (None, "cuda:0")) == backend(("a", "cuda:0"), ("a", "cuda:0")) == "gloo"

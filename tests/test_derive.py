@@ -21,17 +21,17 @@ from shardwright.core.param_tree import ParamTree, Tensor
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.formats.in_memory import read_object
 from shardwright.report.check import render_check
-from shardwright.sharding import ilp_solver
+from shardwright.sharding import region_selection_ilp
 from shardwright.sharding.check import Target
 from shardwright.sharding.derive import Deriver
-from shardwright.sharding.ilp_solver import Setting
 from shardwright.sharding.op_propagation import OpPropagator
+from shardwright.sharding.region_selection_ilp import Setting
 from shardwright.sharding.specs_to_rules import fold_specs
 from shardwright.sharding.tensor_parallel_regions import Regions
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.models import configs
+from shardwright.torch.models import from_config
 from shardwright.torch.models.losses import own_loss
 
 COLUMNS, ROWS = ("model", None), (None, "model")  # of a linear layer's weight, as Megatron names them
@@ -47,7 +47,7 @@ def related(model, batch, loss=None):
 @cache
 def configured(name):
     with torch.device("meta"):
-        return related(configs.build(name, {"gpt2": GPT2, "llama": LLAMA}[name], False), zoo.language(2, 16))
+        return related(from_config.build(name, {"gpt2": GPT2, "llama": LLAMA}[name], False), zoo.language(2, 16))
 
 
 def deriver(described, mesh, devices="8xa100", optimizer="adamw"):
@@ -211,7 +211,7 @@ def test_shard_writes_what_check_reads(cli, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 1}))
     code, out, _ = cli("shard", tmp_path, "--mesh", "model=2", "-o", tmp_path / "rules.py")
     assert code == 0 and "Predicted traffic" in out
-    monkeypatch.setattr(configs, "build", build := Mock(wraps=configs.build))
+    monkeypatch.setattr(from_config, "build", build := Mock(wraps=from_config.build))
     code, out, _ = cli("check", tmp_path, "--mesh", "model=2", "--rules", f"{tmp_path}/rules.py:RULES", "--json")
     result = json.loads(out)
     assert code == 0 and result["traffic"] == result["derived_traffic"] and result["traffic"]["bytes_per_device"]
@@ -234,7 +234,7 @@ def test_products_are_priced_at_their_own_precision(dtype, autocast):
     device, link = parse_cluster("2xh100").device(0), Link(1e30, 1e-30)
 
     def saved_s(optimizer):
-        options, _, _ = ilp_solver._options(Regions(OpPropagator(graph, 2)), Setting(device, link, optimizer))
+        options, _, _ = region_selection_ilp._options(Regions(OpPropagator(graph, 2)), Setting(device, link, optimizer))
         return -min(option.time_s for option in options)
 
     flops = 3 * 2 * 2 * 8 * 512 * 4096 * 16384

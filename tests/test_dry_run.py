@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import shardwright.torch as swt
 from shardwright.core.schedule import Edge, Pace, actions_on
 from shardwright.pipeline.schedules import SCHEDULES
-from shardwright.torch.verify.dry import split as dry_split
+from shardwright.torch.verify.dry import fake_runtime
 from shardwright.torch.verify.dry.peak_microbatches import peak_microbatches
 from shardwright.torch.verify.dry.run import dry_run
 from shardwright.torch.verify.measure import measure
@@ -108,7 +108,7 @@ def test_leaving_microbatches_out_does_not_change_the_peak(monkeypatch):
     pins = {"pp": 2, "microbatch": 1, "split": "even", "stages_per_device": 2, "schedule": "interleaved"}
     plan = swt.plan(*small(), devices="2xcpu", batch=24, **pins)
     thinned = run_dry(small, plan, 0)
-    monkeypatch.setattr(dry_split, "peak_microbatches", lambda *_: range(24))
+    monkeypatch.setattr(fake_runtime, "peak_microbatches", lambda *_: range(24))
     assert thinned.stepped_microbatches < 24 and thinned.peak_bytes == run_dry(small, plan, 0).peak_bytes
 
 

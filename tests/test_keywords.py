@@ -6,7 +6,7 @@ from torch import nn
 
 import shardwright.torch as swt
 from shardwright import InputError
-from shardwright.torch.models.batch_keywords import as_keywords
+from shardwright.torch.models.positional_to_keywords import as_keywords
 
 X, Y = torch.ones(4, 3), torch.ones(4, 2)
 

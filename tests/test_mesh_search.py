@@ -15,15 +15,15 @@ from shardwright import InputError
 from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
 from shardwright.cost.device_catalogue import parse_cluster
-from shardwright.pipeline.repeated_layers import NotRepeatingError
+from shardwright.pipeline.layer_expansion import NotRepeatingError
 from shardwright.search.mesh_candidates import candidate_meshes
 from shardwright.search.pinned_options import Pins
 from shardwright.search.planner import make_plan
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import CPU
-from shardwright.torch.capture.stacks import find_stacks
+from shardwright.torch.capture.layer_truncation import find_stacks
 from shardwright.torch.model_state import model_record
-from shardwright.torch.models.configs import build
+from shardwright.torch.models.from_config import build
 from shardwright.torch.planning_graphs import PlanningGraphs
 
 A100S = parse_cluster("4xa100")

@@ -12,14 +12,14 @@ from shardwright.core.graph import Parameter
 from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
 from shardwright.cost.time import COLLECTIVE_EFFICIENCY, transfer_s, work_s
-from shardwright.pipeline import cost_tables
+from shardwright.pipeline import stage_cost_tables
 from shardwright.pipeline.balancer import Assumptions, Balancer
-from shardwright.pipeline.cost_tables import Band, Units, time_tables
 from shardwright.pipeline.cuts import assign_contiguous, possible_cuts
 from shardwright.pipeline.module_assignment import assign, list_modules
-from shardwright.pipeline.partition import partition
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.schedules import Schedule
+from shardwright.pipeline.stage_contents import partition
+from shardwright.pipeline.stage_cost_tables import Band, Units, time_tables
 from shardwright.search.whole_block_split import even_cuts, parameter_cuts
 
 
@@ -136,7 +136,7 @@ def test_bad_stages_are_explained(modules, message):
 
 def test_a_long_pipeline_is_balanced_in_little_memory(monkeypatch):
     """Whole tables would take 200 x 401 x 401 x 8 bytes, twice."""
-    monkeypatch.setattr(cost_tables, "MOST_BAND_ENTRIES", 100_000)
+    monkeypatch.setattr(stage_cost_tables, "MOST_BAND_ENTRIES", 100_000)
     graph = graph_of([layer(index, flops=(1, 1, 1, 3)[index % 4]) for index in range(400)])
     model = PerformanceModel(graph, cluster(200), Workload(8, "sgd"), 1)
     tracemalloc.start()
@@ -150,7 +150,7 @@ def test_a_parameter_that_no_op_uses_weighs_on_the_stage_that_holds_it():
     graph = graph_of([layer(index) for index in range(3)])
     first, *rest = graph.parameters.items()
     graph = replace(graph, parameters=dict([first, ("tower", Parameter((5000,), 5000)), *rest]))
-    resident, _, _ = cost_tables.memory_tables(
+    resident, _, _ = stage_cost_tables.memory_tables(
         Units(graph, [1, 2]), PerformanceModel(graph, cluster(2), Workload(8, "sgd"), 1)
     )
     assert (resident[0, 1], resident[1, 3]) == (2 * 5100, 2 * 200)

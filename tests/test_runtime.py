@@ -20,7 +20,7 @@ import shardwright.torch as swt
 from shardwright import InputError, RankError
 from shardwright.core.schedule import ScheduleName
 from shardwright.torch.runtime.process_groups import fresh_name
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 
 
 class Web(nn.Module):

@@ -18,9 +18,9 @@ from shardwright.cost.compile_fusion import fuse
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.pipeline.balancer import Layout
 from shardwright.pipeline.cuts import assign_contiguous
-from shardwright.pipeline.partition import partition
 from shardwright.pipeline.performance_model import PerformanceModel
-from shardwright.pipeline.rematerialization import choose_copies
+from shardwright.pipeline.recompute_instead_of_send import choose_copies
+from shardwright.pipeline.stage_contents import partition
 from shardwright.search.evaluator import Evaluator
 from shardwright.search.local_search import LocalSearch, canonical
 from shardwright.search.out_of_memory_advice import _larger_clusters

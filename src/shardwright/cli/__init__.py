@@ -15,7 +15,7 @@ from shardwright.cli.shard import shard
 from shardwright.cli.show import show
 from shardwright.cli.terminal import explained
 from shardwright.cli.verify import verify
-from shardwright.core.versions import installed_version
+from shardwright.core.installed_version import installed_version
 
 app = typer.Typer(
     help="Split a model over devices, predict what that costs, and prove that it trains like the unsplit model.",

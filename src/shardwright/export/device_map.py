@@ -3,7 +3,7 @@
 from shardwright.core.errors import InputError
 from shardwright.core.names import natural
 from shardwright.core.plan import Plan
-from shardwright.export.whole_blocks import ADVICE, block_of, holders, require_whole_blocks
+from shardwright.export.whole_block_check import ADVICE, block_of, holders, require_whole_blocks
 
 TARGET = "a device map"
 

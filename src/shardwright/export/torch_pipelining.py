@@ -3,7 +3,7 @@
 from shardwright.core.errors import InputError
 from shardwright.core.files import format_json
 from shardwright.core.plan import Plan
-from shardwright.export.whole_blocks import ADVICE, holders, require_whole_blocks
+from shardwright.export.whole_block_check import ADVICE, holders, require_whole_blocks
 
 TARGET = "torch's pipelining"
 INSTEAD = "Use shardwright.torch.parallelize, or export --to python."

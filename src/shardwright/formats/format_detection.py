@@ -9,7 +9,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.files import parse_json, read_small
 from shardwright.core.names import abridge
 from shardwright.core.param_tree import checked_tree
-from shardwright.formats import hub, leveldb
+from shardwright.formats import hub_download, leveldb
 from shardwright.formats.checkpoint import Checkpoint, beside, reading
 from shardwright.formats.orbax import orbax_items, read_orbax
 from shardwright.formats.safetensors import read_safetensors
@@ -45,9 +45,9 @@ def open_source(source: str) -> Checkpoint | None:
         if path := _on_disk(source):
             return _open_folder(path) if path.is_dir() else _open_file(path)
     try:
-        tree = hub.stored_tensors(source)
+        tree = hub_download.stored_tensors(source)
     except InputError:
-        if not (cached := hub.cached_weights(source)):
+        if not (cached := hub_download.cached_weights(source)):
             raise
         return _open_file(cached)
     return Checkpoint(tree, no_values=f"{source} has not been downloaded.") if tree else None
@@ -57,7 +57,7 @@ def open_values(source: str) -> Checkpoint:
     """A checkpoint whose values can be read. One on the Hub is downloaded."""
     with reading(source, "path"):
         here = names_python(source) or _on_disk(source)
-    checkpoint = open_source(source) if here else _open_file(hub.download_weights(source))
+    checkpoint = open_source(source) if here else _open_file(hub_download.download_weights(source))
     if checkpoint is None:
         raise InputError(f"{source} describes a model, but holds no weights.")
     if checkpoint.no_values:
@@ -72,14 +72,14 @@ def _on_disk(source: str) -> Path | None:
         return Path(f"{prefix}.index")
     if source and Path(source).exists():
         return Path(source)
-    if not hub.is_hub_id(source):
+    if not hub_download.is_hub_id(source):
         raise InputError(f"{source}: no such file or folder.")
     return None
 
 
 def _open_folder(folder: Path) -> Checkpoint | None:
     if (folder / "checkpoint.json").is_file():
-        from shardwright.formats.training_checkpoint import is_training_checkpoint, read_trained_model, saved_later
+        from shardwright.formats.checkpoint_manifest import is_training_checkpoint, read_trained_model, saved_later
 
         if is_training_checkpoint(folder):
             later = saved_later(folder)

@@ -16,7 +16,7 @@ from shardwright.core.sharding_rules import Rules
 from shardwright.formats.in_memory import describe, is_boxed, is_shape, key_names
 from shardwright.formats.rules import read_rules
 from shardwright.sharding.check import check_rules
-from shardwright.sharding.ilp_solver import REPLICATED_SHARE
+from shardwright.sharding.region_selection_ilp import REPLICATED_SHARE
 from shardwright.sharding.rule_matching import unit_mesh
 
 # Adafactor's factors are means over the parameter's largest dimension and over its second largest.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from shardwright.core.graph import Graph
-from shardwright.pipeline.activation_checkpointing import Segment
+from shardwright.pipeline.recompute_segments import Segment
 
 
 class Activations(NamedTuple):

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.pipeline.cost_tables import Band, Table, Units, memory_tables, time_tables
 from shardwright.pipeline.performance_model import PerformanceModel, Recompute, least_activation_bytes, recomputed_share
 from shardwright.pipeline.process_groups import Connections
 from shardwright.pipeline.schedules import Schedule
+from shardwright.pipeline.stage_cost_tables import Band, Table, Units, memory_tables, time_tables
 
 _TIME, _FORWARD, _RESIDENT, _SAVED, _KEPT = range(5)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from shardwright.core.graph import Call, Graph
-from shardwright.pipeline.partition import Assignment
+from shardwright.pipeline.stage_contents import Assignment
 
 
 def possible_cuts(graph: Graph) -> list[int]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.core.schedule import Pace, ScheduleName
-from shardwright.pipeline.activation_checkpointing import Runs, longer_runs
 from shardwright.pipeline.partition_costs import PartitionCosts
 from shardwright.pipeline.performance_model import Recompute
+from shardwright.pipeline.recompute_segments import Runs, longer_runs
 from shardwright.pipeline.simulator import ScheduleSettings
 
 # What only buys speed may fill this share of a device. An allocator cannot use the very last bytes.

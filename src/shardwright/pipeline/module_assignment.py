@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 from shardwright.core.errors import InputError, suggestion
 from shardwright.core.graph import Call, Graph, Op
-from shardwright.pipeline.partition import Assignment
+from shardwright.pipeline.stage_contents import Assignment
 
 
 def assign(graph: Graph, modules: Sequence[Sequence[str]]) -> Assignment:

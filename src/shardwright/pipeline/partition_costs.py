@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from shardwright.core.schedule import Collective, Pace, ScheduleName
 from shardwright.cost.time import handling_s, transfer_s
-from shardwright.pipeline.activation_checkpointing import Runs
 from shardwright.pipeline.collective_buckets import Buckets
-from shardwright.pipeline.partition import Partition, held_parameters
 from shardwright.pipeline.performance_model import PerformanceModel, Resident, StageCost
 from shardwright.pipeline.process_groups import Connections
+from shardwright.pipeline.recompute_segments import Runs
 from shardwright.pipeline.schedules import SCHEDULES, Schedule
+from shardwright.pipeline.stage_contents import Partition, held_parameters
 from shardwright.pipeline.timeline import CollectiveTime
 
 

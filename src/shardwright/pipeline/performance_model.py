@@ -18,10 +18,10 @@ from shardwright.core.schedule import Collective
 from shardwright.core.workload import Workload
 from shardwright.cost import optimizer
 from shardwright.cost.time import bucket_s, pass_overhead_s, step_overhead_s, work_s
-from shardwright.pipeline.activation_checkpointing import Runs, Segment, split_stage, stage_blocks
 from shardwright.pipeline.activation_memory import Activations, segment_activations, stage_activations
 from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, ParameterLayout
 from shardwright.pipeline.cuts import block_bounds, possible_cuts
+from shardwright.pipeline.recompute_segments import Runs, Segment, split_stage, stage_blocks
 
 Recompute = Literal["none", "full"]
 

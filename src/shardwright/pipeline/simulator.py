@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from shardwright.core.plan import DeviceEstimate, Estimate
 from shardwright.core.schedule import Action, Compute, Pace, ScheduleName, Transfer
-from shardwright.pipeline.activation_checkpointing import Runs
 from shardwright.pipeline.partition_costs import PartitionCosts
+from shardwright.pipeline.recompute_segments import Runs
 from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.pipeline.timeline import Clock
 

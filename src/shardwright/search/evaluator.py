@@ -8,10 +8,10 @@ from shardwright.core.schedule import ScheduleName
 from shardwright.pipeline.balancer import Layout
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.memory_fitting import MemoryFitter, ScheduleChoice
-from shardwright.pipeline.partition import Assignment, partition
 from shardwright.pipeline.partition_costs import PartitionCosts
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.simulator import ScheduleSettings, simulate
+from shardwright.pipeline.stage_contents import Assignment, partition
 from shardwright.search.pinned_options import Pins
 
 SLACKS = (0.7, 1.0, 1.5, 2.0, 3.0, 5.0)

@@ -11,7 +11,7 @@ from shardwright.core.graph import Graph, require_replicable
 from shardwright.core.mesh import Mesh
 from shardwright.core.workload import Workload
 from shardwright.pipeline.performance_model import PerformanceModel
-from shardwright.pipeline.rematerialization import choose_copies, with_copies
+from shardwright.pipeline.recompute_instead_of_send import choose_copies, with_copies
 from shardwright.search.closed_form_estimate import ClosedFormEstimator, Score
 from shardwright.search.evaluator import Candidate, Evaluator
 from shardwright.search.mesh_candidates import candidate_meshes, divisors

@@ -10,8 +10,8 @@ from shardwright.core.plan import Piece, Stage, require_every_device
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.sharding_rules import Rules
 from shardwright.core.workload import require_choice, require_counts
-from shardwright.pipeline.activation_checkpointing import Runs
 from shardwright.pipeline.performance_model import Recompute
+from shardwright.pipeline.recompute_segments import Runs
 from shardwright.pipeline.schedules import SCHEDULES, Schedule
 
 SplitName = Literal["mixed", "contiguous", "blocks", "even", "parameters"]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.pipeline.balancer import Assumptions, Balancer, Layout, looped, v_shaped
-from shardwright.pipeline.cost_tables import narrow_cuts
 from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.performance_model import PerformanceModel
+from shardwright.pipeline.stage_cost_tables import narrow_cuts
 from shardwright.search.evaluator import EXPENSIVE, Candidate, Evaluator
 from shardwright.search.local_search import MOST_LOOPS, LocalSearch, canonical
 from shardwright.search.pinned_options import Pins

@@ -14,8 +14,8 @@ from shardwright.core.schedule import Edge
 from shardwright.core.workload import Workload
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.module_assignment import list_modules
-from shardwright.pipeline.partition import Partition
 from shardwright.pipeline.partition_costs import PartitionCosts
+from shardwright.pipeline.stage_contents import Partition
 from shardwright.search.closed_form_estimate import lower_bound_s
 from shardwright.search.evaluator import Evaluator
 from shardwright.search.mesh_search import GraphAt, MeshResult, MeshSearch

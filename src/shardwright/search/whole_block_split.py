@@ -7,9 +7,9 @@ from itertools import pairwise
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph
 from shardwright.pipeline.balancer import Assumptions, Balancer, Layout
-from shardwright.pipeline.cost_tables import Band, Units
 from shardwright.pipeline.cuts import block_cuts
 from shardwright.pipeline.performance_model import PerformanceModel
+from shardwright.pipeline.stage_cost_tables import Band, Units
 from shardwright.search.evaluator import Candidate, Evaluator
 from shardwright.search.local_search import canonical
 

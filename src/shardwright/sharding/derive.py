@@ -21,13 +21,13 @@ from shardwright.sharding.check import Target, check_rules
 from shardwright.sharding.collective_traffic import total_traffic
 from shardwright.sharding.finding_text import sized
 from shardwright.sharding.fsdp import non_propagating_dims, with_fsdp
-from shardwright.sharding.ilp_solver import REPLICATED_SHARE, Selection, Setting, select
 from shardwright.sharding.op_propagation import OpPropagator, parameter_values, sharded_dims
+from shardwright.sharding.region_selection_ilp import REPLICATED_SHARE, Selection, Setting, select
 from shardwright.sharding.rule_matching import apply_rules, sharded_by_segment
+from shardwright.sharding.runtime_propagation import batch_sharded_values, dp_collectives, tp_collectives
 from shardwright.sharding.specs_to_rules import compact_rules
 from shardwright.sharding.tensor_parallel import heads_message, model_faults
 from shardwright.sharding.tensor_parallel_regions import Regions
-from shardwright.sharding.torch_propagation import batch_sharded_values, dp_collectives, tp_collectives
 from shardwright.sharding.xla_partitioner import xla_collectives
 from shardwright.sharding.xla_propagation import xla_layouts
 

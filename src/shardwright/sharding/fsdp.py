@@ -6,8 +6,8 @@ from shardwright.core.dimension_relations import Relations
 from shardwright.core.mesh import Mesh
 from shardwright.core.param_tree import ParamTree
 from shardwright.core.partition_specs import Spec, axes_of, names_in, padded, parse_axes
-from shardwright.sharding.ilp_solver import REPLICATED_SHARE
 from shardwright.sharding.op_propagation import parameter_values
+from shardwright.sharding.region_selection_ilp import REPLICATED_SHARE
 
 
 def with_fsdp(

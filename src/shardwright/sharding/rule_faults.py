@@ -14,8 +14,8 @@ from shardwright.core.param_tree import ParamTree, Tensor
 from shardwright.core.partition_specs import Spec, names_in, padded
 from shardwright.core.sharding_rules import Rule, Rules
 from shardwright.sharding.finding_text import any_layer, cite, names, spelled, unnumbered
+from shardwright.sharding.regex_timeout import Pattern
 from shardwright.sharding.rule_matching import Match, apply_rules, components_fitting, separator_for, window_matches
-from shardwright.sharding.rule_regex import Pattern
 
 _FLAGS = re.compile(r"^(\(\?[a-z]+\))+")  # such as (?i), which is valid only at the very start
 _CATCH_ALL = re.compile(r"\^?(\.[*+])?\$?")

@@ -12,7 +12,7 @@ from shardwright.core.mesh import Mesh
 from shardwright.core.param_tree import ParamTree, Path, Tensor, loose_key
 from shardwright.core.partition_specs import Axes, Roles, Spec, axes_of, names_in, parse_fsdp, shard_largest_dim
 from shardwright.core.sharding_rules import TP_STYLES, Rules
-from shardwright.sharding.rule_regex import Pattern
+from shardwright.sharding.regex_timeout import Pattern
 
 Matches = list[tuple[int, ...]]
 """For each tensor, all the rules that match it, the one that wins first."""

@@ -15,8 +15,8 @@ from shardwright.core.placement import Shard
 from shardwright.core.sharding_rules import Rules
 from shardwright.sharding.check import check_rules
 from shardwright.sharding.finding_text import either, sized
-from shardwright.sharding.ilp_solver import Setting, select
 from shardwright.sharding.op_propagation import OpPropagator, ShardedDims, parameter_values, sharded_dims
+from shardwright.sharding.region_selection_ilp import Setting, select
 from shardwright.sharding.rule_matching import unit_mesh
 from shardwright.sharding.tensor_parallel_regions import Regions
 

@@ -13,6 +13,6 @@ if find_spec("torch") is None:
     raise MissingExtraError("torch", "torch")
 
 from shardwright.torch.api import parallelize, plan
-from shardwright.torch.split import Split
+from shardwright.torch.parallel_model import Split
 
 __all__ = ["Split", "parallelize", "plan"]

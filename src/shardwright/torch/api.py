@@ -20,8 +20,8 @@ from shardwright.core.workload import Optimizer, Precision, Workload
 from shardwright.cost.device_catalogue import cluster_of, parse_cluster
 from shardwright.formats.rules import read_rules
 from shardwright.formats.stages_file import parse_stages, read_stages
+from shardwright.pipeline.layer_expansion import NotRepeatingError
 from shardwright.pipeline.performance_model import Recompute
-from shardwright.pipeline.repeated_layers import NotRepeatingError
 from shardwright.report.progress import announcing
 from shardwright.search.mesh_candidates import candidate_meshes
 from shardwright.search.pinned_options import Pins, SplitName, State
@@ -29,16 +29,16 @@ from shardwright.search.planner import make_plan
 from shardwright.torch.batch import Batch
 from shardwright.torch.calibrate.local_cluster import local_cluster
 from shardwright.torch.capture import CPU, collecting_seldom
-from shardwright.torch.capture.autocast import autocast_rules_of
-from shardwright.torch.capture.stacks import find_stacks
+from shardwright.torch.capture.autocast_overrides import autocast_rules_of
+from shardwright.torch.capture.layer_truncation import find_stacks
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.model_state import mixed_precision, model_record
-from shardwright.torch.models.batch_keywords import as_keywords, require_takes
 from shardwright.torch.models.losses import own_loss
+from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
+from shardwright.torch.parallel_model import Split
 from shardwright.torch.planning_graphs import PlanningGraphs
 from shardwright.torch.profile import device_to_profile
 from shardwright.torch.program import LossFunction
-from shardwright.torch.split import Split
 
 
 def plan(

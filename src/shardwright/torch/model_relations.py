@@ -7,7 +7,7 @@ from shardwright.formats.user_code import names_python
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import CPU, collecting_seldom
-from shardwright.torch.capture.constants import Constants
+from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.models.loading import load
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.planning_graphs import capture_with_loss

@@ -13,17 +13,17 @@ from shardwright.core.graph import Graph
 from shardwright.core.placement import Shard
 from shardwright.core.workload import Workload
 from shardwright.cost.compile_fusion import fuse
-from shardwright.pipeline.repeated_layers import NotRepeatingError, repeated
+from shardwright.pipeline.layer_expansion import NotRepeatingError, repeated
 from shardwright.search.pinned_options import Pins
-from shardwright.sharding.ilp_solver import Setting
+from shardwright.sharding.region_selection_ilp import Setting
 from shardwright.sharding.tensor_parallel import layer_splits
 from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.analysis.sharding_strategies import Related, relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.capture.constants import Constants
 from shardwright.torch.capture.export import visits
-from shardwright.torch.capture.stacks import require_repeats, shortened
+from shardwright.torch.capture.external_tensors import Constants
+from shardwright.torch.capture.layer_truncation import require_repeats, shortened
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.kernels.attention import Mask, Pattern

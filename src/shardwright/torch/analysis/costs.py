@@ -14,7 +14,7 @@ from shardwright.torch.analysis.metering import metered_cost
 from shardwright.torch.kernels.attention import Mask, Pattern
 from shardwright.torch.nodes import op_name, producer
 from shardwright.torch.ops import Trait, entry, has
-from shardwright.torch.ops.cost import Cost, CostQuery, Operand, kernel_cost
+from shardwright.torch.ops.cost_types import Cost, CostQuery, Operand, kernel_cost
 from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, facts
 
 

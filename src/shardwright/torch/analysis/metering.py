@@ -11,7 +11,7 @@ from shardwright.core.cluster import Arithmetic
 from shardwright.core.graph import Work
 from shardwright.torch.internals import FakeTensorMode, KernelObserver, tree_leaves
 from shardwright.torch.ops import Trait, has
-from shardwright.torch.ops.cost import Cost, Operand, arithmetic
+from shardwright.torch.ops.cost_types import Cost, Operand, arithmetic
 from shardwright.torch.program import facts
 
 

@@ -10,7 +10,7 @@ from shardwright.core.dimension_relations import Relation, Relations, Strategy, 
 from shardwright.torch.analysis.costs import sizes_at
 from shardwright.torch.nodes import producer, spec
 from shardwright.torch.ops import Factor, OpCall, Trait, entry, has
-from shardwright.torch.ops.cost import arithmetic
+from shardwright.torch.ops.cost_types import arithmetic
 from shardwright.torch.program import ROWS, Program, Sizes, facts, results
 
 

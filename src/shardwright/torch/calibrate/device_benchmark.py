@@ -14,8 +14,8 @@ from shardwright.core.graph import Work
 from shardwright.cost.calibration import MEASURED, with_rate
 from shardwright.cost.device_catalogue import cluster_of, recognise, usable_bytes
 from shardwright.cost.gpu_data_sheets import Card
-from shardwright.torch.ops.cost import arithmetic
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.ops.cost_types import arithmetic
+from shardwright.torch.runtime.rank_coordination import Ranks
 
 WINDOW_S = {"cpu": 0.4, "cuda": 1.0}  # a GPU's clock drops once it has been busy for a while
 LARGEST_SIDE = {"cpu": 1024, "cuda": 8192}

@@ -15,7 +15,7 @@ from shardwright.report.text import counted
 from shardwright.torch.calibrate.device_benchmark import measure_device
 from shardwright.torch.calibrate.link_benchmark import measure_link, pairs_between, pairs_within
 from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 
 TIMEOUT_S = 300
 

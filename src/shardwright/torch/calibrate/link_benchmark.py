@@ -9,7 +9,7 @@ import torch.distributed as dist
 from shardwright.core.cluster import Link
 from shardwright.cost.calibration import link_of
 from shardwright.torch.calibrate.device_benchmark import time_s
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 
 LARGEST_BYTES = {"gloo": 2**24, "nccl": 2**28}
 LONG_TRIP_S = 0.03  # a slow link gets smaller messages

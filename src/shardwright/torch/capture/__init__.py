@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from shardwright.torch.batch import Batch
-from shardwright.torch.capture.constants import Constants
-from shardwright.torch.capture.describe import describe, describe_model
 from shardwright.torch.capture.export import export
+from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.capture.in_place_ops import isolate_writes
 from shardwright.torch.capture.lower import lower
+from shardwright.torch.capture.program_to_graph import describe, describe_model
 from shardwright.torch.capture.python.side_effects import guards_of, leaving_no_trace
 from shardwright.torch.capture.simplify import simplify
 from shardwright.torch.capture.unsupported_constructs import keeping_len_symbolic

@@ -12,8 +12,8 @@ from torch.export import Dim, ExportedProgram
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.batch import Batch
-from shardwright.torch.capture.autocast import CastingExperts
-from shardwright.torch.capture.constants import Constants
+from shardwright.torch.capture.autocast_overrides import CastingExperts
+from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.capture.fake_tensors import faking
 from shardwright.torch.capture.python.side_effects import Effects, undo
 from shardwright.torch.capture.unsupported_constructs import refusing_reads, refusing_side_effects, trained_parameters

@@ -10,7 +10,7 @@ from torch import fx
 
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Op
-from shardwright.export.whole_blocks import block_of
+from shardwright.export.whole_block_check import block_of
 from shardwright.torch.codegen.literals import Literals, comment, identifier
 from shardwright.torch.codegen.stage_interfaces import Cut, is_dropout
 from shardwright.torch.internals import arguments, python_expression

@@ -8,10 +8,10 @@ from torch import fx
 
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.plan import Plan
-from shardwright.export.whole_blocks import block_of
+from shardwright.export.whole_block_check import block_of
 from shardwright.pipeline.module_assignment import assign
-from shardwright.pipeline.partition import operands, partition
-from shardwright.pipeline.rematerialization import with_copies
+from shardwright.pipeline.recompute_instead_of_send import with_copies
+from shardwright.pipeline.stage_contents import operands, partition
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.codegen.literals import identifier

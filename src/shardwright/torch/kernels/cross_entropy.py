@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardwright.core.placement import REPLICATE, Shard
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.kernels import vocabulary
-from shardwright.torch.kernels.accumulation import keep_gradient_in, summing_dtype
+from shardwright.torch.kernels.fp32_accumulation import keep_gradient_in, summing_dtype
 from shardwright.torch.kernels.weight_gradients import Context, add_weight_gradients, adds_own_gradient, cast_for_step
 
 FEWEST_TOKENS, MOST_TOKENS = 256, 2048

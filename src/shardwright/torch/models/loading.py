@@ -17,9 +17,9 @@ from shardwright.core.plan import ModelRecord, Plan
 from shardwright.formats.user_code import blaming, import_object, names_python
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.model_state import model_record, require_planned
-from shardwright.torch.models import configs
-from shardwright.torch.models.batch_keywords import as_keywords
+from shardwright.torch.models import from_config
 from shardwright.torch.models.example_batches import Example
+from shardwright.torch.models.positional_to_keywords import as_keywords
 from shardwright.torch.program import LossFunction
 
 
@@ -42,7 +42,7 @@ def load(source: str, rows: int, seq: int | None, target_seq: int | None, weight
                 f"The lengths come from the example that {source} returns. Leave out --seq and --target-seq."
             )
         return _from_function(source, weights)
-    return _from_config(source, configs.read_config(source), rows, seq, target_seq, weights)
+    return _from_config(source, from_config.read_config(source), rows, seq, target_seq, weights)
 
 
 def load_planned(plan: Plan, source: str | None) -> Loaded:
@@ -51,7 +51,7 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
     if source is not None:
         loaded = load(source, 2, *_lengths(source, plan), weights=False)
     elif plan.model.config is not None:
-        config = configs.require_config(plan.model.config, "The plan's model.config")
+        config = from_config.require_config(plan.model.config, "The plan's model.config")
         loaded = _from_config(plan.model.name, config, 2, work.seq, work.target_seq, weights=False)
     else:
         raise InputError(
@@ -74,9 +74,9 @@ def _lengths(source: str, plan: Plan) -> tuple[int | None, int | None]:
 def _from_config(
     source: str, config: dict[str, Any], rows: int, seq: int | None, target_seq: int | None, weights: bool
 ) -> Loaded:
-    pretrained = weights and configs.has_weights(source)
+    pretrained = weights and from_config.has_weights(source)
     with _seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
-        model = configs.build(source, config, pretrained)
+        model = from_config.build(source, config, pretrained)
     try:
         example = Example(model, rows, seq, target_seq)
     except (AttributeError, TypeError) as error:
@@ -94,7 +94,7 @@ def load_shapes(source: str) -> nn.Module:
     if names_python(source):
         return _from_function(source, weights=False).model
     with _seeded(cuda=False), torch.device("meta"):
-        return configs.build(source, configs.read_config(source), pretrained=False)
+        return from_config.build(source, from_config.read_config(source), pretrained=False)
 
 
 def _from_function(source: str, weights: bool) -> Loaded:

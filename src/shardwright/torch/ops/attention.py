@@ -10,7 +10,7 @@ from shardwright.core.graph import Work
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.attention import attention, takes_grouped_heads
 from shardwright.torch.nodes import is_random, ndim, spec
-from shardwright.torch.ops.cost import Cost, CostQuery, kernel_cost
+from shardwright.torch.ops.cost_types import Cost, CostQuery, kernel_cost
 from shardwright.torch.ops.factors import WHOLE, Factor, OpCall, trailing
 from shardwright.torch.ops.registry import Trait, register
 

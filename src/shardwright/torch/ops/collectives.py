@@ -3,7 +3,7 @@
 from shardwright.core.graph import Work
 from shardwright.core.placement import Redistribution
 from shardwright.cost.time import MESSAGE_KERNELS, collective_s
-from shardwright.torch.ops.cost import Cost, CostQuery
+from shardwright.torch.ops.cost_types import Cost, CostQuery
 from shardwright.torch.ops.registry import register
 from shardwright.torch.program import facts
 

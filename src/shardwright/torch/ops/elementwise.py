@@ -3,7 +3,7 @@
 import torch
 
 from shardwright.core.graph import Work
-from shardwright.torch.ops.cost import Cost
+from shardwright.torch.ops.cost_types import Cost
 from shardwright.torch.ops.factors import broadcasting, no_factors
 from shardwright.torch.ops.registry import POINTWISE, Trait, register
 

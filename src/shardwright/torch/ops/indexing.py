@@ -10,7 +10,7 @@ from shardwright.core.graph import Work
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels import vocabulary
 from shardwright.torch.nodes import contiguous, ndim, spec
-from shardwright.torch.ops.cost import Cost, CostQuery
+from shardwright.torch.ops.cost_types import Cost, CostQuery
 from shardwright.torch.ops.factors import WHOLE, Factor, OpCall, all_but, all_but_last, no_factors, trailing
 from shardwright.torch.ops.registry import Indexing, Trait, register
 from shardwright.torch.ops.sharded_op import ShardedOp

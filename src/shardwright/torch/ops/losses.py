@@ -15,7 +15,7 @@ from shardwright.torch.internals import arguments
 from shardwright.torch.kernels import vocabulary
 from shardwright.torch.kernels.cross_entropy import ChunkedLoss, tokens_per_chunk
 from shardwright.torch.nodes import contiguous, ndim, spec
-from shardwright.torch.ops.cost import Cost, CostQuery, arithmetic
+from shardwright.torch.ops.cost_types import Cost, CostQuery, arithmetic
 from shardwright.torch.ops.factors import WHOLE, Factor, OpCall, broadcasting, no_factors, trailing
 from shardwright.torch.ops.registry import Trait, register
 from shardwright.torch.ops.sharded_op import ShardedOp

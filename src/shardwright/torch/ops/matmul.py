@@ -12,7 +12,7 @@ from torch import fx
 from shardwright.core.graph import Work
 from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.nodes import cast_to, ndim, op_name, set_argument, spec
-from shardwright.torch.ops.cost import Cost, CostQuery, arithmetic, kernel_cost
+from shardwright.torch.ops.cost_types import Cost, CostQuery, arithmetic, kernel_cost
 from shardwright.torch.ops.factors import Factor, OpCall, all_but_last, trailing
 from shardwright.torch.ops.registry import Trait, register
 from shardwright.torch.ops.sharded_op import ShardedOp

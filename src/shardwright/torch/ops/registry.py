@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from shardwright.torch.nodes import op_name
-from shardwright.torch.ops.cost import Cost, CostQuery
+from shardwright.torch.ops.cost_types import Cost, CostQuery
 from shardwright.torch.ops.factors import Factor, OpCall, broadcasting
 from shardwright.torch.ops.sharded_op import ShardedOp
 from shardwright.torch.program import Product

@@ -6,7 +6,7 @@ from shardwright.core.placement import Shard
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.passes.attention import simplify_attention
 from shardwright.torch.passes.chunked_loss import chunk_losses
-from shardwright.torch.passes.experts import group_experts
+from shardwright.torch.passes.grouped_expert_matmul import group_experts
 from shardwright.torch.passes.loss_scaling import scale_loss
 from shardwright.torch.passes.rewriting import PassContext
 from shardwright.torch.passes.tensor_parallel import split_layers

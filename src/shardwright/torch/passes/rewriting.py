@@ -9,7 +9,7 @@ from torch import fx
 
 from shardwright.core.placement import Shard
 from shardwright.torch.analysis.sharding_strategies import Related
-from shardwright.torch.capture.describe import describe
+from shardwright.torch.capture.program_to_graph import describe
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.nodes import ancestors, prune
 from shardwright.torch.ops import Trait, has

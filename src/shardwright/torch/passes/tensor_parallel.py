@@ -11,7 +11,7 @@ from shardwright.core.dimension_relations import Relation
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.placement import REPLICATE, Redistribution, Shard
 from shardwright.sharding.op_propagation import Choice, OpPropagator
-from shardwright.sharding.torch_propagation import operand_moves, propagate
+from shardwright.sharding.runtime_propagation import operand_moves, propagate
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.collectives import AxisGroup, Redistribute
 from shardwright.torch.nodes import add, cast_to, contiguous, is_random, size_argument, spec, where

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from shardwright.core.errors import InputError, summary
 from shardwright.core.graph import Graph
-from shardwright.pipeline.partition import operands, with_rematerialized
+from shardwright.pipeline.stage_contents import operands, with_rematerialized
 from shardwright.torch.batch import Batch
 from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.model_state import find_slots

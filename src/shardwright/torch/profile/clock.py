@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
-from shardwright.core.versions import installed_version
+from shardwright.core.installed_version import installed_version
 from shardwright.cost.device_catalogue import usable_cores
 
 CACHE_BYTES = 2**26  # more than a core's or a card's caches hold

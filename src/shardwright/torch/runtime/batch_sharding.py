@@ -10,7 +10,7 @@ from shardwright.core.errors import InputError
 from shardwright.report.text import counted
 from shardwright.torch.batch import Batch, has_examples
 from shardwright.torch.runtime.microbatches import Microbatcher
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardwright.core.mesh import Group
 from shardwright.torch.runtime.process_groups import as_bytes
-from shardwright.torch.runtime.ranks import HOST, Ranks
+from shardwright.torch.runtime.rank_coordination import HOST, Ranks
 
 
 def broadcast(ranks: Ranks, tensor: torch.Tensor, source: int, members: Group) -> None:

@@ -19,7 +19,7 @@ from shardwright.torch.internals import GATHERS_SEGMENTS, gather_through_host, s
 from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import REPLACED
 from shardwright.torch.runtime.dtensor_shards import distributed, local_part
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 
 
 def make_device_mesh(ranks: Ranks, sharded: bool, device: torch.device) -> DeviceMesh:

@@ -16,12 +16,12 @@ from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
 from shardwright.core.schedule import Action, Collective, Compute, Transfer
 from shardwright.torch.kernels.weight_gradients import Context
-from shardwright.torch.runtime.gradient_buffers import GradientBuffers
+from shardwright.torch.runtime.failure_diagnosis import LostPeerError, cause, is_lost_touch
+from shardwright.torch.runtime.gradient_memory_pool import GradientBuffers
 from shardwright.torch.runtime.local_stages import Crossing
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
-from shardwright.torch.runtime.rank_failures import LostPeerError, cause, is_lost_touch
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.timeline_recorder import Spanning
 
 Tensors = dict[int, torch.Tensor]  # by the op that made them

@@ -11,11 +11,11 @@ from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan, Stage
 from shardwright.core.schedule import Phase
-from shardwright.pipeline.activation_checkpointing import split_stage, stage_blocks
 from shardwright.pipeline.cuts import block_bounds
 from shardwright.pipeline.module_assignment import assign
-from shardwright.pipeline.partition import partition
-from shardwright.pipeline.rematerialization import with_copies
+from shardwright.pipeline.recompute_instead_of_send import with_copies
+from shardwright.pipeline.recompute_segments import split_stage, stage_blocks
+from shardwright.pipeline.stage_contents import partition
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.program import Program, Spec, facts
 from shardwright.torch.runtime.stage_codegen import Function, Functions

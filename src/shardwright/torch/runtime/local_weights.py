@@ -20,7 +20,7 @@ from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import release
 from shardwright.torch.runtime.broadcasts import broadcast, copy_on_host, relay
 from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
 
 

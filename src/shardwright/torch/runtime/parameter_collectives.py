@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwright.core.placement import Shard
 from shardwright.core.schedule import Collective
 from shardwright.torch.collectives import Finish
-from shardwright.torch.kernels.accumulation import keep_gradient_in, summing_dtype
+from shardwright.torch.kernels.fp32_accumulation import keep_gradient_in, summing_dtype
 from shardwright.torch.runtime.broadcasts import broadcast
 from shardwright.torch.runtime.local_weights import Weights
 

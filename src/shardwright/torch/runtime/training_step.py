@@ -19,8 +19,8 @@ from shardwright.torch.runtime.batch_agreement import Agreement, Request
 from shardwright.torch.runtime.broadcasts import gather_numbers, relay
 from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.executor import Executor
-from shardwright.torch.runtime.gradient_buffers import GradientBuffers
 from shardwright.torch.runtime.gradient_clipping import Clipper
+from shardwright.torch.runtime.gradient_memory_pool import GradientBuffers
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives

@@ -11,7 +11,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
 from shardwright.pipeline.weight_versioning import WeightPrediction, WeightStashing, WeightVersioning
 from shardwright.torch.internals import has_gradient_hooks
-from shardwright.torch.kernels.accumulation import keep_gradient_in, summing_dtype
+from shardwright.torch.kernels.fp32_accumulation import keep_gradient_in, summing_dtype
 from shardwright.torch.kernels.weight_gradients import Context
 
 

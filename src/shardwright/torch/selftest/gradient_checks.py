@@ -15,8 +15,8 @@ from shardwright.core.workload import Precision
 from shardwright.torch.api import parallelize, plan
 from shardwright.torch.batch import Batch
 from shardwright.torch.models.losses import own_loss
+from shardwright.torch.parallel_model import Split
 from shardwright.torch.selftest.small_models import RULES, small_batch, small_model
-from shardwright.torch.split import Split
 from shardwright.torch.verify.compare import gradient_errors, run_unsplit, tolerance
 from shardwright.torch.verify.determinism import full_precision
 

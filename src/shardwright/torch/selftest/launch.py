@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from shardwright.core.errors import InputError, MissingExtraError, RankError
 from shardwright.core.files import read_json, write_text
+from shardwright.core.installed_version import installed_version
 from shardwright.core.selftest import Comparison, Failure, Machine, Selftest, Timing
-from shardwright.core.versions import installed_version
 from shardwright.torch.launcher import STOPPING_S, report_progress, run_ranks
 from shardwright.torch.runtime.process_groups import join_job
 from shardwright.torch.selftest.gradient_checks import CASES, RANKS, SHARED_CARD_CASES, compare

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.torch.models.configs import build
+from shardwright.torch.models.from_config import build
 
 VOCABULARY, ROWS, LENGTH = 512, 8, 48
 _SIZES = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}

@@ -18,14 +18,14 @@ from shardwright.core.errors import InputError
 from shardwright.core.files import MAX_TEXT_BYTES, writing
 from shardwright.core.plan import ModelRecord
 from shardwright.formats.checkpoint import Checkpoint, reading
-from shardwright.formats.training_checkpoint import FORMAT, Manifest, commit_save, read_manifest, read_part
+from shardwright.formats.checkpoint_manifest import FORMAT, Manifest, commit_save, read_manifest, read_part
 from shardwright.report.progress import announcing
 from shardwright.torch.runtime.absent_parameters import Absent, absent_on_meta
 from shardwright.torch.runtime.dtensor_shards import pieces, placed_like
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.storage.distributed_writer import chunks, staging, write_distributed
 from shardwright.torch.storage.json_serialization import pack, unpack
-from shardwright.torch.storage.state_dict import read_tensor
+from shardwright.torch.storage.stored_tensors import read_tensor
 
 READ_BYTES = 2**26
 

@@ -21,9 +21,9 @@ from torch.utils.serialization import config as serialization_config
 from shardwright.core.errors import InputError, summary
 from shardwright.core.files import flush, writing
 from shardwright.formats.checkpoint import Window
-from shardwright.formats.training_checkpoint import uncommitted_saves
+from shardwright.formats.checkpoint_manifest import uncommitted_saves
 from shardwright.torch.runtime.dtensor_shards import pieces
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 
 CHUNK_BYTES = 2**25  # a chunk has one checksum, so a rank that needs any of it reads it all
 

@@ -18,12 +18,12 @@ from torch.distributed.tensor import DTensor
 from shardwright.core.errors import InputError
 from shardwright.core.files import read_json
 from shardwright.core.names import abridge
-from shardwright.formats import hub
+from shardwright.formats import hub_download
+from shardwright.formats.checkpoint_manifest import is_training_checkpoint, pretrained_files, saved_later
 from shardwright.formats.format_detection import open_values
-from shardwright.formats.training_checkpoint import is_training_checkpoint, pretrained_files, saved_later
 from shardwright.torch.internals import in_place_version
 from shardwright.torch.model_state import Slot
-from shardwright.torch.storage.state_dict import read_tensor, saved_names
+from shardwright.torch.storage.stored_tensors import read_tensor, saved_names
 from shardwright.torch.storage.transformers_weights import Read, is_pretrained
 
 CONFIG = "adapter_config.json"
@@ -122,8 +122,12 @@ def _is_adapter(file: Path) -> bool:
 def _adapter_files(model: Any, source: str) -> dict[str, Path]:
     """Each adapter's file. peft saves `default` in the folder itself, and any other in a subfolder of its name."""
     path, names = Path(source), list(adapters_of(model))
-    if not path.exists() and hub.is_hub_id(source) and _is_adapter(path := hub.download_weights(source)):
-        hub.download(source, CONFIG)
+    if (
+        not path.exists()
+        and hub_download.is_hub_id(source)
+        and _is_adapter(path := hub_download.download_weights(source))
+    ):
+        hub_download.download(source, CONFIG)
     if is_training_checkpoint(path):
         later = saved_later(path)
         return _adapter_files(model, str(later)) if later else {}

@@ -13,15 +13,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright.core.files import flush, format_json, write_text, writing
+from shardwright.formats.checkpoint_manifest import FOLLOWS_KEY, latest_save
 from shardwright.formats.safetensors import CHECKSUMS_KEY
-from shardwright.formats.training_checkpoint import FOLLOWS_KEY, latest_save
 from shardwright.report.progress import announcing
 from shardwright.torch.model_state import checksum
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.storage.distributed_writer import staging, writing_safetensors
 from shardwright.torch.storage.peft_adapters import adapter_names, adapters_of, save_adapters
-from shardwright.torch.storage.state_dict import saved_names
+from shardwright.torch.storage.stored_tensors import saved_names
 from shardwright.torch.storage.transformers_weights import in_stored_form, is_diffusers, save_configs, tied_on_loading
 
 FILE_BYTES = 2**28  # a rank copies a file's tensors while it writes them

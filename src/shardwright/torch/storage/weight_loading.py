@@ -18,7 +18,7 @@ from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.storage import peft_adapters
 from shardwright.torch.storage.peft_adapters import stored_name
-from shardwright.torch.storage.state_dict import read_tensor, saved_names
+from shardwright.torch.storage.stored_tensors import read_tensor, saved_names
 from shardwright.torch.storage.transformers_weights import Values, adopt_generation_config, converted, outside_the_body
 from shardwright.torch.storage.weight_init import initialise_parts, set_tensor
 

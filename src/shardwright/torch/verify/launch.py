@@ -22,9 +22,9 @@ from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.loading import Loaded, load_with_weights
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.nodes import is_random, where
+from shardwright.torch.parallel_model import require_match
 from shardwright.torch.passes import with_passes
 from shardwright.torch.runtime.microbatches import Microbatcher
-from shardwright.torch.split import require_match
 from shardwright.torch.storage.distributed_writer import writing_safetensors
 from shardwright.torch.verify.compare import (
     WeightedBatches,

@@ -14,9 +14,9 @@ from shardwright.core.schedule import is_asynchronous
 from shardwright.core.workload import Optimizer
 from shardwright.torch.calibrate.device_benchmark import time_s
 from shardwright.torch.internals import KernelObserver, tree_leaves
+from shardwright.torch.parallel_model import Split
 from shardwright.torch.profile.updates import OPTIMIZERS
 from shardwright.torch.runtime.dtensor_shards import local_part
-from shardwright.torch.split import Split
 
 TIMED_STEPS = 3
 

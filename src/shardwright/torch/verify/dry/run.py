@@ -14,14 +14,14 @@ from shardwright.core.schedule import is_asynchronous
 from shardwright.core.verification import DryRun
 from shardwright.cost.optimizer import updates_all_at_once
 from shardwright.torch.capture import CPU, collecting_seldom
-from shardwright.torch.capture.autocast import autocast_rules_of
+from shardwright.torch.capture.autocast_overrides import autocast_rules_of
 from shardwright.torch.internals import fake_job
 from shardwright.torch.models.loading import load_planned
 from shardwright.torch.models.losses import loss_of_kind
+from shardwright.torch.parallel_model import require_match
 from shardwright.torch.profile.updates import OPTIMIZERS
-from shardwright.torch.split import require_match
+from shardwright.torch.verify.dry.fake_runtime import DrySplit
 from shardwright.torch.verify.dry.kernels import without_values
-from shardwright.torch.verify.dry.split import DrySplit
 from shardwright.torch.verify.measure import peak_tensor_bytes, resident_tensors
 
 

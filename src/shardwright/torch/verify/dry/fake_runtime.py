@@ -14,14 +14,14 @@ from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.internals import FakeTensor, FakeTensorMode
 from shardwright.torch.model_state import mixed_precision
+from shardwright.torch.parallel_model import Split
 from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
-from shardwright.torch.runtime.ranks import Ranks
+from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.timeline_recorder import Spanning
 from shardwright.torch.runtime.training_step import Step, Stepper
-from shardwright.torch.split import Split
 from shardwright.torch.verify.dry.kernels import GpuKernels, without_values
 from shardwright.torch.verify.dry.peak_microbatches import peak_microbatches
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.pipeline.repeated_layers import KEPT_LAYERS, NotRepeatingError, renumbered
+from shardwright.pipeline.layer_expansion import KEPT_LAYERS, NotRepeatingError, renumbered
 from shardwright.torch.capture.export import Visit
 from shardwright.torch.internals import with_children
 from shardwright.torch.model_state import SCALARS

@@ -13,7 +13,7 @@ from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph
 from shardwright.cost.time import transfer_s, work_s
 from shardwright.pipeline.cuts import block_cuts
-from shardwright.pipeline.partition import with_rematerialized
+from shardwright.pipeline.stage_contents import with_rematerialized
 
 
 def choose_copies(graph: Graph, cluster: Cluster) -> tuple[str, ...]:

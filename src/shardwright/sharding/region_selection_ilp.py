@@ -14,8 +14,8 @@ from shardwright.cost import optimizer
 from shardwright.cost.time import collective_s, work_s
 from shardwright.sharding.collective_traffic import Collective
 from shardwright.sharding.op_propagation import OpPropagator, parameter_values
+from shardwright.sharding.runtime_propagation import CollectiveKey, op_collectives
 from shardwright.sharding.tensor_parallel_regions import Region, Regions
-from shardwright.sharding.torch_propagation import CollectiveKey, op_collectives
 
 REPLICATED_SHARE = 0.03  # of the parameters' bytes, which may stay replicated
 # A parameter that is sharded without its neighbours leaves an activation sharded, which costs other ops collectives.

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shardwright.core.graph import Graph
-from shardwright.pipeline.partition import operands, with_rematerialized
+from shardwright.pipeline.stage_contents import operands, with_rematerialized
 
 Runs = tuple[int, ...]
 """The number of blocks in each recomputed segment, from the start of a stage. The rest is one plain segment."""

@@ -11,7 +11,7 @@ from typing import Any
 from shardwright.core.errors import InputError
 from shardwright.core.files import flush, read_json, read_small, validate, write_text
 from shardwright.formats.checkpoint import Checkpoint, beside, reading, require_checksum
-from shardwright.formats.hub import WEIGHT_FILES
+from shardwright.formats.hub_download import WEIGHT_FILES
 from shardwright.formats.safetensors import read_header
 from shardwright.formats.torch_distributed import read_torch_distributed
 

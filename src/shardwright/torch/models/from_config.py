@@ -11,7 +11,7 @@ from torch import nn
 
 from shardwright.core.errors import InputError, MissingExtraError, summary
 from shardwright.core.files import read_json
-from shardwright.formats import hub
+from shardwright.formats import hub_download
 
 # Tried in turn when the config names no class, or one by a name that has been retired.
 _TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
@@ -22,9 +22,9 @@ _WRAPPER = re.compile(r"^(FSDP|TF|Flax)")  # on the name of a class that FSDP2 o
 def read_config(source: str) -> dict[str, Any]:
     """Reads a config file, the config.json of a folder, or that of a Hub id."""
     path = Path(source)
-    if not path.exists() and not hub.is_hub_id(source):
+    if not path.exists() and not hub_download.is_hub_id(source):
         raise InputError(f"{source}: no such file or folder.")
-    file = path if path.exists() else hub.download(source, "config.json")
+    file = path if path.exists() else hub_download.download(source, "config.json")
     return require_config(read_json(file / "config.json" if file.is_dir() else file), source)
 
 

@@ -22,17 +22,17 @@ from shardwright.report.progress import announcing
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.model_state import evaluating, find_slots, require_planned
-from shardwright.torch.models.batch_keywords import as_keywords, require_takes
-from shardwright.torch.output_capture import capture_outputs
+from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
 from shardwright.torch.passes import with_passes
+from shardwright.torch.predict_capture import capture_outputs
 from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.async_stream import Stream
 from shardwright.torch.runtime.batch_agreement import Request
 from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
-from shardwright.torch.runtime.ranks import Ranks
-from shardwright.torch.runtime.replaced_parameters import ReplacedParameters
+from shardwright.torch.runtime.rank_coordination import Ranks
+from shardwright.torch.runtime.stale_parameters import ReplacedParameters
 from shardwright.torch.runtime.timeline_recorder import Recorder
 from shardwright.torch.runtime.training_step import Stepper
 from shardwright.torch.storage import checkpoints

@@ -15,9 +15,9 @@ from shardwright.core.errors import InputError, RankError
 from shardwright.core.mesh import Group, Mesh
 from shardwright.pipeline.process_groups import Connections
 from shardwright.torch.collectives import AxisGroup
+from shardwright.torch.runtime.failure_diagnosis import LostPeerError, cause, is_lost_touch
 from shardwright.torch.runtime.object_all_gather import ObjectAllGather, reporting_wait
 from shardwright.torch.runtime.process_groups import Groups, as_bytes, connect_collectives, destroy_unused, join_job
-from shardwright.torch.runtime.rank_failures import LostPeerError, cause, is_lost_touch
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
