@@ -1,3 +1,5 @@
+"""`shardwright check`, which finds the faults in sharding rules."""
+
 from typing import Annotated, Any
 
 import typer

@@ -1,3 +1,5 @@
+"""`shardwright shard`, which derives sharding rules for a model."""
+
 from typing import Annotated
 
 from typer import Option
