@@ -23,6 +23,10 @@ def test_a_plan_survives_its_file_and_pickle(plan, tmp_path):
     assert Plan.load(tmp_path / "plan.json") == plan == pickle.loads(pickle.dumps(plan))
 
 
+def test_a_new_plan_draws_itself_in_a_notebook(plan):
+    assert isinstance(plan, Plan) and "<svg" in replace(plan)._repr_html_()
+
+
 def test_a_plan_prints_as_a_summary(plan):
     assert str(plan) == repr(plan) and len(repr(plan)) < 200
     assert all(words in repr(plan) for words in ("'Sequential' on '2xa100-80gb': pp=2", "Predicted", "It fits"))

@@ -8,8 +8,8 @@ from shardwright.api import check, convert, inspect, shard
 from shardwright.core.check_findings import Check, Finding
 from shardwright.core.errors import CaptureError, InputError, RankError, ShardwrightError
 from shardwright.core.param_tree import ParamTree
-from shardwright.core.plan import Plan
 from shardwright.core.sharding_rules import Rules
+from shardwright.report.notebook import Plan
 
 __all__ = [
     "CaptureError",

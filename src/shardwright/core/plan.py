@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
@@ -222,8 +222,8 @@ class Plan:
         """Writes the plan, replacing `path` atomically."""
         write_text(path, self.to_json())
 
-    @staticmethod
-    def load(path: PathLike) -> "Plan":
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
         """Reads a plan. No code from the file is run."""
         document = read_json(path)
         if not isinstance(document, dict) or "format" not in document:
@@ -234,7 +234,7 @@ class Plan:
                 "Upgrade Shardwright, or plan again."
             )
         document.pop("pp", None)  # it is there to be read; the stages say it too
-        plan = validate(Plan, document | {"seal": document.get("seal") or ""}, str(path))
+        plan = validate(cls, document | {"seal": document.get("seal") or ""}, str(path))
         # A file that an earlier release sealed lacks the keys that were added since, so it is compared as it stands.
         if plan.edits and not str(plan.seal).endswith(f"-{_digest(document | {'seal': None})}"):
             return plan
@@ -261,11 +261,6 @@ class Plan:
         verdict = "It fits." if self.estimate.fits else f"It does not fit. {self.remedy or ''}".strip()
         figures = f"{self.estimate.step_s:.3g} s a step, and a peak of {size_text(peak)} in {size_text(capacity)}"
         return f"<{about} Predicted: {figures}. {verdict}>"
-
-    def _repr_html_(self) -> str:
-        from shardwright.report.html_page import render_fragment
-
-        return render_fragment(self)
 
 
 def _digest(value: Any) -> str:

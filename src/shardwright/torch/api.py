@@ -22,6 +22,7 @@ from shardwright.formats.rules import read_rules
 from shardwright.formats.stages_file import parse_stages, read_stages
 from shardwright.pipeline.layer_expansion import NotRepeatingError
 from shardwright.pipeline.performance_model import Recompute
+from shardwright.report import notebook
 from shardwright.report.progress import announcing
 from shardwright.search.mesh_candidates import candidate_meshes
 from shardwright.search.pinned_options import Pins, SplitName, State
@@ -63,7 +64,7 @@ def plan(
     recompute: Recompute | None = None,
     split: SplitName | None = None,
     stages: PathLike | Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
-) -> Plan:
+) -> notebook.Plan:
     """Chooses how to split `model`, in its present mode, for batches like `example`.
 
     The model may be on the meta device. This never communicates and is deterministic, so every rank may call it.
@@ -79,7 +80,8 @@ def plan(
     parsed = None if rules is None else read_rules(rules)
     pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces, state, parsed)
     with announcing("Capturing the model and searching"):
-        return plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
+        found = plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
+    return notebook.Plan(**vars(found))
 
 
 def parallelize(
