@@ -270,7 +270,7 @@ def test_a_pickle_that_repeats_itself_is_refused(tmp_path):
 
 
 SAVE_AS_A_RANK = """
-import sys, torch, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 folder, rank = sys.argv[1], int(sys.argv[2])
@@ -279,7 +279,8 @@ mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(35.0).reshape(5, 7)
 model = {"rows": distribute_tensor(whole, mesh, [Shard(0)]), "columns": distribute_tensor(whole, mesh, [Shard(1)])}
 model |= {"one_row": distribute_tensor(whole[:1], mesh, [Shard(0)]), f"only_{rank}": whole + rank}
 dcp.save({"model": model, "epoch": 3}, checkpoint_id=f"{folder}/saved")
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # a thread of gloo can abort the process while Python shuts down
 """
 
 

@@ -137,6 +137,15 @@ def test_stored_tensors_that_are_left_out_are_named():
     assert check.ok and check.notes == ("Not checked, as they are no parameters of the model: mask.",)
 
 
+@torch.library.custom_op("shardwright_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, gradient: 2 * gradient)
+
+
 class Nameless(nn.Module):
     """Attention with q, k and v as the major factor of one weight, and an op that has no rule."""
 
@@ -147,7 +156,7 @@ class Nameless(nn.Module):
     def forward(self, x):
         q, k, v = self.a(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
         mixed = torch.einsum("bhts,bhsd->bthd", (q @ k.mT).softmax(-1), v)
-        return torch.fft.ihfft(self.c2(self.c1(self.b(mixed.flatten(2))).relu())).abs().mean()
+        return doubled(self.c2(self.c1(self.b(mixed.flatten(2))).relu())).abs().mean()
 
 
 def test_names_count_for_nothing_and_unknown_ops_are_reported():
@@ -155,7 +164,7 @@ def test_names_count_for_nothing_and_unknown_ops_are_reported():
     _, check = derived.derive()
     assert [check.specs[f"{name}.weight"] for name in ("a", "b", "c1", "c2")] == [COLUMNS, ROWS] * 2
     assert derived.selection.shards["a.weight"].segments == (64,) and check.traffic.collectives == {"all-reduce": 3}
-    assert "fft_ihfft (1)" in check.notes[0]
+    assert "shardwright_tests::doubled (1)" in check.notes[0]
 
 
 def test_only_attention_has_heads():
