@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from pages import PAGES, follow
+from pages import PAGES, ROOT, follow
 from typer.main import get_command
 
 from shardwright.cli import app
@@ -61,3 +61,9 @@ def test_every_flag_is_in_the_manual():
     options = [option.opts for verb in get_command(app).commands.values() for option in verb.params]
     flags = [names for names in options if names[0].startswith("-")]
     assert flags and not [names for names in flags if not any(re.search(rf"{name}\b", text) for name in names)]
+
+
+def test_the_architectures_examples_are_in_the_source():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    assert examples and all(part in source for example in examples for part in example.split("\n\n\n"))
