@@ -11,7 +11,7 @@ from shardwright.report.plan import render_plan
 @with_flags
 def plan(model: Model, flags: Flags, output: Output = None, as_json: Json = False) -> None:
     """Choose the split, and predict its time and memory."""
-    require_other_file(output, model)
+    require_other_file(output, model, str(flags.lengths or model))
     with progress() as say:
         result = plan_from_flags(model, flags, say)
     if as_json:

@@ -12,7 +12,7 @@ from typer import Option
 from shardwright.cli.options import Batch, Seq, TargetSeq
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
-from shardwright.core.workload import EXAMPLES_PER_DEVICE, Workload
+from shardwright.core.workload import EXAMPLES_PER_DEVICE, SAMPLE_ROWS, Workload
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.gpu_data_sheets import CARDS
 
@@ -29,6 +29,10 @@ class Flags:
     batch: Batch = None
     seq: Seq = None
     target_seq: TargetSeq = None
+    lengths: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Real lengths, as CSV of prompt_tokens,answer_tokens. --seq truncates them."),
+    ] = None
     precision: Annotated[str | None, Option(help="fp32 (default), or bf16 with fp32 weights.")] = None
     optimizer: Annotated[str | None, Option(help="adamw (default), adafactor or sgd.")] = None
     compile: Annotated[bool | None, Option("--compile", help="Run the stages through torch.compile.")] = None
@@ -67,6 +71,7 @@ def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
 
 
 def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) -> Plan:
+    from shardwright.formats.lengths import read_lengths
     from shardwright.formats.rules import read_rules
     from shardwright.formats.stages_file import read_stages
     from shardwright.formats.user_code import names_python
@@ -78,6 +83,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     if not flags.devices.strip().isdecimal():
         parse_cluster(flags.devices)  # so that a slip is refused before the wait for torch
     given: dict[str, Any] = {name: value for name, value in asdict(flags).items() if value is not None}
+    lengths = read_lengths(given.pop("lengths")) if flags.lengths else None
     given |= {"stages": read_stages(flags.stages)} if flags.stages else {}
     given |= {"rules": read_rules(flags.rules)} if flags.rules else {}
     pins = Pins(**{name: given[name] for name in inspect.signature(Pins).parameters if name in given})
@@ -85,6 +91,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     progress("Loading torch")
     from shardwright.torch.api import find_cluster, plan_model
     from shardwright.torch.batch import Batch
+    from shardwright.torch.models.example_lengths import with_lengths
     from shardwright.torch.models.loading import load
 
     cluster = find_cluster(flags.devices)
@@ -94,14 +101,17 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     if not names_python(source):
         candidate_meshes(cluster, workload, pins)
     progress(f"Building {source} without weights")
-    loaded = load(source, 2, flags.seq, flags.target_seq, weights=False)
-    workload = replace(workload, seq=loaded.lengths.get("seq"), target_seq=loaded.lengths.get("target_seq"))
+    sizes = (SAMPLE_ROWS, None, None) if lengths else (2, flags.seq, flags.target_seq)
+    loaded = load(source, *sizes, weights=False)
     if names_python(source) and flags.batch is None:
         workload = replace(workload, batch=Batch.of(loaded.example).rows)
+    example = loaded.example
+    if lengths:
+        example, workload = with_lengths(loaded.model, example, workload, lengths)
+    else:
+        workload = replace(workload, seq=loaded.lengths.get("seq"), target_seq=loaded.lengths.get("target_seq"))
     progress(f"Capturing{' and timing' if flags.profile else ''} the model, and searching")
-    return plan_model(
-        loaded.model, loaded.example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile)
-    )
+    return plan_model(loaded.model, example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile))
 
 
 def choices_of(plan: Plan) -> dict[str, Any]:
@@ -122,7 +132,7 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
 
     pins = Pins(**choices_of(plan), stages=plan.stages)
     candidate_meshes(plan.cluster, plan.workload, pins)
-    if plan.model.config is None and (plan.workload.seq or plan.workload.target_seq):
+    if plan.model.config is None and not plan.workload.lengths and (plan.workload.seq or plan.workload.target_seq):
         raise InputError(f"{path}: the lengths come from your own example. Leave seq and target_seq null.")
     if plan.model.config is None and model is None:
         raise InputError(f"{path} was edited, and estimating it again needs the model. Pass --model file.py:function.")

@@ -13,6 +13,7 @@ from shardwright.cli.terminal import FAILED, progress, show_result
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
 from shardwright.core.plan import Plan
+from shardwright.core.workload import Workload
 from shardwright.report.chrome_trace import trace_json
 from shardwright.report.verification import render_dry_run, render_verification
 
@@ -31,7 +32,7 @@ def verify(
 ) -> None:
     """Run the model split and unsplit, and compare loss, gradients, time and memory."""
     for file in html, trace:
-        require_other_file(file, model, str(plan_file))
+        require_other_file(file, model, str(plan_file), str(flags.lengths or model))
     require_distinct(html, trace)
     if dry_run is not None:
         if html or trace:
@@ -94,6 +95,16 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
         "profile": plan.costs == "profiled",
         "stages_per_device": len(plan.stages) / plan.pp,
     }
+    if flags.lengths and _has_planned_lengths(flags.lengths, flags, plan.workload):
+        planned |= {"lengths": flags.lengths, "seq": flags.seq, "target_seq": flags.target_seq}
     for name, value in asdict(flags).items():
         if name != "devices" and value is not None and value != planned.get(name):
             raise InputError(f"--{name.replace('_', '-')} {value} differs from the plan. Leave it out, or plan again.")
+
+
+def _has_planned_lengths(file: Path, flags: Flags, work: Workload) -> bool:
+    from shardwright.formats.lengths import read_lengths
+    from shardwright.torch.models.length_sample import sample_lengths
+
+    limits = flags.seq or work.seq, flags.target_seq or work.target_seq
+    return sample_lengths(read_lengths(file), *limits, encoder_decoder=work.target_seq is not None) == work.lengths

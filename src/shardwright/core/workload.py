@@ -8,11 +8,18 @@ from shardwright.core.errors import InputError
 Optimizer = Literal["adamw", "adafactor", "sgd"]
 Precision = Literal["fp32", "bf16"]
 EXAMPLES_PER_DEVICE = 8  # unless the user gives the batch
+SAMPLE_ROWS = 64
+MAX_TOKENS = 2**20  # of one example
+
+Lengths = tuple[tuple[int, int], ...]  # the tokens of each example's prompt and answer
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One optimizer step. The lengths are recorded only when the example batch was made from them."""
+    """One optimizer step. The lengths are recorded only when the example batch was made from them.
+
+    `seq` and `target_seq` are that batch's widths. `lengths` are its rows, if they are a sample of real ones.
+    """
 
     batch: int
     optimizer: Optimizer = "adamw"
@@ -20,11 +27,17 @@ class Workload:
     compile: bool = False
     seq: int | None = None
     target_seq: int | None = None
+    lengths: Lengths | None = None
 
     def __post_init__(self) -> None:
         require_counts(batch=self.batch, seq=self.seq, target_seq=self.target_seq)
         require_choice("optimizer", self.optimizer, Optimizer)
         require_choice("precision", self.precision, Precision)
+        if self.lengths is not None and not (
+            0 < len(self.lengths) <= SAMPLE_ROWS
+            and all(min(row) >= 0 and 0 < sum(row) <= MAX_TOKENS for row in self.lengths)
+        ):
+            raise InputError(f"lengths must be 1 to {SAMPLE_ROWS} examples, each of 1 to {MAX_TOKENS:,} tokens.")
 
     def rows(self, dp: int) -> int:
         """The examples of one replica."""

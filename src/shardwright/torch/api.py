@@ -18,6 +18,7 @@ from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.workload import Optimizer, Precision, Workload
 from shardwright.cost.device_catalogue import cluster_of, parse_cluster
+from shardwright.formats.lengths import LengthsSource, read_lengths
 from shardwright.formats.rules import read_rules
 from shardwright.formats.stages_file import parse_stages, read_stages
 from shardwright.pipeline.layer_expansion import NotRepeatingError
@@ -34,6 +35,7 @@ from shardwright.torch.capture.autocast_overrides import autocast_rules_of
 from shardwright.torch.capture.layer_truncation import find_stacks
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.model_state import mixed_precision, model_record
+from shardwright.torch.models.example_lengths import with_lengths
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
 from shardwright.torch.parallel_model import Split
@@ -49,6 +51,9 @@ def plan(
     devices: str | int | PathLike,
     loss: LossFunction | None = None,
     batch: int | None = None,
+    lengths: LengthsSource | None = None,
+    seq: int | None = None,
+    target_seq: int | None = None,
     optimizer: Optimizer = "adamw",
     precision: Precision = "fp32",
     compile: bool = False,
@@ -73,7 +78,12 @@ def plan(
     """
     record = model_record(model, type(model).__name__)
     keywords = as_keywords(model, loss, example)
-    workload = Workload(Batch.of(keywords).rows if batch is None else batch, optimizer, precision, compile)
+    rows = Batch.of(keywords).rows if batch is None else batch
+    workload = Workload(rows, optimizer, precision, compile, seq, target_seq)
+    if lengths is not None:
+        keywords, workload = with_lengths(model, keywords, workload, read_lengths(lengths))
+    elif seq or target_seq:
+        raise InputError("seq and target_seq truncate lengths=. Without that, the example gives them: leave them out.")
     pieces = None
     if stages is not None:
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")

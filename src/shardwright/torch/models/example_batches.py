@@ -10,6 +10,24 @@ from shardwright.core.errors import InputError
 
 DEFAULT_LENGTH = 128
 IGNORED = -100
+MASKED_TASKS = ("MaskedLM", "PreTraining")
+MASKED_PERCENT = 15
+POSITIONS = {"seq": ("max_position_embeddings",), "target_seq": ("max_target_positions", "max_position_embeddings")}
+
+
+def task_of(model: nn.Module) -> str:
+    """What follows "For" in the name of a transformers class."""
+    return type(model).__name__.partition("For")[2]
+
+
+def position_limit(model: Any, *names: str, learned: bool = False) -> int | None:
+    """The first of these limits that the config has. With `learned`, only if a table of positions enforces it."""
+    config: Any = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    limits = (getattr(text, name, None) for name in names)
+    limit = next((found for found in limits if isinstance(found, int) and found > 0), None)
+    tables = (module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
+    return limit if limit and (not learned or any(limit <= size <= limit + 2 for size in tables)) else None
 
 
 class Example:
@@ -28,12 +46,8 @@ class Example:
             self.batch = self._denoising()
 
     def _length(self, which: str, *limit_names: str, default: int = DEFAULT_LENGTH) -> int:
-        text = self.config.get_text_config() if hasattr(self.config, "get_text_config") else self.config
-        limits = (getattr(text, name, None) for name in limit_names)
-        limit = next((found for found in limits if isinstance(found, int) and found > 0), None)
-        length = self.asked[which] or min(default, limit or default)
-        tables = [module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)]
-        if limit and length > limit and any(limit <= size <= limit + 2 for size in tables):
+        length = self.asked[which] or min(default, position_limit(self.model, *limit_names) or default)
+        if (limit := position_limit(self.model, *limit_names, learned=True)) and length > limit:
             raise InputError(f"{which}={length} is more than the {limit} positions that this model has.")
         self.lengths[which] = length
         return length
@@ -58,7 +72,7 @@ class Example:
         if "return_loss" in self.accepts:  # pairs of a text and an image, with a contrastive loss
             batch["return_loss"] = True
         if main == "input_ids":
-            length = self._length("seq", "max_position_embeddings")
+            length = self._length("seq", *POSITIONS["seq"])
             mask, tokens = self._unpadded(length), self._tokens(length)
             batch["input_ids"] = tokens
             if "attention_mask" in self.accepts:
@@ -83,10 +97,10 @@ class Example:
 
     def _labels(self) -> dict[str, Any]:
         config, batch = self.config, self.batch
-        task = type(self.model).__name__.partition("For")[2] or ("CausalLM" if self.model.can_generate() else "")
+        task = task_of(self.model) or ("CausalLM" if self.model.can_generate() else "")
         has_decoder = getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in self.accepts
         if has_decoder and "Classification" not in task:
-            length = self._length("target_seq", "max_target_positions", "max_position_embeddings")
+            length = self._length("target_seq", *POSITIONS["target_seq"])
             if "labels" not in self.accepts or not self.model.can_generate():
                 return {"decoder_input_ids": self._tokens(length)}
             return {"labels": self._tokens(length).where(self._unpadded(length), IGNORED)}
@@ -101,8 +115,8 @@ class Example:
                 return choices | {"labels": self._integers(2)}
             if task == "TokenClassification":
                 return {"labels": self._integers(config.num_labels, length).where(real, IGNORED)}
-            if task in ("MaskedLM", "PreTraining") and self.model.get_output_embeddings() is not None:
-                chosen = (self._integers(100, length) < 15) | (torch.arange(length) == 0)
+            if task in MASKED_TASKS and self.model.get_output_embeddings() is not None:
+                chosen = (self._integers(100, length) < MASKED_PERCENT) | (torch.arange(length) == 0)
                 sentences = {"next_sentence_label": self._integers(2)} if "next_sentence_label" in self.accepts else {}
                 return {"labels": self._tokens(length).where(real & chosen, IGNORED)} | sentences
             if task in ("CausalLM", "ConditionalGeneration") and "labels" in self.accepts:

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from torch import nn
 
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import ModelRecord, Plan
+from shardwright.core.workload import SAMPLE_ROWS, Workload
 from shardwright.formats.user_code import blaming, import_object, names_python
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.model_state import model_record, require_planned
 from shardwright.torch.models import from_config
 from shardwright.torch.models.example_batches import Example
+from shardwright.torch.models.example_lengths import with_lengths
 from shardwright.torch.models.positional_to_keywords import as_keywords
 from shardwright.torch.program import LossFunction
 
@@ -49,26 +51,34 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
     """The model of a plan, without weights. Code is run only if the user names it, never because the plan does."""
     work = plan.workload
     if source is not None:
-        loaded = load(source, 2, *_lengths(source, plan), weights=False)
+        loaded = load(source, *_sizes(work, 2, names_python(source)), weights=False)
     elif plan.model.config is not None:
         config = from_config.require_config(plan.model.config, "The plan's model.config")
-        loaded = _from_config(plan.model.name, config, 2, work.seq, work.target_seq, weights=False)
+        loaded = _from_config(plan.model.name, config, *_sizes(work, 2), weights=False)
     else:
         raise InputError(
             f"This needs the model, and the plan was made from Python code ({plan.model.name}). "
             "Pass --model file.py:function."
         )
     require_planned(loaded.model, plan)
-    return loaded
+    return _as_planned(loaded, work)
 
 
 def load_with_weights(source: str, plan: Plan) -> Loaded:
     """The model with its weights, and an example of the plan's batch and lengths."""
-    return load(source, plan.workload.batch, *_lengths(source, plan), weights=True)
+    work = plan.workload
+    return _as_planned(load(source, *_sizes(work, work.batch, names_python(source)), weights=True), work)
 
 
-def _lengths(source: str, plan: Plan) -> tuple[int | None, int | None]:
-    return (None, None) if names_python(source) else (plan.workload.seq, plan.workload.target_seq)
+def _sizes(work: Workload, rows: int, own_example: bool = False) -> tuple[int, int | None, int | None]:
+    """The rows, `seq` and `target_seq` to load with. Real lengths are given to the example afterwards."""
+    return (SAMPLE_ROWS, None, None) if work.lengths or own_example else (rows, work.seq, work.target_seq)
+
+
+def _as_planned(loaded: Loaded, work: Workload) -> Loaded:
+    if work.lengths is None:
+        return loaded
+    return replace(loaded, example=with_lengths(loaded.model, loaded.example, work, work.lengths)[0], padding={})
 
 
 def _from_config(
