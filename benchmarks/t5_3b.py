@@ -22,11 +22,10 @@ from shardwright.search.planner import make_plan
 from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.models.example_batches import Example
 from shardwright.torch.models.from_config import build
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.passes import with_passes
+from shardwright.torch.passes import PassContext, with_passes
 
 CONFIG = {"model_type": "t5", "d_model": 1024, "d_ff": 16384, "d_kv": 128, "num_heads": 32, "num_layers": 24}
 CONFIG |= {"decoder_start_token_id": 0}
@@ -37,7 +36,7 @@ SETTINGS = [(512, 4, 4), (320, 8, 8), (64, 4, 64)]  # length, target length, mic
 def graphs(seq, target_seq):
     with torch.device("meta"):
         model = build("t5-3b", CONFIG, pretrained=False)
-    program = with_passes(capture, {}, AxisGroup(1))(
+    program = with_passes(capture, PassContext(unpad=False))(
         model, own_loss, Batch.of(Example(model, 2, seq, target_seq).batch)
     )
     return cache(lambda rows, tp: with_costs(program, rows, "cuda"))

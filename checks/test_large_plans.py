@@ -16,10 +16,9 @@ from shardwright.search.planner import make_plan
 from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
-from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.models.loading import load
 from shardwright.torch.models.losses import own_loss
-from shardwright.torch.passes import with_passes
+from shardwright.torch.passes import PassContext, with_passes
 
 
 @pytest.mark.parametrize("model", ["t5-3b", "gpt2-xl"])
@@ -54,7 +53,7 @@ def test_planning_for_16384_gpus_takes_under_3_gb(data, tmp_path):
 @cache
 def graphs(data, seq, target_seq):
     loaded = load(str(data / "models" / "t5-3b.json"), 2, seq, target_seq, weights=False)
-    program = with_passes(capture, {}, AxisGroup(1))(loaded.model, own_loss, Batch.of(loaded.example))
+    program = with_passes(capture, PassContext(unpad=False))(loaded.model, own_loss, Batch.of(loaded.example))
     return cache(lambda rows, tp: with_costs(program, rows, "cuda")), loaded.record
 
 

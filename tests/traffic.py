@@ -51,6 +51,8 @@ def note_calls():
         if hasattr(dist, name):
             note(name, collective)
     note("batch_isend_irecv", transfer)
+    note("send_object_list", lambda name, arguments: ([dist.get_rank(), arguments["dst"]], "objects"))
+    note("recv_object_list", lambda name, arguments: ([arguments["src"], dist.get_rank()], "objects"))
     note("new_group", lambda name, arguments: (list(range(dist.get_world_size())), name, arguments.get("ranks")))
 
     from shardwright.torch.runtime.process_groups import Groups

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shardwright.core.cluster import Arithmetic
 from shardwright.core.errors import InputError
 from shardwright.core.placement import Shard
+from shardwright.core.unpadding import Unpadding
 
 
 class Call(NamedTuple):
@@ -101,6 +102,7 @@ class Graph:
     shards: Mapping[str, Shard] = field(default_factory=dict)  # of the parameters that the group shards
     example_tokens: int = 0  # in one row of the batch, if it has text
     example_flops: float = 0.0  # of one row's forward and backward pass through the unsplit model
+    unpadding: Unpadding | None = None
 
 
 def require_replicable(graph: Graph) -> None:

@@ -13,6 +13,7 @@ from shardwright.core.mesh import Mesh
 from shardwright.core.names import size_text, starred
 from shardwright.core.placement import Shard
 from shardwright.core.schedule import Pace, ScheduleName, is_asynchronous
+from shardwright.core.unpadding import Unpadding
 from shardwright.core.workload import Workload, require_counts
 
 FORMAT = 1
@@ -155,6 +156,7 @@ class Plan:
     flows: tuple[Flow, ...]
     cluster: Cluster
     model: ModelRecord
+    unpadding: Unpadding | None = None  # None if the example had nothing that could be skipped
     remedy: str | None = None  # if it does not fit, the smallest change that would
     seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale
 
@@ -185,6 +187,11 @@ class Plan:
     @property
     def microbatches(self) -> int:
         return self.workload.microbatches(self.microbatch, self.dp)
+
+    @property
+    def unpads(self) -> bool:
+        """Whether a step skips the positions that cannot reach the loss, if the model has any."""
+        return self.unpadding is None or self.unpadding.enabled
 
     @property
     def pipeline(self) -> Cluster:

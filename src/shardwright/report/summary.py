@@ -58,11 +58,32 @@ def prediction(plan: Plan) -> list[str]:
         f"bound of {duration(plan.lower_bound_s)}.",
         f"That is {speed} a second, at {estimate.utilisation:.1%} MFU.",
     ]
+    lines += unpadding(plan)
     if plan.pp > 1:
         lines.append(f"Sent forward per microbatch: {size_text(estimate.forward_bytes_between_devices)}.")
     if plan.copied:
         lines.append(f"Copied to every device, to send less: {abridge(plan.copied)}.")
     return lines
+
+
+def unpadding(plan: Plan) -> list[str]:
+    """What is skipped and what that gains. An example that has nothing to speak of gets no line."""
+    if (found := plan.unpadding) is None:
+        return []
+    if not found.enabled:
+        return [f"Padding is computed: skipping it would take {1 / found.gain:.2f}x as long, in many small kernels."]
+    positions, tokens, labels, _ = found.mean
+    if min(tokens or labels, labels) >= positions - 1:
+        return []
+    if tokens:
+        parts = f"{tokens:,.0f} are computed, and {labels:,.0f} after the last attention"
+    else:
+        parts = f"{labels:,.0f} are computed in the last layers"
+    lines = [f"Unpadding: of a row's {positions:,.0f} positions, {parts}. Gain over padded rows: {found.gain:.2f}x."]
+    budget = found.budget(plan.microbatch).tokens
+    return (
+        [*lines, f"A microbatch holds up to about {budget:,.0f} tokens."] if budget and not plan.model.mixing else lines
+    )
 
 
 def runners_up(plan: Plan) -> list[tuple[str, ...]]:

@@ -80,6 +80,7 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
         flows=tuple(_flow(costs, edge) for edge in costs.split.edges),
         cluster=cluster,
         model=record,
+        unpadding=graph.unpadding,
     )
 
 

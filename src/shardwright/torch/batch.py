@@ -48,7 +48,7 @@ class Batch:
 
     def digest(self, values: int | None = None) -> int:
         """Of the layout, the shapes, and all of each tensor's values or about so many."""
-        sums = [(t.shape, checksum(t.flatten()[:: t.numel() // values | 1] if values else t)) for t in self.tensors]
+        sums = [(t.shape, checksum(t, values)) for t in self.tensors]
         return zlib.crc32(repr((self.layout, sums)).encode())
 
     def keywords(self, tensors: Sequence[torch.Tensor] | None = None) -> dict[str, Any]:
@@ -71,6 +71,8 @@ class Batch:
 
     def resized(self, rows: int, batched: Sequence[bool]) -> "Batch":
         """The first `rows` examples, repeated if there are too few."""
-        picks = [row % self.rows for row in range(rows)]
-        tensors = tuple(tensor[picks] if b else tensor for tensor, b in zip(self.tensors, batched, strict=True))
-        return replace(self, tensors=tensors, rows=rows)
+        return self.picked([row % self.rows for row in range(rows)], batched)
+
+    def picked(self, rows: Sequence[int], batched: Sequence[bool]) -> "Batch":
+        tensors = tuple(tensor[list(rows)] if b else tensor for tensor, b in zip(self.tensors, batched, strict=True))
+        return replace(self, tensors=tensors, rows=len(rows))

@@ -11,7 +11,8 @@ from torch import fx
 
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.attention import attention
-from shardwright.torch.program import Facts, Source, Spec, facts
+from shardwright.torch.kernels.packed_attention import packed_attention
+from shardwright.torch.program import Facts, Sizes, Source, Spec, facts
 from shardwright.torch.source_lines import model_line
 
 
@@ -55,7 +56,7 @@ def where(node: fx.Node) -> str:
 
 
 def is_random(node: fx.Node) -> bool:
-    if node.target is attention:
+    if node.target in (attention, packed_attention):
         return bool(node.args[5])
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
@@ -145,6 +146,13 @@ def prune(graph: fx.Graph) -> None:
     for node in reversed(operations(graph)):
         if not node.users and not facts(node).updates:
             graph.erase_node(node)
+
+
+def resized(tensor: Spec, shape: Sequence[sympy.Expr], sizes: Sizes) -> Spec:
+    """With that shape and no gaps, and with its dimensions in the same order in memory if it has one."""
+    if not sizes.knows(tensor.strides) or not all(strides := sizes.shape(tensor.strides)):
+        return contiguous(shape, tensor)
+    return contiguous(shape, tensor, sorted(range(len(shape)), key=lambda at: -strides[at]))
 
 
 def contiguous(shape: Sequence[sympy.Expr], like: Spec, order: Sequence[int] | None = None) -> Spec:

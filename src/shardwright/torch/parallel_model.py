@@ -23,7 +23,7 @@ from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.model_state import evaluating, find_slots, require_planned
 from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
-from shardwright.torch.passes import with_passes
+from shardwright.torch.passes import PassContext, with_passes
 from shardwright.torch.predict_capture import capture_outputs
 from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.async_stream import Stream
@@ -79,10 +79,9 @@ class Split:
             replaced.retire_replaced()
         self._stepper = self._stepper_class(plan, weights, device)
         here = partial(self._capture, device)
+        context = PassContext(ranks.tp_group, weights.shards, unpad=plan.unpads)
         self._losses, self._outputs = (
-            Microbatcher(
-                model, loss, plan, ranks.pp_rank, with_passes(each, weights.shards, ranks.tp_group), weights.working
-            )
+            Microbatcher(model, loss, plan, ranks.pp_rank, with_passes(each, context), weights.working)
             for each in (here, partial(capture_outputs, here))
         )
         self._batch_sharder = BatchSharder(self._losses, ranks, device)
@@ -230,7 +229,7 @@ class Split:
 
 def _what_runs(plan: Plan) -> Any:
     choices = plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.dp, plan.sharded, plan.workload.precision
-    return plan.stages, plan.flows, plan.copied, plan.tp, plan.splits, choices, plan.model.fingerprint
+    return plan.stages, plan.flows, plan.copied, plan.tp, plan.splits, choices, plan.unpadding, plan.model.fingerprint
 
 
 def _require_one_plan(plans: Sequence[Any]) -> None:

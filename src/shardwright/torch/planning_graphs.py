@@ -11,6 +11,7 @@ from torch import nn
 from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph
 from shardwright.core.placement import Shard
+from shardwright.core.unpadding import Unpadding
 from shardwright.core.workload import Workload
 from shardwright.cost.compile_fusion import fuse
 from shardwright.pipeline.layer_expansion import NotRepeatingError, repeated
@@ -18,6 +19,7 @@ from shardwright.search.pinned_options import Pins
 from shardwright.sharding.region_selection_ilp import Setting
 from shardwright.sharding.tensor_parallel import layer_splits
 from shardwright.torch.analysis.costs import with_costs
+from shardwright.torch.analysis.example_rows import ExampleRows
 from shardwright.torch.analysis.sharding_strategies import Related, relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
@@ -26,7 +28,6 @@ from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.capture.layer_truncation import require_repeats, shortened
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
-from shardwright.torch.kernels.attention import Mask, Pattern
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
 from shardwright.torch.passes import PassContext, run_passes, split_layers
@@ -34,6 +35,7 @@ from shardwright.torch.profile import profiled
 from shardwright.torch.program import ROWS, LossFunction, Program, Source
 
 TYPICAL_ROWS = 8  # of a replica's batch; splits are chosen before it is known how many replicas there are
+MOST_ROWS = 64
 
 
 def capture_with_loss(
@@ -68,7 +70,7 @@ class PlanningGraphs:
         self.cluster, self.workload, self.pins = cluster, workload, pins
         self.loss_kind: Literal["model", "custom", "stand-in"] = "custom" if loss else "model"
         self._program, self._costed = cache(self._split), cache(self._with_costs)
-        self._patterns = cache(self._example_patterns)
+        self._rows = cache(self._example_rows)
         self._buffer_bytes = sum(slot.get().nbytes for slot in find_slots(model).values() if slot.kind != "parameter")
         self._constants = Constants(model, device)
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
@@ -93,9 +95,9 @@ class PlanningGraphs:
         return self._grown(self._short(rows, tp))
 
     def profiled(self, rows: int, tp: int) -> Graph:
-        example, short = self.example.resized(rows, self.whole.signature.batched), self._short(rows, tp)
-        timed = profiled(short, self._program(tp), self.model, example, self.cluster, self.workload, self.device)
-        return self._grown(timed)
+        program, short = self._program(tp, self._unpads), self._short(rows, tp)
+        example = self.example.picked(self._rows(program).typical_rows(rows), self.whole.signature.batched)
+        return self._grown(profiled(short, program, self.model, example, self.cluster, self.workload, self.device))
 
     def _captures(self) -> tuple[Program, Program]:
         """The programs of the example and of a microbatch. They differ only if the model mixes examples."""
@@ -114,12 +116,47 @@ class PlanningGraphs:
         return run_passes(program, PassContext(), stop=split_layers)
 
     def _short(self, rows: int, tp: int) -> Graph:
-        return fuse(self._costed(rows, tp)) if self.workload.compile else self._costed(rows, tp)
+        """Its times are those of an average microbatch, and its memory is that of the fullest."""
+        program = self._program(tp, self._unpads)
+        typical, example = self._timed(program, rows), self._rows(program)
+        if example.fullest(rows) == example.typical(rows):
+            return typical
+        pairs = zip(self._costed(program, rows, fullest=True).ops, typical.ops, strict=True)
+        works = ("forward", "backward", "weight", "repeated_flops")
+        return replace(typical, ops=tuple(replace(op, **{n: getattr(its, n) for n in works}) for op, its in pairs))
+
+    def _timed(self, program: Program, rows: int) -> Graph:
+        graph = self._costed(program, rows)
+        return fuse(graph) if self.workload.compile else graph
 
     def _grown(self, short: Graph) -> Graph:
-        graph, mixing = repeated(short, self._stacks), self.whole.graph.mixing
-        buffer_bytes = self._buffer_bytes + self._constants.size_bytes
-        return replace(graph, buffer_bytes=buffer_bytes, mixing=mixing, example_flops=self._example_flops)
+        graph, unpadding = repeated(short, self._stacks), self._unpadding
+        computed = unpadding.mean.tokens / unpadding.mean.positions if unpadding and unpadding.enabled else 0
+        return replace(
+            graph,
+            buffer_bytes=self._buffer_bytes + self._constants.size_bytes,
+            mixing=self.whole.graph.mixing,
+            example_tokens=round(graph.example_tokens * (computed or 1)),
+            example_flops=self._example_flops,
+            unpadding=unpadding,
+        )
+
+    @cached_property
+    def _unpadding(self) -> Unpadding | None:
+        """Judged on the unsplit model, in the largest microbatch that the search is likely to choose."""
+        program = self._program(1, True)
+        if not (example := self._rows(program)).liveness:
+            return None
+        rows = self.pins.microbatch or min(self.workload.rows(self.pins.dp or self.cluster.size), MOST_ROWS)
+        short = self._timed(program, rows)
+        ops = (replace(op, kind=example.kind(node) or "") for op, node in zip(short.ops, program.nodes, strict=True))
+        unpadded = repeated(replace(short, ops=tuple(ops)), self._stacks)
+        padded = repeated(self._timed(self._program(1, False), rows), self._stacks)
+        return example.unpadding(unpadded, padded, rows, self.cluster.device(0))
+
+    @property
+    def _unpads(self) -> bool:
+        return self._unpadding is None or self._unpadding.enabled
 
     @cached_property
     def _related(self) -> Related:
@@ -128,22 +165,22 @@ class PlanningGraphs:
     @cached_property
     def _example_flops(self) -> float:
         rows = self.pins.microbatch or 1
-        ops = repeated(self._costed(rows, 1), self._stacks).ops
+        ops = repeated(self._costed(self._program(1, self._unpads), rows), self._stacks).ops
         return sum(sum(work.flops for work in op.passes) - op.repeated_flops for op in ops) / rows
 
-    def _with_costs(self, rows: int, tp: int) -> Graph:
-        cluster = self.cluster
-        graph = with_costs(self._program(tp), rows, cluster.platform, cluster.link_among(tp), self._patterns(tp))
+    def _with_costs(self, program: Program, rows: int, fullest: bool = False) -> Graph:
+        cluster, example = self.cluster, self._rows(program)
+        contents = example.fullest(rows) if fullest else example.typical(rows)
+        graph = with_costs(program, rows, cluster.platform, cluster.link_among(program.graph.tp), contents)
         parameters = {
             name: replace(parameter, trained=parameter.trained or name in self._presumed_trained)
             for name, parameter in graph.parameters.items()
         }
         return replace(graph, parameters=parameters)
 
-    def _example_patterns(self, tp: int) -> dict[Mask, Pattern]:
-        """A plan is priced for batches whose masks are like the example's."""
-        program, slots = self._program(tp), find_slots(self.short_model)
-        sizes = program.signature.traced
+    def _example_rows(self, program: Program) -> ExampleRows:
+        """A plan is priced for batches whose masks and labels are like the example's."""
+        slots, sizes = find_slots(self.short_model), program.signature.traced
         example = self.example.resized(sizes[ROWS], program.signature.batched)
 
         def value_of(source: Source) -> Any:
@@ -152,12 +189,12 @@ class PlanningGraphs:
                 return sizes[key] if kind == "size" else key
             return example.tensors[key] if kind == "input" else values_on(self.device, slots[key].get())
 
-        return {mask: mask.pattern(value_of, estimate=True) for mask in program.sources("pattern")}
+        return ExampleRows(program, value_of)
 
-    def _split(self, tp: int) -> Program:
+    def _split(self, tp: int, unpad: bool) -> Program:
         """What the first rank of a tensor-parallel group runs, whose shards are the largest."""
         context = PassContext(AxisGroup(tp), self._shards(tp), self._related) if tp > 1 else PassContext()
-        return run_passes(self._exact, context, start=split_layers)
+        return run_passes(self._exact, replace(context, unpad=unpad), start=split_layers)
 
     def _shards(self, tp: int) -> Mapping[str, Shard]:
         if isinstance(self.pins.rules, Mapping):

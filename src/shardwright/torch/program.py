@@ -35,8 +35,10 @@ class Spec(NamedTuple):
 class Source(NamedTuple):
     """Where a placeholder's value comes from."""
 
-    kind: Literal["parameter", "buffer", "attribute", "input", "constant", "size", "total", "pattern"]
-    key: Any  # a name; a position in the batch; a tensor; an expression; a position among the totals; a mask
+    kind: Literal["parameter", "buffer", "attribute", "input", "constant", "size", "total", "pattern", "selection"]
+    # A name; a position in the batch; a tensor; an expression; a position among the totals; a mask; or a program's
+    # liveness and one of its symbols.
+    key: Any
 
 
 class Mode(NamedTuple):
@@ -125,6 +127,9 @@ class Sizes(dict[sympy.Expr, Any]):
             self._at[key] = Sizes(self.symbols | {ROWS: key[0], ALL_ROWS: key[1]})
         return self._at[key]
 
+    def with_symbols(self, symbols: Mapping[sympy.Symbol, int]) -> "Sizes":
+        return Sizes(self.symbols | dict(symbols)) if symbols else self
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -206,6 +211,7 @@ class Program:
     signature: Signature
     random: bool
     guards: Guards  # on the Python values that it took as constants
+    literals: int = 0  # a digest of the numbers that the trace took as constants
     averaged: bool = False  # the loss is a mean. If not, and the model mixes examples, every microbatch weighs 1
 
     @property

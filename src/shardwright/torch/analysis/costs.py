@@ -11,21 +11,22 @@ from torch import fx
 from shardwright.core.cluster import Link
 from shardwright.core.graph import Graph, Work
 from shardwright.torch.analysis.metering import metered_cost
-from shardwright.torch.kernels.attention import Mask, Pattern
-from shardwright.torch.nodes import op_name, producer
+from shardwright.torch.kernels.liveness import Liveness
+from shardwright.torch.nodes import op_name, producer, spec
 from shardwright.torch.ops import Trait, entry, has
-from shardwright.torch.ops.cost_types import Cost, CostQuery, Operand, kernel_cost
+from shardwright.torch.ops.cost_types import Contents, Cost, CostQuery, Operand, SegmentCounts, kernel_cost
 from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, facts
 
 
 def with_costs(
-    program: Program, rows: int, platform: str, tp_link: Link | None = None, patterns: Mapping[Mask, Pattern] = {}
+    program: Program, rows: int, platform: str, tp_link: Link | None = None, contents: Contents | None = None
 ) -> Graph:
     """The graph of a microbatch of `rows` examples, with the kernels that `platform` would choose.
 
-    `tp_link` is the link among the devices that share a layer, if several do. A mask without a pattern is dense.
+    `tp_link` is the link among the devices that share a layer, if several do.
     """
-    sizes = sizes_at(program, rows)
+    patterns, symbols, segments = contents or Contents()
+    sizes = sizes_at(program, rows, symbols)
     graph = program.graph
     index = {node: position for position, node in enumerate(program.nodes)}
     trained = {name for name, parameter in graph.parameters.items() if parameter.trained}
@@ -36,6 +37,16 @@ def with_costs(
             return patterns.get(known.source.key, "dense")
         if op_name(node) == "attention_bias" and value_of(node.all_input_nodes[0]) != "dense":
             return None
+        if known.source and known.source.kind == "selection":
+            length = sizes[symbol := known.source.key[1]]
+            return segments.get(symbol, SegmentCounts(length, 0, length, 1, False))
+        if op_name(node) == "segment_biases":
+            dense_pairs = value_of(node.all_input_nodes[0]).dense_pairs
+            return (
+                Operand((sizes[spec(node).shape[1]], dense_pairs), (dense_pairs, 1), spec(node).dtype, False)
+                if dense_pairs
+                else None
+            )
         if known.spec is None:
             return sizes[known.source.key] if known.source and known.source.kind == "size" else 1
         differentiable = graph.ops[index[node]].differentiable if node in index else known.parameter in trained
@@ -84,9 +95,11 @@ def _with_sums(work: Work, sizes_bytes: Sequence[int]) -> Work:
     return replace(work, moved_bytes=work.moved_bytes + 3 * sum(sizes_bytes), kernels=work.kernels + len(sizes_bytes))
 
 
-def sizes_at(program: Program, rows: int) -> Sizes:
+def sizes_at(program: Program, rows: int, packed: Mapping[Any, int] = {}) -> Sizes:
     """A size that depends on values, as in `x[mask]`, is planned for as if every entry were selected."""
     sizes = Sizes(program.signature.traced.symbols | {ROWS: rows, ALL_ROWS: rows})
+    if liveness := Liveness.of(program):
+        sizes = sizes.with_symbols({each: packed.get(each, sizes[size]) for each, size in liveness.padded.items()})
     for node in program.nodes:
         result = facts(node).spec
         unknown = {s for size in result.shape + result.strides for s in size.free_symbols} if result else set()

@@ -1,10 +1,12 @@
 """From an unmodified module to a `Program` that runs, and to a `Graph` that describes it. No weights are allocated."""
 
 import gc
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import sympy
 import torch
 from torch import nn
 
@@ -20,7 +22,7 @@ from shardwright.torch.capture.unsupported_constructs import keeping_len_symboli
 from shardwright.torch.internals import tree_leaves
 from shardwright.torch.model_state import Slot, find_slots
 from shardwright.torch.nodes import is_constant, is_custom, is_random
-from shardwright.torch.program import Lengths, LossFunction, Program
+from shardwright.torch.program import Lengths, LossFunction, Program, facts
 
 # Fake CPU tensors serve to plan for any cluster. Without CUDA, autograd aborts the process on fake CUDA tensors.
 CPU = torch.device("cpu")
@@ -69,4 +71,8 @@ def capture(
         nodes, description = describe(graph, describe_model(model, slots, trace.trained, signature), signature)
     random = any(is_random(node) or is_custom(node) for node in nodes)
     guards = guards_of(passes, map(Slot.get, slots.values()))
-    return Program(nodes, description, signature, random, guards)
+    leaves = tree_leaves(
+        [(node.args, node.kwargs, facts(node).source or ()) for node in graph.nodes if node.op != "output"]
+    )
+    numbers = [leaf for leaf in leaves if isinstance(leaf, int | float | complex | str | sympy.Expr)]
+    return Program(nodes, description, signature, random, guards, zlib.crc32(repr(numbers).encode()))

@@ -6,7 +6,7 @@ Otherwise the backward pass computes the logits again.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from shardwright.core.placement import REPLICATE, Shard
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.kernels import vocabulary
 from shardwright.torch.kernels.fp32_accumulation import keep_gradient_in, summing_dtype
+from shardwright.torch.kernels.packing import Selection
 from shardwright.torch.kernels.weight_gradients import Context, add_weight_gradients, adds_own_gradient, cast_for_step
 
 FEWEST_TOKENS, MOST_TOKENS = 256, 2048
@@ -38,6 +39,16 @@ class ChunkedLoss:
     transform: Callable[..., Tensor] | None  # of the logits, entry by entry, such as a scale or a soft cap
     token_gradients: Callable[..., Tensor] | None  # of the program's loss with respect to this op's result, if known
     tp_group: AxisGroup = field(default_factory=lambda: AxisGroup(1))
+
+    def on_packed_tokens(self) -> "ChunkedLoss":
+        """The same loss of a selection of the tokens, which it takes as the first of its `sources`."""
+        if (of_all := self.token_gradients) is None:
+            return self
+
+        def token_gradients(tokens: int, selection: Selection, *sources: Any) -> Tensor:
+            return of_all(selection.among, *sources)[selection.indices]
+
+        return replace(self, token_gradients=token_gradients)
 
     def linear_cross_entropy(
         self,

@@ -1,9 +1,10 @@
 """The op that takes a tensor from one placement to another."""
 
 from shardwright.core.graph import Work
-from shardwright.core.placement import Redistribution
+from shardwright.core.placement import Redistribution, Shard
 from shardwright.cost.time import MESSAGE_KERNELS, collective_s
 from shardwright.torch.ops.cost_types import Cost, CostQuery
+from shardwright.torch.ops.factors import Factor, OpCall
 from shardwright.torch.ops.registry import register
 from shardwright.torch.program import facts
 
@@ -29,4 +30,9 @@ def _redistribute_cost(query: CostQuery) -> Cost | None:
     return Cost(work(op.move), work(op.move.backward), scratch_bytes=0 if overwrites else size_bytes)
 
 
-register("redistribute", cost=_redistribute_cost)
+def _redistribute(call: OpCall) -> list[Factor]:
+    op = facts(call.node).redistribute
+    return call.changing(end.dim for end in op.move[:2] if isinstance(end, Shard)) if op else []
+
+
+register("redistribute", _redistribute, cost=_redistribute_cost)

@@ -22,6 +22,24 @@ class Operand(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
 
+class SegmentCounts(NamedTuple):
+    """Stands for the segments of a packed attention."""
+
+    pairs: int
+    causal_pairs: int
+    dense_pairs: int
+    buckets: int
+    has_boundaries: bool
+
+
+class Contents(NamedTuple):
+    """What costs depend on besides the shape of a batch. Without it, masks are dense and nothing is skipped."""
+
+    patterns: Mapping[Any, str] = {}  # of each mask
+    symbols: Mapping[Any, int] = {}  # the lengths of packed tensors
+    segments: Mapping[Any, SegmentCounts] = {}  # by the symbol of their pairs
+
+
 class CostQuery(NamedTuple):
     """An op at the sizes of one microbatch."""
 

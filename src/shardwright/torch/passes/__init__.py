@@ -1,15 +1,14 @@
 """The passes. Each is a function from a program and a context to a program that gives the same gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from shardwright.core.placement import Shard
-from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.passes.attention import simplify_attention
 from shardwright.torch.passes.chunked_loss import chunk_losses
 from shardwright.torch.passes.grouped_expert_matmul import group_experts
 from shardwright.torch.passes.loss_scaling import scale_loss
 from shardwright.torch.passes.rewriting import PassContext
 from shardwright.torch.passes.tensor_parallel import split_layers
+from shardwright.torch.passes.unpadding import unpad
 from shardwright.torch.program import Program
 
 Pass = Callable[[Program, PassContext], Program]
@@ -19,6 +18,7 @@ PASSES: tuple[Pass, ...] = (
     chunk_losses,
     split_layers,  # Shards are chosen for the ops that come before this. Later passes see one rank's part of a tensor.
     simplify_attention,
+    unpad,
     group_experts,
 )
 
@@ -30,8 +30,6 @@ def run_passes(program: Program, context: PassContext, start: Pass | None = None
     return program
 
 
-def with_passes(
-    capture: Callable[..., Program], shards: Mapping[str, Shard], tp_group: AxisGroup
-) -> Callable[..., Program]:
+def with_passes(capture: Callable[..., Program], context: PassContext) -> Callable[..., Program]:
     """`capture`, followed by all the passes."""
-    return lambda *args: run_passes(capture(*args), PassContext(tp_group, shards))
+    return lambda *args: run_passes(capture(*args), context)

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from shardwright.torch.internals import arguments
-from shardwright.torch.kernels.attention import Mask, attention
+from shardwright.torch.kernels.attention import attention
 from shardwright.torch.nodes import (
     add,
     add_source,
@@ -14,15 +14,14 @@ from shardwright.torch.nodes import (
     from_batch_alone,
     op_name,
     operations,
-    size_argument,
     spec,
 )
 from shardwright.torch.ops import Trait, has
-from shardwright.torch.passes.rewriting import PassContext, Subgraph, copy_graph, with_graph
+from shardwright.torch.passes.mask_extraction import extract_mask
+from shardwright.torch.passes.rewriting import PassContext, copy_graph, with_graph
 from shardwright.torch.program import Program, Source, facts
 
 aten = torch.ops.aten
-_FILLS = {"ones": 1, "zeros": 0, "full": None}
 
 
 def simplify_attention(program: Program, context: PassContext) -> Program:
@@ -75,62 +74,18 @@ def _unrepeated(heads: fx.Node) -> fx.Node:
 
 def _as_needed(dense: fx.Node, dtype: torch.dtype, user: fx.Node) -> tuple[fx.Node, fx.Node]:
     """The op that builds the mask if a microbatch needs it, and the source that has the microbatch's pattern."""
-    graph, combine, terms = dense.graph, Subgraph(leading=2), Subgraph()
-    for node in sorted(_last_steps(dense)):
-        _add_step(combine, node)
-    combined = combine.finish(dense)
-    terms.copy_with_ancestors(combine.inputs)
-    shape = [size_argument(graph, size) for size in spec(dense).shape]
-    made = terms.finish((shape, *combine.inputs))
-    mask = Mask([source for node in terms.inputs if (source := facts(node).source)], made, combined, spec(dense).device)
+    graph, mask = dense.graph, extract_mask(dense, spec(dense))
     pattern = add_source(graph, Source("pattern", mask))
     casts = torch.is_autocast_enabled(spec(dense).device.type) and not facts(user).mode.autocast
     dtype = dtype if casts or spec(dense).dtype == torch.bool else spec(dense).dtype
+    sources = [_placeholder(graph, source) for source in mask.sources]
     place = user if dense.op == "placeholder" else dense
     with graph.inserting_before(place):
         result = contiguous(spec(dense).shape, spec(dense)._replace(dtype=dtype))
-        args = pattern, dtype, *terms.inputs
+        args = pattern, dtype, *sources
         return add(graph, mask.attention_bias, args, facts(place), spec=result, kernel="plain"), pattern
 
 
-def _last_steps(mask: fx.Node) -> set[fx.Node]:
-    """The ops at the end of the mask's making that spread it over queries and keys, and can do that for any queries."""
-    steps, pending = set(), [mask]
-    while pending:
-        node = pending.pop()
-        tensor = facts(node).spec
-        square = node.op == "call_function" and tensor and tensor.shape[-2:] == spec(mask).shape[-2:]
-        if square and node not in steps and _keeps_queries_apart(node):
-            steps.add(node)
-            pending += node.all_input_nodes
-    return steps
-
-
-def _keeps_queries_apart(node: fx.Node) -> bool:
-    name, rank = op_name(node), len(spec(node).shape)
-    if has(node, Trait.EXPAND):
-        return len(spec(node.all_input_nodes[0]).shape) == rank
-    if name == "unsqueeze":
-        return arguments(node)["dim"] % rank < rank - 2
-    return name in ("tril", "triu", *_FILLS) or has(node, Trait.ELEMENTWISE)
-
-
-def _add_step(combine: Subgraph, node: fx.Node) -> None:
-    """Whatever only spreads a value is left to broadcasting."""
-    name, named, result = op_name(node), arguments(node), spec(node)
-    if has(node, Trait.EXPAND):
-        combine.values[node] = combine.value(named["self"])
-    elif name in _FILLS:
-        fill = fx.map_arg(named.get("fill_value", _FILLS[name]), combine.value)
-        shape = [1] * len(result.shape)
-        combine.values[node] = combine.call(torch.full, shape, fill, dtype=result.dtype, device=result.device)
-    elif name in ("tril", "triu"):
-        operands = fx.map_arg((named["self"], named["diagonal"]), combine.value)
-        combine.values[node] = combine.call(_triangle, *combine.leading, *operands, name == "triu")
-    else:
-        combine.copy(node)
-
-
-def _triangle(queries: torch.Tensor, keys: torch.Tensor, rows: torch.Tensor, diagonal: int, upper: bool) -> Any:
-    kept = keys >= queries + diagonal if upper else keys <= queries + diagonal
-    return torch.where(kept.to(rows.device), rows, rows.new_zeros(()))
+def _placeholder(graph: fx.Graph, source: Source) -> fx.Node:
+    found = (node for node in graph.find_nodes(op="placeholder") if facts(node).source is source)
+    return next(found, None) or add_source(graph, source)

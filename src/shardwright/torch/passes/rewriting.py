@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -13,7 +14,7 @@ from shardwright.torch.capture.program_to_graph import describe
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.nodes import ancestors, prune
 from shardwright.torch.ops import Trait, has
-from shardwright.torch.program import Program, facts
+from shardwright.torch.program import Program, Source, facts
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class PassContext:
     tp_group: AxisGroup = field(default_factory=AxisGroup)
     shards: Mapping[str, Shard] = field(default_factory=dict)  # of the parameters that the group shards
     related: Related | None = None  # the relations that the shards were chosen for, if they are at hand
+    unpad: bool = True
 
 
 def copy_graph(program: Program) -> fx.Graph:
@@ -56,15 +58,24 @@ class Subgraph:
         self.graph = fx.Graph()
         self.leading = [self.graph.placeholder(f"leading_{position}") for position in range(leading)]
         self.inputs: list[fx.Node] = []
+        self.sources: list[Any] = []  # where the value of each argument after the leading ones comes from
         self.values: dict[fx.Node, Any] = {}
 
     def value(self, node: fx.Node) -> Any:
         if node not in self.values:
-            placeholders = self.graph.find_nodes(op="placeholder")
-            with self.graph.inserting_after(placeholders[-1]) if placeholders else self.graph.inserting_before(None):
-                self.values[node] = self.graph.placeholder(f"input_{len(self.inputs)}")
+            self.values[node] = self._argument(facts(node).source)
             self.inputs.append(node)
         return self.values[node]
+
+    def size(self, size: sympy.Expr) -> int | fx.Node:
+        """One of the `sources`, which no node stands for."""
+        return int(size) if size.is_Integer else self._argument(Source("size", size))
+
+    def _argument(self, source: Source | None) -> fx.Node:
+        placeholders = self.graph.find_nodes(op="placeholder")
+        self.sources.append(source)
+        with self.graph.inserting_after(placeholders[-1]) if placeholders else self.graph.inserting_before(None):
+            return self.graph.placeholder(f"input_{len(self.sources)}")
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         return self.graph.call_function(function, args, kwargs)
@@ -84,7 +95,14 @@ class Subgraph:
                 self.copy(node)
 
     def finish(self, result: Any) -> Callable[..., Any]:
-        self.graph.output(fx.map_arg(result, self.value))
+        return self._returning(fx.map_arg(result, self.value))
+
+    def finish_with(self, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+        """It returns the result of one more call, on values of its own."""
+        return self._returning(self.call(function, *args))
+
+    def _returning(self, result: Any) -> Callable[..., Any]:
+        self.graph.output(result)
         return fx.GraphModule(torch.nn.Module(), self.graph).forward
 
 

@@ -14,7 +14,7 @@ from shardwright.sharding.op_propagation import Choice, OpPropagator
 from shardwright.sharding.runtime_propagation import operand_moves, propagate
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.collectives import AxisGroup, Redistribute
-from shardwright.torch.nodes import add, cast_to, contiguous, is_random, size_argument, spec, where
+from shardwright.torch.nodes import add, cast_to, contiguous, is_random, resized, size_argument, spec, where
 from shardwright.torch.ops import entry
 from shardwright.torch.ops.sharded_op import ShardedOp
 from shardwright.torch.passes.rewriting import PassContext, copy_node, with_graph
@@ -107,7 +107,4 @@ class _Writer:
         period, dim = sum(shard.segments), shard.dim
         share = sympy.Rational(sum(map(len, shard.spans(period, self.tp_group.rank, self.tp_group.size))), period)
         shape = tuple(size * share if at == dim else size for at, size in enumerate(whole.shape))
-        if not self.sizes.knows(whole.strides) or not all(self.sizes.shape(whole.strides)):
-            return contiguous(shape, whole)
-        strides = self.sizes.shape(whole.strides)
-        return contiguous(shape, whole, sorted(range(len(shape)), key=lambda at: -strides[at]))
+        return resized(whole, shape, self.sizes)

@@ -12,6 +12,7 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.graph import Graph
 from shardwright.pipeline.stage_contents import operands, with_rematerialized
 from shardwright.torch.batch import Batch
+from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.profile.clock import Clock
@@ -26,6 +27,9 @@ class Bench:
         self.graph, self.program, self.batch, self.clock = graph, program, batch, clock
         self.slots, self.functions = find_slots(model), Functions(program, compiled)
         self.sizes = program.signature.traced.at(batch.rows, batch.rows)
+        liveness = Liveness.of(program)
+        self.packing = liveness and liveness.find(self._source, batch.rows)
+        self.sizes = self.sizes.with_symbols(self.packing.symbols if self.packing else {})
         self.last_use = {operand: index for index, op in enumerate(graph.ops) for operand in op.inputs}
 
     def describe(self, block: Sequence[int]) -> str:
@@ -108,6 +112,8 @@ class Bench:
             return self._input(self.program.nodes.index(key))
         if kind == "pattern":
             return key.pattern(self._source)
+        if kind == "selection":
+            return self.packing and self.packing.selected[key[1]]
         if kind == "constant":
             return key
         real = self.batch.tensors[key] if kind == "input" else self.slots[key].get()

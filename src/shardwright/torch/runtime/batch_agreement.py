@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,10 @@ from shardwright.torch.batch import Batch, has_examples
 from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.divergence_check import DivergenceCheck
+from shardwright.torch.runtime.load_balancing import moves_between
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import CutBatch, Microbatch, Microbatcher
+from shardwright.torch.runtime.rank_coordination import HOST
 from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES, StepMetadata, as_bits, pooled, require_agreement
 
 
@@ -75,7 +78,41 @@ class Agreement:
         assumed_rows, self._all_rows = self._all_rows, sum(share.rows for share in ranks.mesh.along("dp", shares))
         if ranks.mesh.dp > 1 and assumed_rows != self._all_rows and any(share.needs_all_rows for share in shares):
             cut, shares = self._cut_again(request, keywords)
+        require_agreement(shares, ranks.mesh)
+        if len({share.settings for share in shares}) == 1 and cut and all(share.row_times_s for share in shares):
+            cut, shares = self._balance(request.microbatcher, cut, shares)
         return self._join(cut, shares)
+
+    def _balance(
+        self, microbatcher: Microbatcher, cut: CutBatch, every: tuple[StepMetadata, ...]
+    ) -> tuple[CutBatch, tuple[StepMetadata, ...]]:
+        """Moves rows from busy replicas to idle ones. The loss's counts stay with the replica that was given them."""
+        ranks, plan, batch = self.ranks, microbatcher.plan, cut.whole.batch
+        assert plan.unpadding is not None
+        shares, batched = ranks.mesh.along("dp", every), cut.whole.pipeline.program.signature.batched
+        moves = moves_between([share.row_times_s for share in shares], plan.unpadding.microbatch_s)
+        # A GPU sums gradients behind its last pass only if all replicas have as many microbatches.
+        counts = [share.microbatches + any(move.target == at for move in moves) for at, share in enumerate(shares)]
+        fewest = 1 if self.device.type == "cpu" else max(counts)
+        if not moves and min(counts) >= fewest:
+            return cut, every
+        rows, received = list(range(batch.rows)), None
+        with ranks.connected():
+            for source, target, moved in moves:
+                if ranks.dp_rank == source:
+                    ranks.send(batch.picked(moved, batched).to(HOST).tensors, ranks.dp_ranks[target])
+                    rows = [row for row in rows if row not in moved]
+                elif ranks.dp_rank == target:
+                    received = replace(batch, tensors=ranks.receive(ranks.dp_ranks[source]), rows=len(moved))
+        with ranks.all_or_none() as meeting, mixed_precision(plan.workload.precision, self.device):
+            guests = microbatcher.cut(received.to(self.device), self._all_rows) if received else None
+            fewest -= len(guests.microbatches) if guests else 0
+            if len(rows) < batch.rows or len(cut.microbatches) < fewest:
+                cut = microbatcher.cut_by_work(cut.whole, rows, fewest)
+            cut = replace(cut, guests=guests, row_times_s=())
+            meeting.note = self._describe(batch, cut)
+        require_agreement(meeting.notes, ranks.mesh)
+        return cut, tuple(meeting.notes)
 
     def _cut_again(
         self, request: Request, keywords: Mapping[str, Any]
@@ -116,14 +153,15 @@ class Agreement:
             pipelines[0].program.loss_dtype,
             cut.pools() if self.ranks.mesh.dp > 1 else (),
             sum(cut.labels),
-            len(cut.microbatches),
+            len(cut.all_microbatches),
             tuple(at for at, count in enumerate(cut.labels) if not count),
             cut.needs_all_rows,
+            cut.row_times_s,
+            cut.whole.digest_of_settings() if cut.row_times_s else 0,
         )
 
     def _join(self, cut: CutBatch | None, every: tuple[StepMetadata, ...]) -> Agreed:
         ranks = self.ranks
-        require_agreement(every, ranks.mesh)
         shares = ranks.mesh.along("dp", every)
         rows = sum(share.rows for share in shares)
         if not rows:

@@ -191,7 +191,7 @@ class Executor:
         microbatch, ranks = self.microbatches[action.microbatch], self.ranks
         sender, receiver = (ranks.pp_ranks[self.stages[stage].device] for stage in action[1:3])
         values = microbatch.pipeline.crossings.get(action[:3], [])
-        shapes = [microbatch.sizes.shape(value.spec.shape) for value in values]
+        shapes = [microbatch.packed_sizes.shape(value.spec.shape) for value in values]
         requests = []
         if sender == ranks.rank:
             tensors = [self._made(action.source, *each) for each in zip(values, shapes, strict=True)]

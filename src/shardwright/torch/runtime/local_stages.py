@@ -16,6 +16,7 @@ from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.recompute_instead_of_send import with_copies
 from shardwright.pipeline.recompute_segments import split_stage, stage_blocks
 from shardwright.pipeline.stage_contents import partition
+from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.program import Program, Spec, facts
 from shardwright.torch.runtime.stage_codegen import Function, Functions
@@ -46,7 +47,7 @@ class LocalPipeline:
     """One program under one plan, as one rank sees it."""
 
     def __init__(self, program: Program, plan: Plan, device: int) -> None:
-        self.program = program
+        self.program, self.liveness = program, Liveness.of(program)
         self._graph = graph = with_copies(program.graph, plan.copied)
         assignment = assign(graph, [stage.modules for stage in plan.stages])
         split = partition(graph, assignment, [stage.device for stage in plan.stages])

@@ -1,12 +1,14 @@
 """Cuts a batch into microbatches, each with the program that runs it and the weight of its loss."""
 
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
 
@@ -16,13 +18,18 @@ from shardwright.core.names import abridge
 from shardwright.core.plan import Plan
 from shardwright.torch.batch import Batch
 from shardwright.torch.guards import Line, Read
-from shardwright.torch.kernels.attention import Mask, Pattern
+from shardwright.torch.internals import has_values
+from shardwright.torch.kernels.liveness import Packing
+from shardwright.torch.kernels.masks import Mask
+from shardwright.torch.kernels.segments import Pattern
 from shardwright.torch.kernels.weight_gradients import Context
-from shardwright.torch.model_state import find_slots
+from shardwright.torch.model_state import checksum, find_slots
 from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts
 from shardwright.torch.runtime.activation_checkpointing import recomputed
+from shardwright.torch.runtime.load_balancing import cut_by_work
 from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.stage_codegen import Function
+from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
@@ -40,10 +47,34 @@ class Microbatch:
     totals: dict[fx.Node, Any] = field(default_factory=dict)
     pooled: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # over all the replicas
     patterns: dict[Mask, Pattern] = field(default_factory=dict)
+    packing: Packing | None = None
 
-    def with_patterns(self) -> "Microbatch":
-        """Finds out which of its attention masks are causal or hide nothing, so that no pass has to wait for that."""
-        return replace(self, patterns={mask: mask.pattern(self._value) for mask in self.pipeline.masks})
+    def with_packing(self) -> "Microbatch":
+        """Finds the tokens that can reach the loss, if the program skips the others."""
+        if self.packing or not self.pipeline.liveness:
+            return self
+        return replace(self, packing=self.pipeline.liveness.find(self._value, self.batch.rows))
+
+    def prepared(self) -> "Microbatch":
+        """With all that its passes must know of its masks and labels, so that none has to wait for the device."""
+        return replace(self.with_packing(), patterns={mask: mask.pattern(self._value) for mask in self.pipeline.masks})
+
+    def part(self, batch: Batch) -> "Microbatch":
+        """Some of its rows."""
+        packing = self.packing if batch.rows == self.batch.rows else None
+        return replace(self, batch=batch, sizes=self.sizes.at(batch.rows), totals={}, packing=packing)
+
+    @cached_property
+    def packed_sizes(self) -> Sizes:
+        return self.sizes.with_symbols(self.packing.symbols if self.packing else {})
+
+    def digest_of_settings(self) -> int:
+        """Equal on two replicas if either would compute the same for the other's rows."""
+        program = self.pipeline.program
+        sources = (facts(node).source for node in program.fx_graph.find_nodes(op="placeholder"))
+        tensors = [self._value(each) for each in sources if each and each.kind in ("buffer", "attribute", "constant")]
+        sums = [checksum(each, SAMPLED_VALUES) for each in tensors if torch.is_tensor(each) and has_values(each)]
+        return zlib.crc32(repr((self.pipeline.digest, program.literals, self.batch.layout, sums)).encode())
 
     def run_stage(self, index: int, context: Context, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         stage, values = self.pipeline.stages[index], dict(inputs)
@@ -84,11 +115,13 @@ class Microbatch:
             case "input":
                 return self.batch.tensors[source.key]
             case "size":
-                return self.sizes[source.key]
+                return self.packed_sizes[source.key]
             case "total":
                 return (self.whole or self).total(source.key)
             case "pattern":
                 return self.patterns[source.key]
+            case "selection":
+                return self.packing and self.packing.selected[source.key[1]]
         return source.key
 
 
@@ -108,10 +141,16 @@ class CutBatch:
     microbatches: list[Microbatch]
     labels: list[float]  # for a model that mixes examples: how many each microbatch's loss averages over
     needs_all_rows: bool  # it holds only if all the replicas together have as many rows as was assumed
+    row_times_s: tuple[float, ...] = ()  # predicted, if its rows may go to another replica
+    guests: "CutBatch | None" = None  # rows from another replica, which has counted their labels
+
+    @property
+    def all_microbatches(self) -> list[Microbatch]:
+        return self.microbatches + (self.guests.microbatches if self.guests else [])
 
     @property
     def pipelines(self) -> list[LocalPipeline]:
-        return list(dict.fromkeys(microbatch.pipeline for microbatch in self.microbatches))
+        return list(dict.fromkeys(microbatch.pipeline for microbatch in self.all_microbatches))
 
     def pools(self) -> tuple[tuple[str, Any], ...]:
         return tuple((str(facts(node).pools), self.whole.total(node).tolist()) for node in self.whole.pipeline.pools)
@@ -126,7 +165,8 @@ class CutBatch:
                 for node, value in zip(specs, pooled, strict=False)
             }
             whole = replace(self.whole, sizes=self.whole.sizes.at(rows, rows), totals={}, pooled=values)
-            return [replace(each, sizes=whole.sizes.at(each.batch.rows), whole=whole) for each in self.microbatches]
+            own = [replace(each, sizes=whole.sizes.at(each.batch.rows), whole=whole) for each in self.microbatches]
+            return own + (self.guests.weighed(rows, labels, pooled) if self.guests else [])
         if not program.averaged:
             return self.microbatches
         weights = (
@@ -165,19 +205,35 @@ class Microbatcher:
         program = whole.pipeline.program
         if self.plan.dp > 1:
             require_replicable(program.graph)
+        if self.plan.unpadding and whole.pipeline.liveness and program.mixing is None:
+            return self.cut_by_work(whole.with_packing(), range(batch.rows))
         rows = batch.rows if program.mixing and program.mixing.indivisible else self.plan.microbatch
         parts = batch.split(rows, program.signature.batched)
-        microbatches = [replace(whole, batch=part, sizes=whole.sizes.at(part.rows), totals={}) for part in parts]
+        microbatches = [whole.part(part) for part in parts]
         if program.mixing is None:
-            return CutBatch(whole, [each.with_patterns() for each in microbatches], [], signature.branches_on_rows)
+            return CutBatch(whole, [each.prepared() for each in microbatches], [], signature.branches_on_rows)
         if not self.plan.microbatch_pinned and (len(parts) > 1 or all_rows != batch.rows):
             raise InputError(
                 f"The model now mixes the examples of a batch: {program.mixing.cause}. It did not when it was "
                 "planned, so nobody chose the microbatch size that the result depends on. Plan again with microbatch=."
             )
-        alone = [self._as_one(part).with_patterns() for part in parts]
+        alone = [self._as_one(part).prepared() for part in parts]
         counts = [each.count_labels() for each in (microbatches if program.signature.has_rows else alone)]
         return CutBatch(whole, alone, counts, not self.plan.microbatch_pinned or not mixing)
+
+    def cut_by_work(self, whole: Microbatch, rows: Sequence[int], fewest: int = 1) -> CutBatch:
+        """These rows of a batch whose packing is known, in microbatches of equal work within the plan's memory."""
+        plan, signature = self.plan, whole.pipeline.program.signature
+        assert plan.unpadding and whole.packing
+        costs, counts, own = plan.unpadding, whole.packing.by_row, np.array(rows)
+        times_s, sizes_bytes = costs.times_s.dot(counts), costs.activation_bytes.dot(counts)
+        budget_bytes = costs.activation_bytes.dot(costs.budget(plan.microbatch))
+        parts = cut_by_work(times_s[own], sizes_bytes[own], budget_bytes, max(fewest, -(-len(own) // plan.microbatch)))
+        microbatches = [
+            whole.part(whole.batch.picked(own[part].tolist(), signature.batched)).prepared() for part in parts
+        ]
+        movable_s = () if signature.branches_on_rows or plan.dp == 1 else tuple(times_s.tolist())
+        return CutBatch(whole, microbatches, [], signature.branches_on_rows, movable_s)
 
     def as_whole(self, batch: Batch) -> Microbatch:
         """The batch, uncut, with the program that is valid for it now."""

@@ -125,6 +125,14 @@ class Ranks:
         """Every rank's item. It pickles, and takes one collective on the host if the items are small or `recurring`."""
         return self._objects.exchange(item, recurring)
 
+    def send(self, item: Any, peer: int) -> None:
+        """Pickled, on the host. It waits for the peer to `receive` it."""
+        dist.send_object_list([item], peer, self.control, HOST)
+
+    def receive(self, peer: int) -> Any:
+        dist.recv_object_list(items := [None], peer, self.control, HOST)
+        return items[0]
+
     def gather(self, numbers: Sequence[float]) -> torch.Tensor:
         """Every rank's numbers, a row each, on the host."""
         return torch.tensor(self.share(list(numbers)), dtype=torch.float64, device=HOST)

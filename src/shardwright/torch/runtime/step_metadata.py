@@ -27,6 +27,8 @@ class StepMetadata(NamedTuple):
     microbatches: int = 0
     unlabelled: tuple[int, ...] = ()  # the microbatches that have no backward pass
     needs_all_rows: bool = False  # it was cut for an assumed number of rows on all the replicas
+    row_times_s: tuple[float, ...] = ()  # predicted, if its rows may go to another replica
+    settings: int = 0  # a digest of all that the other replica must have alike
 
 
 def as_bits(chosen: Collection[str], names: Iterable[str]) -> int:

@@ -23,7 +23,7 @@ from shardwright.torch.models.loading import Loaded, load_with_weights
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.nodes import is_random, where
 from shardwright.torch.parallel_model import require_match
-from shardwright.torch.passes import with_passes
+from shardwright.torch.passes import PassContext, with_passes
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.storage.distributed_writer import writing_safetensors
 from shardwright.torch.verify.compare import (
@@ -86,8 +86,9 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
     cpu = torch.device("cpu")
     whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, sharded=False)
     shards = plan.shards({name: parameter.shape for name, parameter in model.named_parameters()})
+    context = PassContext(AxisGroup(plan.tp), shards, unpad=plan.unpads)
     microbatcher = Microbatcher(
-        model, loss, whole_plan, -1, with_passes(capture, shards, AxisGroup(plan.tp)), lambda name: slots[name].get()
+        model, loss, whole_plan, -1, with_passes(capture, context), lambda name: slots[name].get()
     )
     model.to(cpu)
     batch = Batch.of(loaded.example | loaded.padding).to(cpu)

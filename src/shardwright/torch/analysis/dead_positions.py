@@ -1,0 +1,344 @@
+"""Goes back from the loss, and finds the ops that are needed for some tokens only.
+
+An op such as a loss with ignored labels, a slice or a product with a mask reads only some tokens of its operand. Ops
+that keep the tokens apart hand that demand on, and attention adds the keys that those tokens see. Any other op needs
+all of its operands. So padding is computed wherever it can reach the loss.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from shardwright.torch.analysis.costs import sizes_at
+from shardwright.torch.analysis.score_masks import mask_term, softmax_behind
+from shardwright.torch.analysis.token_layouts import (
+    ONE,
+    Axis,
+    Shape,
+    TokenLayout,
+    along,
+    count,
+    operand_layouts,
+    simplified,
+    spans,
+)
+from shardwright.torch.internals import arguments, tree_leaves
+from shardwright.torch.kernels.attention import attention
+from shardwright.torch.nodes import from_batch_alone, ndim, op_name, operations, producer, spec
+from shardwright.torch.ops import OpCall, Trait, entry, has
+from shardwright.torch.program import ALL_ROWS, ROWS, Program, facts
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens that are numbered alike in several tensors, such as all of an encoder's."""
+
+    size: sympy.Expr
+    joined: "Sequence | None" = None
+
+    @property
+    def root(self) -> "Sequence":
+        sequence = self
+        while sequence.joined:
+            sequence = sequence.joined
+        return sequence
+
+    def join(self, other: "Sequence") -> None:
+        if other.root is not self.root:
+            other.root.joined = self.root
+
+
+@dataclass(eq=False)
+class Attention:
+    """The pairs of a query and a key that one attention needs."""
+
+    queries: Sequence
+    keys: Sequence
+    mask: Hashable  # a pattern, a `Mask`, or a term of `score_masks`
+    scores: fx.Node  # or what is added to them
+    shape: tuple[sympy.Expr, sympy.Expr, sympy.Expr]  # the numbers of rows, queries and keys
+    softmax: fx.Node | None = None  # if the attention is written out
+
+
+class Demand(NamedTuple):
+    """Which entries of a tensor are needed."""
+
+    layout: TokenLayout
+    among: Sequence | Attention
+    attended: bool = False  # an attention comes after it, and so it is needed for more tokens than the loss reads
+
+
+class Read(NamedTuple):
+    """An op reads only the tokens of a sequence that `flags(needed, shape, *arguments)` gives."""
+
+    sequence: Sequence
+    flags: Callable[..., Tensor]
+    shape: Shape
+    arguments: tuple[Any, ...]  # its nodes depend on the batch alone
+    needed: Demand | None = None  # of its result
+
+
+class Packed(NamedTuple):
+    """An op that runs on packed operands."""
+
+    demand: Demand
+    operands: dict[fx.Node, Demand]
+    attention: Attention | None = None  # if it is one, or a step of one that is not elementwise
+    is_loss: bool = False  # it has its own demand, and its users get a whole result
+
+
+class DeadPositions:
+    def __init__(self, program: Program, graph: fx.Graph) -> None:
+        """`graph` is a copy of the program's."""
+        self.known, self.sizes = program.signature.traced, sizes_at(program, program.signature.traced[ROWS])
+        self.plain, self.before_step = from_batch_alone(graph), _known_before_step(graph)
+        self.packed: dict[fx.Node, Packed] = {}
+        self.reads: list[Read] = []
+        self._wanted: dict[fx.Node, dict[fx.Node, Demand]] = defaultdict(dict)  # of each node, by its users
+        for node in reversed(operations(graph)):
+            if node not in self.plain and not facts(node).updates and producer(node) is node:
+                self._visit(node)
+        self._drop_unprofitable()
+
+    def _visit(self, node: fx.Node) -> None:
+        results = [node] if facts(node).spec else list(node.users)
+        demands = [self._demand(result) for result in results]
+        step = None
+        if has(node, Trait.CLASS_LOSS | Trait.FUSED_LOSS):
+            step = self._loss(node, demands[0])
+        elif demands and None not in demands:
+            step = self._attention(node, demands[0]) or self._by_token(node, results, demands)  # type: ignore[arg-type]
+        reaches_operand = step is not None and (not has(node, Trait.LOOKUP) or node.args[0] in step.operands)
+        if not reaches_operand and facts(node).spec and (self._picks(node, demands[0]) or self._masks(node)):
+            return
+        if step:
+            self.packed[node] = step
+            for result in results if results != [node] else ():
+                layout = next(iter(self._wanted[result].values())).layout
+                self.packed[result] = Packed(step.demand._replace(layout=layout), {})
+            for operand, demand in step.operands.items():
+                rank = broadcast_rank(operand, node)
+                if ndim(operand) == rank and all(spans(operand, rank, demand.layout)):
+                    self._wanted[operand][node] = demand
+
+    def _demand(self, node: fx.Node) -> Demand | None:
+        """`None` if any user needs all of it."""
+        wanted = list(self._wanted[node].values())
+        if not wanted or len(wanted) < len(node.users) or not self.known.knows(spec(node).shape):
+            return None
+        return self._joined(wanted)
+
+    def _joined(self, demands: list[Demand]) -> Demand | None:
+        first = demands[0]
+        if (
+            len({(self._in_numbers(each.layout), isinstance(each.among, Attention) and each.among) for each in demands})
+            > 1
+        ):
+            return None
+        for other in demands:
+            if isinstance(first.among, Sequence) and isinstance(other.among, Sequence):
+                first.among.join(other.among)
+        return first._replace(attended=any(each.attended for each in demands))
+
+    def _in_numbers(self, layout: TokenLayout) -> Hashable:
+        """Two layouts of one tensor may use different symbols for a size."""
+        return tuple((dim, stride, self.known[size], size.has(ROWS)) for dim, stride, size in layout)
+
+    def _by_token(self, node: fx.Node, results: list[fx.Node], demands: list[Demand]) -> Packed | None:
+        calls = [OpCall(node, [result], self.sizes, self.known) for result in results]
+        layouts = [operand_layouts(call, demand.layout) for call, demand in zip(calls, demands, strict=True)]
+        if not layouts[0] or any(other != layouts[0] for other in layouts):
+            return None
+        joined = self._joined([demand._replace(layout=demands[0].layout) for demand in demands])
+        return joined and Packed(joined, {each: joined._replace(layout=own) for each, own in layouts[0].items()})
+
+    # Ops that read only some tokens.
+
+    def _loss(self, node: fx.Node, needed: Demand | None) -> Packed | None:
+        named, fused = arguments(node), has(node, Trait.FUSED_LOSS)
+        logits: Any = node.args[0]
+        target: Any = node.args[3] if fused else named["target"]
+        shape = spec(target).shape
+        per_token = self.known.knows(shape) and self.known[sympy.Mul(*shape)] > self.known[ROWS]
+        if not per_token or target not in self.before_step or spec(target).dtype.is_floating_point:
+            return None
+        demand = Demand(along(shape, range(len(shape))), Sequence(sympy.Mul(*shape)))
+        ignored = node.target.__self__.ignore_index if fused else named["ignore_index"]  # type: ignore[union-attr]
+        needed = needed if needed and self._lies_along(needed, node, len(shape)) else None
+        self.reads.append(Read(demand.among, _labelled, shape, (target, ignored), needed))  # type: ignore[arg-type]
+        of_logits = along(spec(logits).shape, (dim for dim in range(ndim(logits)) if dim != 1))
+        return Packed(demand, {logits: demand._replace(layout=of_logits), target: demand}, is_loss=True)
+
+    def _picks(self, node: fx.Node, needed: Demand | None) -> bool:
+        """Such as `hidden[:, :-1]`, `hidden[:, 0]` and `hidden[labelled]`."""
+        if not has(node, Trait.REARRANGES) or has(node, Trait.KEEPS_ENTRIES) or node.args[0] in self.plain:
+            return False
+        table, *others = node.all_input_nodes
+        rank, describe = ndim(table), entry(node).factors
+        if rank not in (2, 3) or describe is None or not self.before_step.issuperset(others):
+            return False
+        factors = describe(OpCall(node, [node], self.sizes, self.known))
+        has_width = any((f.dims[0], f.dims[-1]) == (rank - 1, ndim(node) - 1) and not f.starts for f in factors)
+        widths = 1 if has_width else 0
+        needed = needed if needed and self._lies_along(needed, node, ndim(node) - widths) else None
+        if rank - widths > 2 or (rank == 2 and not needed and not (has_width and has(node, Trait.LOOKUP))):
+            return False
+        return self._reads(
+            node, table, rank - widths, _picked, (node.target, node.args[1:], node.kwargs, widths), needed
+        )
+
+    def _masks(self, node: fx.Node) -> bool:
+        """A product with a mask, or a `where`."""
+        name, args = op_name(node), [each if isinstance(each, fx.Node) else None for each in node.args]
+        if has(node, Trait.MULTIPLY):
+            choices = [(args[0], args[1], True), (args[1], args[0], True)]
+        elif name == "where" and len(args) == 3:
+            choices = [(args[1], args[0], True), (args[2], args[0], False)]
+        else:
+            choices = [(args[0], args[1], False)] if name == "masked_fill" else []
+        for tensor, mask, kept in choices:
+            if not tensor or not mask or tensor in self.plain or mask not in self.before_step or not _is_integral(mask):
+                continue
+            if args.count(tensor) == 1 and facts(tensor).spec and 0 < ndim(mask) == ndim(tensor) <= 3:
+                has_width = ndim(tensor) == 3 or (ndim(tensor) == 2 and spec(mask).shape[1] == 1)
+                fits = self.sizes.shape(spec(tensor).shape) == self.sizes.shape(spec(node).shape)
+                return fits and self._reads(node, tensor, ndim(tensor) - has_width, _unmasked, (mask, kept))
+        return False
+
+    def _reads(
+        self, node: fx.Node, tensor: fx.Node, dims: int, flags: Any, given: Any, needed: Demand | None = None
+    ) -> bool:
+        """The op stays as it is, and gets zeros for the tokens that it does not read. The first `dims` have them."""
+        shape = spec(tensor).shape[:dims]
+        if not self.known.knows(shape) or not (layout := along(shape, range(dims))):
+            return False
+        self.reads.append(Read(sequence := Sequence(count(layout)), flags, shape, given, needed))
+        self._wanted[tensor][node] = Demand(layout, sequence)
+        return True
+
+    def _lies_along(self, demand: Demand, node: fx.Node, dims: int) -> bool:
+        own = along(spec(node).shape, range(dims))
+        return isinstance(demand.among, Sequence) and self._in_numbers(demand.layout) == self._in_numbers(own)
+
+    # Attention.
+
+    def _attention(self, node: fx.Node, demand: Demand) -> Packed | None:
+        if isinstance(demand.among, Attention):
+            return self._scores(node, demand, demand.among)
+        is_fused = node.target is attention
+        softmax = softmax_behind(node, self.plain) if not is_fused else None
+        if not (is_fused or softmax):
+            return None
+        args: list[Any] = list(node.args)
+        rank, keys = ndim(node), args[1:3] if is_fused else args[1:2]
+        queries, length = spec(node).shape[-2], spec(keys[0]).shape[-2]
+        *rows, last = demand.layout
+        if not self._is_by_row_and_query(demand.layout, node, keys) or length == 1 or not self.known.knows([length]):
+            return None
+        shape = count(tuple(rows)), queries, length
+        of_keys = Demand((*rows, last._replace(size=length)), Sequence(shape[0] * length), attended=True)
+        of_pairs = (*rows, last, Axis(rank - 1, ONE, length))
+        demand, operands = demand._replace(attended=True), dict.fromkeys(keys, of_keys)
+        found = partial(Attention, demand.among, of_keys.among, shape=shape)  # type: ignore[arg-type]
+        if softmax:
+            scores = softmax.all_input_nodes[0]
+            own = found(mask_term(scores, self.before_step) or "full", scores, softmax=softmax)
+            return Packed(demand, operands | {args[0]: Demand(of_pairs, own)}, own)
+        bias, pattern = args[3:5]
+        if isinstance(pattern, fx.Node) or bias is None:
+            own = found(facts(pattern).source.key if bias else pattern, node)  # type: ignore[union-attr]
+        elif pattern == "dense" and bias not in args[:3] and any(spans(bias, rank, of_pairs)):
+            own = found(mask_term(bias, self.before_step) or "dense", bias)
+            operands[bias] = Demand(of_pairs, own)
+        else:
+            return None
+        if args[0] in keys:
+            own.queries.join(own.keys)
+        return Packed(demand, operands | {args[0]: demand}, own)
+
+    def _is_by_row_and_query(self, layout: TokenLayout, node: fx.Node, operands: list[fx.Node]) -> bool:
+        """Of attention's result. With three dimensions, the first may have the heads within each row."""
+        shape, (*rows, last) = spec(node).shape, layout
+        heads = rows[0].stride if rows and len(shape) == 3 else ONE
+        expected = simplified([Axis(0, heads, shape[0] / heads), Axis(len(shape) - 2, ONE, shape[-2])])
+        alike = all(ndim(each) == len(shape) and spec(each).shape[0] == shape[0] for each in (node.args[0], *operands))  # type: ignore[arg-type]
+        return alike and last.dim == len(shape) - 2 and self._in_numbers(layout) == self._in_numbers(expected)
+
+    def _scores(self, node: fx.Node, demand: Demand, own: Attention) -> Packed | None:
+        """The softmax of an attention that is written out, or the product of its queries and keys."""
+        *rows, queries, keys = demand.layout
+        if node is own.softmax:
+            return Packed(demand, {node.all_input_nodes[0]: demand}, own)
+        if op_name(node) not in ("matmul", "bmm") or len(node.all_input_nodes) != 2:
+            return None
+        rank, (left, right) = ndim(node), node.all_input_nodes
+        in_place = (queries, keys) == along(spec(node).shape, [rank - 2, rank - 1]) and all(a.dim == 0 for a in rows)
+        if not in_place or any(
+            ndim(each) != rank or spec(each).shape[0] != spec(node).shape[0] for each in (left, right)
+        ):
+            return None
+        operands = {left: Demand((*rows, queries), own.queries, True), right: Demand((*rows, keys), own.keys, True)}
+        return Packed(demand, operands, own)
+
+    def _drop_unprofitable(self) -> None:
+        """Packing costs a copy. It pays only in a sequence that has a product, or that comes after such a one."""
+        steps = self.packed.items()
+        kept = {_sequence(step.demand) for node, step in steps if step.attention or entry(node).terms}
+        kept |= {step.attention.keys.root for _, step in steps if step.attention}
+        while more := {_sequence(r.needed) for r in self.reads if r.needed and r.sequence.root in kept} - kept:
+            kept |= more
+        self.packed = {node: step for node, step in steps if _sequence(step.demand) in kept}
+        self.reads = [read for read in self.reads if read.sequence.root in kept]
+
+
+def broadcast_rank(operand: fx.Node, user: fx.Node) -> int:
+    """The number of dimensions that the operand's layout counts with."""
+    return ndim(user if has(user, Trait.ELEMENTWISE) or user.target is attention else operand)
+
+
+def _sequence(demand: Demand) -> Sequence:
+    return (demand.among.queries if isinstance(demand.among, Attention) else demand.among).root
+
+
+def _known_before_step(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that a replica can compute before it has heard from the others."""
+    found, plain = set[fx.Node](), from_batch_alone(graph)
+    for node in graph.nodes:
+        if node in plain and found.issuperset(node.all_input_nodes):
+            kind, key = facts(node).source or (None, None)
+            if kind not in ("total", "pattern") and not (kind == "size" and sympy.sympify(key).has(ALL_ROWS)):
+                found.add(node)
+    return found
+
+
+def _is_integral(mask: fx.Node) -> bool:
+    """Whether it comes from flags or whole numbers. Other factors are seldom zero."""
+    while facts(mask).spec and spec(mask).dtype.is_floating_point and has(mask, Trait.KEEPS_ENTRIES | Trait.REARRANGES):
+        mask = mask.all_input_nodes[0]
+    return facts(mask).spec is not None and not (spec(mask).dtype.is_floating_point or spec(mask).dtype.is_complex)
+
+
+def _labelled(needed: Tensor | None, shape: tuple[int, ...], target: Tensor, ignored: int) -> Tensor:
+    return target != ignored if needed is None else (target != ignored).flatten() & needed
+
+
+def _picked(needed: Tensor | None, shape: tuple[int, ...], op: Any, args: Any, kwargs: Any, widths: int) -> Tensor:
+    """Runs the op on the tokens' numbers."""
+    devices = [each.device for each in (needed, *tree_leaves(args)) if torch.is_tensor(each)]
+    numbers = torch.arange(prod(shape), device=devices[0] if devices else "cpu")
+    picked = op(numbers.view(*shape, *[1] * widths), *args, **kwargs).flatten()
+    return torch.zeros_like(numbers, dtype=torch.bool).index_fill_(
+        0, picked if needed is None else picked[needed], True
+    )
+
+
+def _unmasked(needed: None, shape: tuple[int, ...], mask: Tensor, kept: bool) -> Tensor:
+    flags = mask.bool() if kept else ~mask.bool()
+    return (flags.any(-1) if mask.ndim > len(shape) else flags).expand(shape)
