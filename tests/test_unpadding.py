@@ -34,7 +34,7 @@ SKIPPING = {
     "llama": decoder,
     "eager llama": lambda: eager(decoder()),
     "a window": partial(decoder, "Mistral", sliding_window=3),
-    **{name: lambda name=name: getattr(zoo, name)()[0] for name in ("gpt2", "bert", "lora")},
+    **{name: lambda name=name: getattr(zoo, name)()[0] for name in ("gpt2", "bert", "lora", "mixtral")},
     "t5": lambda: zoo.t5()[0].double(),  # its scores are not scaled, and in fp32 it rounds by more than the tolerance
     "torch's encoder": padded.TorchEncoder,
     **{
@@ -95,6 +95,7 @@ def test_gradients_under_any_padding_and_labels(name):
         torch.manual_seed(seed)
         assert_same_step(*fresh(name), batch_of(padding, labelling, rows, length))
 
+    prepared(name)
     check()
 
 

@@ -92,6 +92,14 @@ def fused_attention(
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True, dropout)[0]
 
 
+def onednn_linear(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """The kernel that `torch.compile` uses for a linear layer on the CPU. It has no gradient."""
+    is_dense = matrix.is_contiguous() or matrix.t().is_contiguous()  # it is very slow with any other strides
+    return torch.ops.mkldnn._linear_pointwise.default(
+        x, matrix if is_dense else matrix.contiguous(), bias if bias is None else bias.contiguous(), "none", [], ""
+    )
+
+
 def is_plain_parameter(tensor: torch.Tensor) -> bool:
     """Not of a subclass with kernels of its own. A fake parameter stands for a plain one."""
     return isinstance(tensor, torch.nn.Parameter) and type(tensor) in (torch.nn.Parameter, FakeTensor)

@@ -86,6 +86,7 @@ class Facts:
     product: Product | None = None
     kernel: Literal["plain", "with context"] | None = None  # it is one of ours, and may take the stage's context first
     pools: str | None = None  # if the loss needs it for the whole batch beforehand: sum, mean, max, min or other
+    routing: Literal["sorted", "restored"] | None = None  # of tokens, as a mixture of experts sorts them by expert
     through: tuple[Any, ...] | None = None  # the view ops through which it writes into its first argument
     redistribute: Redistribute | None = None  # it takes a tensor to another placement
     random_per_rank: AxisGroup | None = None  # it is random, and each rank of this group has its own shard

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwright.torch.analysis.costs import sizes_at
+from shardwright.torch.analysis.expert_routing import routed_ops, sorted_ops
 from shardwright.torch.analysis.score_masks import mask_term, softmax_behind
 from shardwright.torch.analysis.token_layouts import (
     ONE,
@@ -92,6 +93,7 @@ class Packed(NamedTuple):
     operands: dict[fx.Node, Demand]
     attention: Attention | None = None  # if it is one, or a step of one that is not elementwise
     is_loss: bool = False  # it has its own demand, and its users get a whole result
+    routed_tokens: sympy.Expr | None = None  # between sorting and restoring: the padded number that its sizes count
 
 
 class DeadPositions:
@@ -102,14 +104,22 @@ class DeadPositions:
         self.packed: dict[fx.Node, Packed] = {}
         self.reads: list[Read] = []
         self._wanted: dict[fx.Node, dict[fx.Node, Demand]] = defaultdict(dict)  # of each node, by its users
+        self._sorted = sorted_ops(graph)
         for node in reversed(operations(graph)):
-            if node not in self.plain and not facts(node).updates and producer(node) is node:
+            if (
+                node not in self.plain
+                and node not in self.packed
+                and not facts(node).updates
+                and producer(node) is node
+            ):
                 self._visit(node)
         self._drop_unprofitable()
 
     def _visit(self, node: fx.Node) -> None:
         results = [node] if facts(node).spec else list(node.users)
         demands = [self._demand(result) for result in results]
+        if facts(node).routing == "restored" and demands[0] and self._routed(node, demands[0]):
+            return
         step = None
         if has(node, Trait.CLASS_LOSS | Trait.FUSED_LOSS):
             step = self._loss(node, demands[0])
@@ -158,6 +168,27 @@ class DeadPositions:
             return None
         joined = self._joined([demand._replace(layout=demands[0].layout) for demand in demands])
         return joined and Packed(joined, {each: joined._replace(layout=own) for each, own in layouts[0].items()})
+
+    def _routed(self, end: fx.Node, demand: Demand) -> bool:
+        """Packs all the ops of a mixture's experts, or none."""
+        tokens = count(demand.layout)
+        members = routed_ops(end, self._sorted, tokens) if isinstance(demand.among, Sequence) else None
+
+        def of(node: fx.Node) -> Demand:
+            shape = tensor.shape if (tensor := facts(node).spec) else ()
+            return demand._replace(layout=(Axis(0, shape[0] / tokens, tokens),) if shape and shape[0].has(ROWS) else ())
+
+        if not members or of(end) != demand or not self.plain.isdisjoint(members):
+            return False
+        outside = {each for member in members for each in member.all_input_nodes if of(each).layout}.difference(members)
+        if any(each in self.plain and not is_factory(each) for each in outside):  # it might hold the tokens' places
+            return False
+        for member in members:
+            operands = {each: of(each) for each in member.all_input_nodes if each in outside or each in members}
+            self.packed[member] = Packed(of(member), operands, routed_tokens=tokens)
+            for operand in outside.intersection(operands):
+                self._wanted[operand][member] = of(operand)
+        return True
 
     # Ops that read only some tokens.
 
@@ -301,6 +332,11 @@ class DeadPositions:
 def broadcast_rank(operand: fx.Node, user: fx.Node) -> int:
     """The number of dimensions that the operand's layout counts with."""
     return ndim(user if has(user, Trait.ELEMENTWISE) or user.target is attention else operand)
+
+
+def is_factory(node: fx.Node) -> bool:
+    """Whether it makes a tensor from sizes and numbers alone."""
+    return node.op == "call_function" and not any(facts(operand).spec for operand in node.all_input_nodes)
 
 
 def _sequence(demand: Demand) -> Sequence:

@@ -34,7 +34,7 @@ def simplified(axes: Iterable[Axis]) -> TokenLayout:
     """Equal layouts become equal tuples."""
     result: list[Axis] = []
     for axis in axes:
-        if result and result[-1].dim == axis.dim and _ratio(result[-1].stride, axis.stride * axis.size) == 1:
+        if result and result[-1].dim == axis.dim and ratio(result[-1].stride, axis.stride * axis.size) == 1:
             result[-1] = axis._replace(size=axis.size * result[-1].size)
         elif axis.size != 1:
             result.append(axis)
@@ -57,7 +57,7 @@ def packed_shape(shape: Shape, layout: TokenLayout, tokens: sympy.Symbol) -> Sha
 def packed_stride(layout: TokenLayout) -> sympy.Expr:
     """Of the tokens along their dimension, once they are packed."""
     last = layout[-1]
-    within = [axis for axis in layout[:-1] if axis.dim == last.dim and _ratio(last.stride, axis.stride * axis.size)]
+    within = [axis for axis in layout[:-1] if axis.dim == last.dim and ratio(last.stride, axis.stride * axis.size)]
     return _rest(last.stride, count(tuple(within)))
 
 
@@ -82,7 +82,7 @@ def operand_layouts(call: OpCall, layout: TokenLayout) -> dict[fx.Node, TokenLay
         return None if before is None else {call.first: before}
     if has(node, Trait.ELEMENTWISE):
         found = {each: spans(each, len(result.shape), layout) for each in call.operands}
-        fills_its_dim = _ratio(result.shape[layout[-1].dim], layout[-1].size) == 1
+        fills_its_dim = ratio(result.shape[layout[-1].dim], layout[-1].size) == 1
         can_gather = fills_its_dim or all(own[-1] for own in found.values() if any(own))
         return {each: layout for each, own in found.items() if any(own)} or None if can_gather else None
     describe = entry(node).factors
@@ -110,12 +110,12 @@ def _before_reshape(before: Shape, after: Shape, layout: TokenLayout) -> TokenLa
     for _, stride, size in flat:
         pieces = []
         for dim in reversed(range(len(before))):
-            within = _ratio(stride, sympy.Mul(*before[dim + 1 :]))
-            room = None if within is None else _ratio(before[dim], within)
+            within = ratio(stride, sympy.Mul(*before[dim + 1 :]))
+            room = None if within is None else ratio(before[dim], within)
             if size == 1 or within is None or room is None or room == 1:
                 continue
-            taken = size if _ratio(room, size) else room
-            if not (rest := _ratio(size, taken)):
+            taken = size if ratio(room, size) else room
+            if not (rest := ratio(size, taken)):
                 return None
             pieces.append(Axis(dim, within, taken))
             stride, size = stride * taken, rest
@@ -126,7 +126,7 @@ def _before_reshape(before: Shape, after: Shape, layout: TokenLayout) -> TokenLa
 
 
 @cache
-def _ratio(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
+def ratio(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
     """`None` unless it is a whole number at any sizes."""
     ratio = size / part if (size / part).is_integer else sympy.cancel(size / part)
     return sympy.factor(ratio) if part != 0 and ratio.is_integer and ratio != 0 else None
@@ -134,4 +134,4 @@ def _ratio(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
 
 def _rest(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr:
     """Two sizes that the guards hold equal may have different symbols, so this can be a fraction in form."""
-    return _ratio(size, part) or size / part
+    return ratio(size, part) or size / part

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shardwright.core.placement import REPLICATE, Shard
 from shardwright.torch.collectives import AxisGroup
-from shardwright.torch.kernels import vocabulary
+from shardwright.torch.kernels import matmul, vocabulary
 from shardwright.torch.kernels.fp32_accumulation import keep_gradient_in, summing_dtype
 from shardwright.torch.kernels.packing import Selection
 from shardwright.torch.kernels.weight_gradients import Context, add_weight_gradients, adds_own_gradient, cast_for_step
@@ -114,38 +114,36 @@ def _run(
     for leaf in filter(torch.is_tensor, leaves[1:]):  # each chunk adds to their gradients
         keep_gradient_in(leaf, summing_dtype(leaf))
     weight, bias = parameters or (weight, bias)
-    matrix = matrix if loss.transposed else matrix.t()
+    matrix = matrix.t() if loss.transposed else matrix
     softmax = _Softmax(call, torch.promote_types(hidden.dtype, torch.float32))
     tokens = tokens_per_chunk(hidden.shape[1])
-    raw_buffer = hidden.new_empty(min(tokens, len(hidden)), matrix.shape[1])
     in_place = loss.transform is None and hidden.dtype == softmax.dtype
-    work_buffer = raw_buffer if in_place else torch.empty_like(raw_buffer, dtype=softmax.dtype)
+    work_buffer = hidden.new_empty(0 if in_place else min(tokens, len(hidden)), len(matrix), dtype=softmax.dtype)
     losses = hidden.new_empty(len(hidden), dtype=softmax.dtype)
     if hidden.requires_grad:
         hidden.grad = torch.empty_like(hidden, memory_format=torch.contiguous_format)
 
+    def run_chunk(chunk: slice) -> None:
+        rows = hidden[chunk]
+        raw = matmul.linear(rows, matrix, None if bias is None else bias.to(rows.dtype))
+        work = raw if in_place else work_buffer[: len(rows)]
+        logits = before = raw
+        if loss.transform:
+            with torch.set_grad_enabled(trains), context.autocast():
+                logits = loss.transform(before := raw.detach().requires_grad_(trains), *operands)
+        losses[chunk] = softmax.run(chunk, logits.detach(), work)
+        if not trains:
+            return
+        if loss.transform:
+            logits.backward(work.to(logits.dtype))
+        gradient: Any = before.grad if loss.transform else raw if in_place else raw.copy_(work)
+        if hidden.requires_grad:
+            hidden.grad[chunk] = matmul.linear(gradient, matrix.t())
+        add_weight_gradients(context, weight, bias, rows, gradient, loss.transposed)
+
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden) or 1, tokens):  # without tokens, the gradients are zeros
-            chunk = slice(start, start + tokens)
-            rows = hidden[chunk]
-            raw, work = raw_buffer[: len(rows)], work_buffer[: len(rows)]
-            if bias is None:
-                torch.mm(rows, matrix, out=raw)
-            else:
-                torch.addmm(bias.to(raw.dtype), rows, matrix, out=raw)
-            logits = before = raw
-            if loss.transform:
-                with torch.set_grad_enabled(trains), context.autocast():
-                    logits = loss.transform(before := raw.detach().requires_grad_(trains), *operands)
-            losses[chunk] = softmax.run(chunk, logits.detach(), work)
-            if not trains:
-                continue
-            if loss.transform:
-                logits.backward(work.to(logits.dtype))
-            gradient = before.grad if loss.transform else raw if in_place else raw.copy_(work)
-            if hidden.requires_grad:
-                torch.mm(gradient, matrix.t(), out=hidden.grad[chunk])
-            add_weight_gradients(context, weight, bias, rows, gradient, loss.transposed)
+            run_chunk(slice(start, start + tokens))
     return losses, [leaf.grad if torch.is_tensor(leaf) else None for leaf in leaves]
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn import functional
 
 from shardwright.torch.internals import has_gradient_hooks, is_plain_parameter
+from shardwright.torch.kernels import matmul
 
 
 class Context(NamedTuple):
@@ -37,7 +37,7 @@ def linear(
     if adds_own_gradient(weight, bias):
         cast_for_step(context, weight, dtype)
         return _Linear.apply(x.to(dtype), context.anchor, (context, weight, bias, transposed))
-    return functional.linear(x, weight.t() if transposed else weight, bias)
+    return matmul.frozen_linear(x, weight, bias, transposed)
 
 
 def lookup(context: Context, indices: Tensor, table: Tensor, padding: int) -> Tensor:
@@ -94,9 +94,9 @@ def add_weight_gradients(
         if not x.dtype == weight.dtype == weight.grad_dtype:
             _gradient(context, weight).add_(left.t() @ right)
         elif weight.grad is None:
-            weight.grad = context.new_gradient(weight).addmm_(left.t(), right, beta=0)
+            weight.grad = matmul.add_product(context.new_gradient(weight), left.t(), right, overwrite=True)
         else:
-            _gradient(context, weight).addmm_(left.t(), right)
+            matmul.add_product(_gradient(context, weight), left.t(), right)
     if bias is not None and bias.requires_grad:
         _gradient(context, bias).add_(gradient.sum(0, dtype=bias.grad_dtype))
 
@@ -125,7 +125,7 @@ class _Linear(torch.autograd.Function):
         context, weight, bias, transposed = ctx.rest = rest
         ctx.save_for_backward(x)
         matrix = context.casts[id(weight), x.dtype]
-        return functional.linear(x, matrix.t() if transposed else matrix, bias)
+        return matmul.linear(x, matrix.t() if transposed else matrix, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -140,7 +140,7 @@ class _Linear(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:
             return None, None, None
         matrix = context.casts[id(weight), x.dtype]
-        return (rows @ (matrix.t() if transposed else matrix)).view(x.shape), None, None
+        return matmul.linear(rows, matrix if transposed else matrix.t()).view(x.shape), None, None
 
 
 class _Cast(torch.autograd.Function):

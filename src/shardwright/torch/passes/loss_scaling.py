@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from shardwright.torch.analysis.dimension_flow import DimensionFlow, Layout, Pooled
+from shardwright.torch.analysis.expert_routing import mark_routing
 from shardwright.torch.analysis.indivisible_batches import why_indivisible
 from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.nodes import (
@@ -58,6 +59,7 @@ def scale_loss(program: Program, context: PassContext) -> Program:
     graph, signature = copy_graph(program), program.signature
     (loss, _, _, outputs), flow = results(graph), DimensionFlow.of_examples(graph, signature)
     if signature.has_rows:
+        mark_routing(flow)
         walk, mean = _Walk(graph, flow), _is_mean(loss, flow)
         share = walk.share(loss)
         cause = _explain(walk.causes[0]) if walk.causes else _stateful(graph, loss, flow)

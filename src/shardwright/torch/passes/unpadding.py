@@ -21,6 +21,7 @@ from shardwright.torch.analysis.dead_positions import (
     Read,
     Sequence,
     broadcast_rank,
+    is_factory,
 )
 from shardwright.torch.analysis.token_layouts import ONE, Shape, packed_shape, packed_stride
 from shardwright.torch.kernels import packed_attention, packing
@@ -116,7 +117,7 @@ class _Writer:
         if step.attention and node.target is attention and isinstance(node.args[4], fx.Node):
             operands[node.args[3]] = self._segment_biases(node.args[3], step.attention)  # type: ignore[index,arg-type]
         copy = self.copies[node] = copy_node(self.graph, node, operands.__getitem__)
-        if facts(node).spec and ndim(node):
+        if facts(node).spec and ndim(node) and step.demand.layout:
             facts(copy).spec = resized(spec(node), self._shape(node, step.demand), self.sizes)
         if step.attention:
             self._attend_by_segment(copy, step)
@@ -128,6 +129,8 @@ class _Writer:
 
     def _operand(self, value: fx.Node, step: Packed, user: fx.Node) -> fx.Node:
         demand, held = step.operands.get(value), self._held(value)
+        if step.routed_tokens and not held and (resized_copy := self._for_packed_count(value, step)):
+            return resized_copy
         if demand is None:
             return self._whole(value, user) if facts(value).spec else self.copies[value]
         symbol = self.symbols.of(demand)
@@ -140,6 +143,17 @@ class _Writer:
             return self._version(packing.narrow_packed, value, args, shape, user)
         axes = tuple((dim, self._size(stride), self._size(size)) for dim, stride, size in demand.layout)
         return self._version(packing.pack, value, (wanted, axes), shape, user)
+
+    def _for_packed_count(self, value: fx.Node, step: Packed) -> fx.Node | None:
+        """A size that counts the tokens of a mixture's experts, or a new tensor with so many entries."""
+        source, demand = facts(value).source, step.operands.get(value)
+        if source and source.kind == "size" and source.key.free_symbols:
+            return self._size(source.key / step.routed_tokens * self.symbols.of(step.demand))  # type: ignore[return-value]
+        if not (demand and is_factory(value)):
+            return None
+        copy = copy_node(self.graph, value, lambda size: self._for_packed_count(size, step) or self.copies[size])
+        facts(copy).spec = contiguous(self._shape(value, demand), spec(value))
+        return copy
 
     def _whole(self, value: fx.Node, user: fx.Node) -> fx.Node:
         """The user reads none of the tokens that were skipped."""

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from shardwright.torch.internals import may_return_view
-from shardwright.torch.kernels import weight_gradients
+from shardwright.torch.kernels import matmul, weight_gradients
+from shardwright.torch.ops.matmul import Linear, linear_layer
 from shardwright.torch.program import Mode, Program, Source, facts
 
 
@@ -78,7 +79,21 @@ def _may_compile(node: fx.Node) -> bool:
     return (
         not (known.product or known.kernel or known.updates or known.redistribute or known.random_per_rank)
         and known.mode == Mode()
+        and not _frozen_layer(node)
     )
+
+
+def _frozen_layer(node: fx.Node) -> Linear | None:
+    """A linear layer that gets no weight gradient from us, if we have a quicker kernel for it."""
+    known = facts(node)
+    usual = (
+        known.spec
+        and known.spec.device.type == "cpu"
+        and known.mode == Mode()
+        and not (known.in_place or known.product)
+    )
+    layer = linear_layer(node) if usual and matmul.prefers_onednn() else None
+    return layer if layer and facts(layer.matrix).parameter else None
 
 
 class _Code:
@@ -101,6 +116,8 @@ class _Code:
             args, kwargs = (self.context, *fx.map_arg(tuple(product[1:]), self.copies.__getitem__), *layout), {}
         elif product and self.defers:
             target, args = weight_gradients.parted(target), (self.context, *args)
+        elif layer := _frozen_layer(node):
+            target, args, kwargs = matmul.frozen_linear, fx.map_arg(tuple(layer), self.copies.__getitem__), {}
         elif known.kernel == "with context":
             args = (self.context, *args)
         self.copies[node] = self.graph.call_function(target, args, kwargs)

@@ -1,0 +1,66 @@
+"""The products of linear layers, through oneDNN on the CPUs where torch's own choice is slow.
+
+Torch gives fp32 products to MKL, which uses AVX-512 on Intel's processors only. On AMD's that have it, oneDNN is
+twice as fast. The choice goes by the processor and the shapes, never by timing, so that all ranks round alike.
+`torch.backends.mkldnn.enabled = False` turns it off.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwright.torch.internals import onednn_linear
+
+FEWEST_MULTIPLICATIONS, SHORTEST_SIDE = 2**22, 32  # below these, a call to oneDNN costs more than it saves
+
+
+def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Like torch's, outside autograd."""
+    return onednn_linear(x, matrix, bias) if _suits_onednn(x, matrix) else functional.linear(x, matrix, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> Tensor:
+    """Adds `left @ right` to the total, or writes it there."""
+    if not _suits_onednn(left, right.t()):
+        return total.addmm_(left, right, beta=0 if overwrite else 1)
+    product = onednn_linear(left, right.t(), None)
+    return total.copy_(product) if overwrite else total.add_(product)
+
+
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    """A linear layer that may need a gradient for its input, and seldom for anything else."""
+    matrix = weight.t() if transposed else weight
+    trains = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
+    if trains or not _suits_onednn(x, matrix):
+        return functional.linear(x, matrix, bias)
+    return _FrozenLinear.apply(x, matrix, bias)
+
+
+@cache
+def prefers_onednn() -> bool:
+    features = torch.cpu.get_capabilities()
+    is_amd, backends = features.get("sse4a"), torch.backends  # no other maker has that extension
+    return bool(is_amd and features.get("avx512_f") and backends.mkl.is_available() and backends.mkldnn.is_available())
+
+
+def _suits_onednn(x: Tensor, matrix: Tensor) -> bool:
+    if not (x.is_cpu and x.dtype == matrix.dtype == torch.float32 and prefers_onednn()):
+        return False
+    (outputs, inputs), rows = matrix.shape, x.shape[:-1].numel()
+    is_large = rows * inputs * outputs >= FEWEST_MULTIPLICATIONS and min(rows, inputs, outputs) >= SHORTEST_SIDE
+    is_plain = {type(x), type(matrix)} <= {Tensor, torch.nn.Parameter} and not torch.is_autocast_enabled("cpu")
+    return is_large and is_plain and bool(torch.backends.mkldnn.enabled)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(matrix)
+        return linear(x, matrix, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return linear(gradient, ctx.saved_tensors[0].t()), None, None
