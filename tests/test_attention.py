@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import shardwright.torch as swt
 from shardwright.torch.internals import KernelObserver, tree_leaves
-from shardwright.torch.kernels import attention
+from shardwright.torch.kernels import attention, masks
 
 
 @pytest.fixture
@@ -20,12 +20,12 @@ def calls(monkeypatch):
     class Noting:
         @staticmethod
         def scaled_dot_product_attention(query, key, value, mask, dropout, causal, **options):
-            if attention.has_values(query):
+            if masks.has_values(query):
                 found.append(("causal" if causal else "full" if mask is None else "dense", key.shape[1]))
             return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, **options)
 
     monkeypatch.setattr(attention, "functional", Noting)
-    monkeypatch.setattr(attention, "QUERIES_PER_BLOCK", 4)
+    monkeypatch.setattr(masks, "QUERIES_PER_BLOCK", 4)
     return found
 
 
@@ -51,12 +51,12 @@ def test_each_microbatch_gets_the_mask_that_it_needs(calls):
     for row, padding in (1, slice(-1, None)), (2, slice(3)), (3, slice(4, 5)):  # in place, as some loaders do
         batch["attention_mask"][row, padding] = 0
     assert_same_step(split, twin, batch)
-    assert [pattern for pattern, _ in calls] == ["causal"] * 2 + ["dense"] * 6
+    assert sorted(pattern for pattern, _ in calls) == ["causal"] * 6 + ["dense"] * 2  # the hole has a label
 
 
 def test_a_window_is_kept_once_the_rows_outgrow_it(calls):
     split, twin = split_and_twin(decoder("Mistral", sliding_window=6), full_rows(2, 6))
-    for length, expected in (6, "causal"), (7, "dense"), (5, "causal"):
+    for length, expected in (7, "causal"), (8, "dense"), (5, "causal"):
         calls.clear()
         assert_same_step(split, twin, full_rows(2, length))
         assert {pattern for pattern, _ in calls} == {expected}
@@ -71,7 +71,7 @@ def test_packed_documents_stay_apart(calls):
     }
     split, twin = split_and_twin(decoder(), batch, microbatch=1)
     assert_same_step(split, twin, batch)
-    assert [pattern for pattern, _ in calls] == ["causal", "causal", "dense", "dense"]
+    assert [pattern for pattern, _ in calls] == ["causal"] * 6  # in each of two layers, a call for each document
 
 
 def lower(length):
@@ -157,17 +157,21 @@ def test_a_long_step_makes_no_length_by_length_tensor_and_no_whole_logits(masked
     assert_same_step(split, twin, batch)
     with KernelObserver(lambda *call: shapes.update(t.shape for t in tree_leaves(call[-1]) if torch.is_tensor(t))):
         split.forward_backward(**batch)
-    assert (1, length, 32) in shapes and not any(shape.count(length) > 1 for shape in shapes)
+    assert (1, length - 1, 32) in shapes and not any(sum(size >= length - 1 for size in shape) > 1 for shape in shapes)
     assert max(shape.numel() for shape in shapes) <= length * vocabulary // 4
 
 
 def test_the_planner_prices_the_mask_of_its_example():
-    model, full = decoder(), full_rows(2, 4096)
-    padded = full | {"attention_mask": (torch.arange(4096) < torch.tensor([[4096], [4000]])).long()}
     causal, dense = (
-        swt.plan(model, batch, devices="1xa100", precision="bf16", microbatch=2) for batch in (full, padded)
+        swt.plan(
+            decoder("Mistral", sliding_window=window),
+            full_rows(2, 4097),
+            devices="1xa100",
+            precision="bf16",
+            microbatch=2,
+        ).estimate.devices[0]
+        for window in (5000, 4000)
     )
-    causal, dense = causal.estimate.devices[0], dense.estimate.devices[0]
     assert dense.flops - causal.flops == 2 * 7 * (2 * 4096**2 * 32)  # in two layers, half of seven products
     mask_bytes = 2 * 4096**2 * 2
     assert mask_bytes < dense.activation_bytes - causal.activation_bytes < 1.1 * mask_bytes  # both layers share it

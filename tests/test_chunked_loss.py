@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import shardwright.torch as swt
 from shardwright.torch.internals import KernelObserver, tree_leaves
 
-CLASSES, ROWS, LENGTH = 37, 4, 150  # a microbatch of two rows is one full chunk and a short one
+CLASSES, ROWS, LENGTH = 37, 4, 215  # the labels of two rows are one full chunk and a short one
 
 
 class Net(nn.Module):
@@ -89,7 +89,7 @@ def largest_logits(split, batch, classes=CLASSES):
     shapes = []
     with KernelObserver(lambda *call: shapes.extend(t.shape for t in tree_leaves(call[-1]) if torch.is_tensor(t))):
         split.forward_backward(**batch)
-    return max(shape.numel() // classes for shape in shapes if classes in shape)
+    return max(shape.numel() // classes for shape in shapes if shape[-1:] == (classes,))
 
 
 @pytest.mark.parametrize("name", LOSSES)

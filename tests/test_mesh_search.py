@@ -64,7 +64,10 @@ def parts_of(model, batch, stacks, cluster=A100S):
 def llama(cluster):
     with torch.device("meta"):
         model = build("llama", LLAMA, False)
-    return cache(parts_of(model, zoo.language(2, 512), find_stacks(model), cluster).graph), model_record(model, "llama")
+    tokens = torch.zeros(2, 512, dtype=torch.long)
+    return cache(
+        parts_of(model, {"input_ids": tokens, "labels": tokens}, find_stacks(model), cluster).graph
+    ), model_record(model, "llama")
 
 
 def planned(cluster, batch, **pins):
@@ -75,7 +78,7 @@ def test_plain_replicas_win_when_they_fit_and_links_are_fast():
     plan = planned(A100S, 256)
     assert (plan.pp, plan.tp, plan.dp) == (1, 1, 4) and len(plan.runners_up) >= 3
     assert all(other.step_s >= plan.estimate.step_s for other in plan.runners_up)
-    assert plan.estimate.tokens_per_s == pytest.approx(256 * 512 / plan.estimate.step_s)
+    assert plan.estimate.tokens_per_s == pytest.approx(256 * 511 / plan.estimate.step_s)
     values = sum(parameter.size_bytes for parameter in llama(A100S)[0](1, 1).parameters.values()) / 4
     assert plan.estimate.utilisation == pytest.approx(6 * values * plan.estimate.tokens_per_s / 4 / 19.5e12, rel=0.1)
 
@@ -98,12 +101,14 @@ def test_a_few_layers_stand_for_all():
     with torch.device("meta"):
         model = build("t5", T5, False)
     before = list(model.state_dict())
-    both = [parts_of(model, zoo.language(2, 16), stacks) for stacks in ({}, {"encoder.block": 5, "decoder.block": 5})]
+    batch = zoo.language(2, 16)
+    both = [parts_of(model, batch, stacks) for stacks in ({}, {"encoder.block": 5, "decoder.block": 5})]
     assert list(model.state_dict()) == before
     for tp in 1, 2:
         whole, short = (parts.graph(2, tp) for parts in both)
         assert list(short.parameters.items()) == list(whole.parameters.items())
-        assert replace(short, ops=()) == replace(whole, ops=())
+        assert replace(short, ops=(), unpadding=None) == replace(whole, ops=(), unpadding=None)
+        assert short.unpadding.times_s == pytest.approx(whole.unpadding.times_s, rel=0.05)
         for ours, theirs in zip(short.ops, whole.ops, strict=True):  # but for adding up a shared value's gradients
             assert replace(ours, backward=ours.backward.flops) == replace(theirs, backward=theirs.backward.flops)
 

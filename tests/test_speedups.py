@@ -191,7 +191,7 @@ def test_compiled_stages_give_the_gradients_of_uncompiled_ones(monkeypatch):
         )
         torch.manual_seed(1)
         splits[-1].forward_backward(**batch)
-    assert len(compiled) == 2  # one for all the blocks, and the loss
+    assert len(compiled) == 3  # to start the compiler, for all the blocks, and for the loss
     assert splits[1].plan.estimate.step_s < splits[0].plan.estimate.step_s
     assert_same_gradients(splits[1], splits[0].model)
 
@@ -205,7 +205,7 @@ def test_profiling_needs_no_weights_and_times_each_distinct_block_once(timings, 
     plan = swt.plan(model, batch, devices="2xcpu", pp=2, microbatch=2, profile=True)
     assert plan.costs == "profiled" and torch.equal(state, torch.get_rng_state())
     shapes = {parameter.shape for parameter in model.parameters()}
-    assert len(list(timings.iterdir())) == len(shapes) + 3  # the embeddings, a block, and the head
+    assert len(list(timings.iterdir())) == len(shapes) + 4  # the embeddings, a block, the last block, and the head
     monkeypatch.delattr(Clock, "means_s")
     assert swt.plan(model, batch, devices="2xcpu", pp=2, microbatch=2, profile=True) == plan
     with pytest.raises(InputError, match="times this machine"):

@@ -10,7 +10,15 @@ import torch
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_close, assert_same_gradients, assert_same_step, backward, planned_once, split_and_twin
+from oracle import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_step,
+    backward,
+    backward_in_bf16,
+    planned_once,
+    split_and_twin,
+)
 from padded import LABELS, PADDINGS, Handwritten, batch_of, of_lengths
 from test_attention import decoder
 from torch.nn import functional as F
@@ -272,3 +280,30 @@ def test_a_plan_can_keep_the_padding():
     plan = planned_once(model, batch, microbatch=3)
     split = swt.parallelize(model, replace(plan, unpadding=replace(plan.unpadding, enabled=False)))
     assert tokens_of_microbatches(split, batch) == [90]
+
+
+def test_lengths_need_no_new_compilation(monkeypatch):
+    """A piece is compiled for the first length, and then once more for any."""
+    graphs, compile_ = [], torch.compile
+
+    def noting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=noting))
+    split, twin = split_and_twin(decoder(), of_lengths([12] * 3), compile=True)
+    counts = []
+    for lengths in [9, 4, 6], [11, 7, 5], [3, 10, 8], [12, 12, 2], [5, 3, 3]:
+        assert_same_step(split, twin, of_lengths(lengths, prompt=2))
+        counts.append(len(graphs))
+    assert 0 < counts[1] == counts[-1]
+
+
+def test_bf16():
+    batch = of_lengths([40, 9, 22], prompt=4)
+    split, twin = split_and_twin(decoder(), batch, precision="bf16")
+    loss = split.forward_backward(**batch).item()
+    assert split.plan.unpads and loss == pytest.approx(
+        backward_in_bf16(twin.to(split.device), batch, split.device), rel=0.01
+    )
+    assert_same_gradients(split, twin, tolerance=0.03)

@@ -60,19 +60,15 @@ class Batch:
         return replace(self, tensors=tuple(tensor.to(device).contiguous() for tensor in self.tensors))
 
     def split(self, rows: int, batched: Sequence[bool]) -> list["Batch"]:
-        return [
-            replace(
-                self,
-                tensors=tuple(t[start : start + rows] if b else t for t, b in zip(self.tensors, batched, strict=True)),
-                rows=min(rows, self.rows - start),
-            )
-            for start in range(0, self.rows, rows)
-        ]
+        return [self.picked(range(self.rows)[start : start + rows], batched) for start in range(0, self.rows, rows)]
 
     def resized(self, rows: int, batched: Sequence[bool]) -> "Batch":
         """The first `rows` examples, repeated if there are too few."""
         return self.picked([row % self.rows for row in range(rows)], batched)
 
     def picked(self, rows: Sequence[int], batched: Sequence[bool]) -> "Batch":
-        tensors = tuple(tensor[list(rows)] if b else tensor for tensor, b in zip(self.tensors, batched, strict=True))
+        """Consecutive rows are not copied."""
+        run = slice(rows[0], rows[0] + len(rows))
+        index = run if list(rows) == list(range(self.rows)[run]) else list(rows)
+        tensors = tuple(tensor[index] if b else tensor for tensor, b in zip(self.tensors, batched, strict=True))
         return replace(self, tensors=tensors, rows=len(rows))

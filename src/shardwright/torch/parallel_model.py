@@ -32,6 +32,7 @@ from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.runtime.rank_coordination import Ranks
+from shardwright.torch.runtime.stage_codegen import start_compiler
 from shardwright.torch.runtime.stale_parameters import ReplacedParameters
 from shardwright.torch.runtime.timeline_recorder import Recorder
 from shardwright.torch.runtime.training_step import Stepper
@@ -78,6 +79,8 @@ class Split:
         with ranks.all_or_none():
             replaced.retire_replaced()
         self._stepper = self._stepper_class(plan, weights, device)
+        if plan.workload.compile:
+            start_compiler()
         here = partial(self._capture, device)
         context = PassContext(ranks.tp_group, weights.shards, unpad=plan.unpads)
         self._losses, self._outputs = (

@@ -123,7 +123,8 @@ class PlanningGraphs:
             return typical
         pairs = zip(self._costed(program, rows, fullest=True).ops, typical.ops, strict=True)
         works = ("forward", "backward", "weight", "repeated_flops")
-        return replace(typical, ops=tuple(replace(op, **{n: getattr(its, n) for n in works}) for op, its in pairs))
+        ops = tuple(replace(op, **{name: getattr(its, name) for name in works}) for op, its in pairs)
+        return replace(typical, ops=ops, example_bytes=2 * typical.example_bytes)  # rows are copied to be dealt out
 
     def _timed(self, program: Program, rows: int) -> Graph:
         graph = self._costed(program, rows)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import Any, Literal, NamedTuple, cast
 
 import sympy
@@ -110,6 +111,9 @@ class Sizes(dict[sympy.Expr, Any]):
         self._at: dict[tuple[int, int], Sizes] = {}
 
     def __missing__(self, size: sympy.Expr) -> Any:
+        if (size.is_Mul or size.is_Add) and all(each.is_Symbol or each.is_Integer for each in size.args):  # the usual
+            terms = [self.symbols[each] if each.is_Symbol else int(each) for each in size.args]
+            return self.setdefault(size, prod(terms) if size.is_Mul else sum(terms))
         value = size.xreplace({symbol: sympy.Integer(self.symbols[symbol]) for symbol in size.free_symbols})
         number = int(value) if value.is_Integer else bool(value) if value.is_Boolean else float(value)
         self[size] = number

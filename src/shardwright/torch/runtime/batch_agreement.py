@@ -100,7 +100,8 @@ class Agreement:
         with ranks.connected():
             for source, target, moved in moves:
                 if ranks.dp_rank == source:
-                    ranks.send(batch.picked(moved, batched).to(HOST).tensors, ranks.dp_ranks[target])
+                    tensors = batch.picked(moved, batched).tensors  # a view would be pickled with all of its base
+                    ranks.send(tuple(each.to(HOST, copy=True) for each in tensors), ranks.dp_ranks[target])
                     rows = [row for row in rows if row not in moved]
                 elif ranks.dp_rank == target:
                     received = replace(batch, tensors=ranks.receive(ranks.dp_ranks[source]), rows=len(moved))

@@ -25,6 +25,8 @@ def cut_by_work(times_s: np.ndarray, sizes_bytes: np.ndarray, budget_bytes: floa
     room_bytes = max(budget_bytes, sizes_bytes.max(), 1) * _ROUNDING  # a row cannot be cut
     fewest = min(max(fewest, ceil(sizes_bytes.sum() / room_bytes)), len(times_s))
     parts = next(filter(None, (_deal(times_s, sizes_bytes, room_bytes, number) for number in count(fewest))))
+    if np.ptp(times_s) == np.ptp(sizes_bytes) == 0:  # consecutive rows need no copy
+        return [part.tolist() for part in np.array_split(np.arange(len(times_s)), len(parts))]
     parts.sort(key=lambda rows: times_s[rows].sum())
     return [sorted(rows) for rows in (*parts[::2], *reversed(parts[1::2]))]
 

@@ -38,7 +38,9 @@ class Functions:
         read = dict.fromkeys(value for node in nodes for value in node.all_input_nodes)
         sources = {value: source for value in read if (source := self.program.source(value))}
         code = _Code([*sources, *inputs], defers)
-        for compiles, group in groupby(nodes, lambda node: self.compiled and _may_compile(node)):
+        # Masks and positions are cheap, and their padded sizes would only cause more compilations.
+        eager = {node for op, node in zip(ops, nodes, strict=True) if self.program.graph.ops[op].rematerialized}
+        for compiles, group in groupby(nodes, lambda node: self.compiled and node not in eager and _may_compile(node)):
             piece = list(group)
             if compiles and sum(not facts(node).view for node in piece) > 1:
                 self._add_compiled(code, piece, {*nodes, *outputs}.difference(piece), outputs)
@@ -72,6 +74,11 @@ class Functions:
         for position, node in enumerate(results):
             code.copies[node] = code.graph.call_function(operator.getitem, (call, position))
             code.outside.add(node)
+
+
+def start_compiler() -> None:
+    """Its first run replaces methods of `nn.Module`, which would outdate any capture from before."""
+    torch.compile(lambda: None, backend="eager")()
 
 
 def _may_compile(node: fx.Node) -> bool:
