@@ -79,6 +79,43 @@ def slopes(q, k, v, mask):
     return F.scaled_dot_product_attention(heads(q), heads(k), heads(v), bias).transpose(1, 2).flatten(2)
 
 
+def einsums(q, k, v, mask):
+    scores = torch.einsum("bhid,bhjd->bhij", heads(q), heads(k)) - 1e9 * ~lower(q)
+    weights = scores.masked_fill(~mask[:, None, None], -1e9).softmax(-1)
+    return torch.einsum("bhij,bhjd->bhid", weights, heads(v)).transpose(1, 2).flatten(2)
+
+
+def assembled_keys(q, k, v, mask):
+    keys = k.new_empty(k.shape)
+    keys[..., :4], keys[..., 4:] = v[..., :4], k[..., 4:]
+    return fused_causal(q, keys, v, mask)
+
+
+def sliced_bias(q, k, v, mask):
+    """The trace writes the size of the slice's first dimension in terms of the length."""
+    table, length = torch.arange(LONGEST, device=q.device).view(1, 1, -1) / 4, q.shape[1]
+    bias = table[:, max(0, 1 - length) :, max(0, LONGEST - length) :]
+    return (q @ k.mT + bias).masked_fill(~lower(q), -torch.inf).softmax(-1) @ v
+
+
+def convolved_keys(q, k, v, mask):
+    """The packed queries are then other tokens than the packed keys."""
+    return fused_causal(q, F.avg_pool1d(k.mT, 3, 1, 1).mT, v.cumsum(1), mask)
+
+
+def two_masks(q, k, v, mask):
+    """Where the first hides all the keys that the second shows, the others count."""
+    seen = lower(q).to(q.dtype)
+    scores = ((q @ k.mT) * seen - 1e9 * (1 - seen)).view(len(q), *seen.shape)
+    return scores.masked_fill(~mask[:, None], -1e9).softmax(-1) @ v
+
+
+def best_keys(q, k, v, mask):
+    scores = q @ k.mT
+    scores = scores.masked_fill(scores < scores.topk(2).values[..., 1:], -1e9)
+    return scores.masked_fill(~mask[:, None], -1e9).softmax(-1) @ v
+
+
 def weak_mask(q, k, v, mask):
     return (q @ k.mT - 2.0 * ~mask[:, None]).softmax(-1) @ v
 
@@ -134,6 +171,17 @@ def first_token(model, hidden, mask, labels):
 def last_token(model, hidden, mask, labels):
     last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
     return model.head(hidden[torch.arange(len(hidden), device=mask.device), last]).square().mean()
+
+
+def gathered(model, hidden, mask, labels):
+    last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
+    return model.head(hidden.gather(1, last.view(-1, 1, 1).expand(-1, 1, WIDTH))).square().mean()
+
+
+def zeroed(model, hidden, mask, labels):
+    losses = -model.head(hidden).log_softmax(-1).gather(2, labels[..., None].clamp(min=0)).squeeze(2).clone()
+    losses[labels < 0] = 0
+    return losses.sum(1).mean()
 
 
 def masked_mean(model, hidden, mask, labels):

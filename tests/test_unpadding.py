@@ -47,13 +47,22 @@ SKIPPING = {
     "torch's encoder": padded.TorchEncoder,
     **{
         mix.__name__: partial(Handwritten, mix)
-        for mix in (padded.fused_causal, padded.filled, padded.one_head, padded.heads_within_rows, padded.slopes)
+        for mix in (
+            padded.fused_causal,
+            padded.filled,
+            padded.one_head,
+            padded.heads_within_rows,
+            padded.slopes,
+            padded.einsums,
+            padded.assembled_keys,
+            padded.sliced_bias,
+        )
     },
     **{
         loss.__name__: partial(Handwritten, loss=loss)
         for loss in (
             *(padded.shifted, padded.times_mask, padded.unreduced, padded.selected, padded.few_classes),
-            *(padded.first_token, padded.last_token, padded.masked_mean),
+            *(padded.first_token, padded.last_token, padded.gathered, padded.zeroed, padded.masked_mean),
         )
     },
 }
@@ -62,7 +71,16 @@ LEAKING = {
     "with_penalty": partial(Handwritten, loss=padded.with_penalty),
     **{
         mix.__name__: partial(Handwritten, mix)
-        for mix in (padded.weak_mask, padded.smoothed, padded.over_queries, padded.unmasked_mean, padded.next_token)
+        for mix in (
+            padded.weak_mask,
+            padded.smoothed,
+            padded.over_queries,
+            padded.unmasked_mean,
+            padded.next_token,
+            padded.convolved_keys,
+            padded.two_masks,
+            padded.best_keys,
+        )
     },
 }
 
@@ -131,6 +149,12 @@ def test_predict_keeps_every_position():
     batch = batch_of("right", "answers")
     del batch["labels"]
     assert_close(split.predict(**batch)["logits"], twin(**batch).logits)
+
+
+def test_lengths_that_were_equal_by_chance_may_differ_later():
+    batch = batch_of("right", "answers")
+    assert_same_step(*fresh("zeroed"), batch)
+    assert_same_step(*fresh("zeroed"), batch | {"labels": batch["labels"][:, :-2]})
 
 
 def test_lengths_need_no_new_capture(monkeypatch):
@@ -264,6 +288,19 @@ def test_a_plan_is_priced_for_the_real_lengths(tmp_path):
     assert "of a row's 512 positions, 199 are computed, and 180 after the last attention" in unpadding(real)[0]
     real.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json").unpadding == real.unpadding
+
+
+def test_a_plan_allows_for_a_row_that_fills_the_examples_shape():
+    plan = swt.plan(decoder(), of_lengths([100, 20, 30], 1024), devices="1xcpu", microbatch=1)
+    assert plan.unpadding.budget(1).tokens == 1024 and plan.unpadding.mean.tokens == 49
+
+
+def test_long_rows_of_packed_documents_are_priced_from_a_few_queries():
+    tokens, positions = torch.zeros(2, 2, 2020, dtype=torch.long), torch.arange(2020).expand(2, -1) % 101
+    plan = swt.plan(
+        decoder(), {"input_ids": tokens[0], "labels": tokens[1], "position_ids": positions}, devices="1xcpu"
+    )
+    assert plan.unpadding.mean.pairs == pytest.approx(20 * 101**2, rel=0.05)
 
 
 def test_padding_is_computed_where_the_host_is_the_limit():

@@ -48,7 +48,7 @@ class Batch:
 
     def digest(self, values: int | None = None) -> int:
         """Of the layout, the shapes, and all of each tensor's values or about so many."""
-        sums = [(t.shape, checksum(t, values)) for t in self.tensors]
+        sums = [(t.shape, checksum(t.flatten()[:: t.numel() // values | 1] if values else t)) for t in self.tensors]
         return zlib.crc32(repr((self.layout, sums)).encode())
 
     def keywords(self, tensors: Sequence[torch.Tensor] | None = None) -> dict[str, Any]:

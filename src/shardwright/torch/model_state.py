@@ -82,9 +82,7 @@ def require_planned(model: nn.Module, plan: Plan) -> None:
         )
 
 
-def checksum(tensor: torch.Tensor, values: int | None = None) -> int:
-    """Of all its values, or of about so many."""
-    tensor = tensor.flatten()[:: tensor.numel() // values | 1] if values else tensor
+def checksum(tensor: torch.Tensor) -> int:
     flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
     return zlib.crc32(flat.view(torch.uint8).numpy().data)
 

@@ -40,7 +40,7 @@ def with_costs(
         if known.source and known.source.kind == "selection":
             length = sizes[symbol := known.source.key[1]]
             return segments.get(symbol, SegmentCounts(length, 0, length, 1, False))
-        if op_name(node) == "segment_biases":
+        if op_name(node) in ("segment_biases", "causal_biases"):
             dense_pairs = value_of(node.all_input_nodes[0]).dense_pairs
             return (
                 Operand((sizes[spec(node).shape[1]], dense_pairs), (dense_pairs, 1), spec(node).dtype, False)

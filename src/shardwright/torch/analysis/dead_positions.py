@@ -9,15 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 import sympy
-import torch
 from torch import Tensor, fx
 
 from shardwright.torch.analysis.costs import sizes_at
 from shardwright.torch.analysis.expert_routing import routed_ops, sorted_ops
+from shardwright.torch.analysis.partial_reads import known_before_step, labelled, partial_read
 from shardwright.torch.analysis.score_masks import mask_term, softmax_behind
 from shardwright.torch.analysis.token_layouts import (
     ONE,
@@ -30,11 +29,11 @@ from shardwright.torch.analysis.token_layouts import (
     simplified,
     spans,
 )
-from shardwright.torch.internals import arguments, tree_leaves
+from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.attention import attention
 from shardwright.torch.nodes import from_batch_alone, ndim, op_name, operations, producer, spec
 from shardwright.torch.ops import OpCall, Trait, entry, has
-from shardwright.torch.program import ALL_ROWS, ROWS, Program, facts
+from shardwright.torch.program import ROWS, Program, facts
 
 
 @dataclass(eq=False)
@@ -77,7 +76,7 @@ class Demand(NamedTuple):
 
 
 class Read(NamedTuple):
-    """An op reads only the tokens of a sequence that `flags(needed, shape, *arguments)` gives."""
+    """An op reads only some tokens of a sequence. The fields are as those of a `PartialRead`."""
 
     sequence: Sequence
     flags: Callable[..., Tensor]
@@ -100,18 +99,14 @@ class DeadPositions:
     def __init__(self, program: Program, graph: fx.Graph) -> None:
         """`graph` is a copy of the program's."""
         self.known, self.sizes = program.signature.traced, sizes_at(program, program.signature.traced[ROWS])
-        self.plain, self.before_step = from_batch_alone(graph), _known_before_step(graph)
+        self.plain, self.before_step = from_batch_alone(graph), known_before_step(graph)
         self.packed: dict[fx.Node, Packed] = {}
         self.reads: list[Read] = []
         self._wanted: dict[fx.Node, dict[fx.Node, Demand]] = defaultdict(dict)  # of each node, by its users
         self._sorted = sorted_ops(graph)
         for node in reversed(operations(graph)):
-            if (
-                node not in self.plain
-                and node not in self.packed
-                and not facts(node).updates
-                and producer(node) is node
-            ):
+            is_settled = node in self.plain or node in self.packed or producer(node) is not node
+            if not (is_settled or facts(node).updates):
                 self._visit(node)
         self._drop_unprofitable()
 
@@ -126,7 +121,7 @@ class DeadPositions:
         elif demands and None not in demands:
             step = self._attention(node, demands[0]) or self._by_token(node, results, demands)  # type: ignore[arg-type]
         reaches_operand = step is not None and (not has(node, Trait.LOOKUP) or node.args[0] in step.operands)
-        if not reaches_operand and facts(node).spec and (self._picks(node, demands[0]) or self._masks(node)):
+        if not reaches_operand and facts(node).spec and self._reads_part(node, demands[0]):
             return
         if step:
             self.packed[node] = step
@@ -147,19 +142,12 @@ class DeadPositions:
 
     def _joined(self, demands: list[Demand]) -> Demand | None:
         first = demands[0]
-        if (
-            len({(self._in_numbers(each.layout), isinstance(each.among, Attention) and each.among) for each in demands})
-            > 1
-        ):
+        if len({(each.layout, isinstance(each.among, Attention) and each.among) for each in demands}) > 1:
             return None
         for other in demands:
             if isinstance(first.among, Sequence) and isinstance(other.among, Sequence):
                 first.among.join(other.among)
         return first._replace(attended=any(each.attended for each in demands))
-
-    def _in_numbers(self, layout: TokenLayout) -> Hashable:
-        """Two layouts of one tensor may use different symbols for a size."""
-        return tuple((dim, stride, self.known[size], size.has(ROWS)) for dim, stride, size in layout)
 
     def _by_token(self, node: fx.Node, results: list[fx.Node], demands: list[Demand]) -> Packed | None:
         calls = [OpCall(node, [result], self.sizes, self.known) for result in results]
@@ -203,60 +191,25 @@ class DeadPositions:
         demand = Demand(along(shape, range(len(shape))), Sequence(sympy.Mul(*shape)))
         ignored = node.target.__self__.ignore_index if fused else named["ignore_index"]  # type: ignore[union-attr]
         needed = needed if needed and self._lies_along(needed, node, len(shape)) else None
-        self.reads.append(Read(demand.among, _labelled, shape, (target, ignored), needed))  # type: ignore[arg-type]
+        self.reads.append(Read(demand.among, labelled, shape, (target, ignored), needed))  # type: ignore[arg-type]
         of_logits = along(spec(logits).shape, (dim for dim in range(ndim(logits)) if dim != 1))
         return Packed(demand, {logits: demand._replace(layout=of_logits), target: demand}, is_loss=True)
 
-    def _picks(self, node: fx.Node, needed: Demand | None) -> bool:
-        """Such as `hidden[:, :-1]`, `hidden[:, 0]` and `hidden[labelled]`."""
-        if not has(node, Trait.REARRANGES) or has(node, Trait.KEEPS_ENTRIES) or node.args[0] in self.plain:
+    def _reads_part(self, node: fx.Node, needed: Demand | None) -> bool:
+        """If so, the op stays as it is, and gets zeros for the tokens that it does not read."""
+        read = partial_read(OpCall(node, [node], self.sizes, self.known), self.before_step, needed is not None)
+        if read is None or not self.known.knows(shape := spec(read.operand).shape[: read.dims]):
             return False
-        table, *others = node.all_input_nodes
-        rank, describe = ndim(table), entry(node).factors
-        if rank not in (2, 3) or describe is None or not self.before_step.issuperset(others):
-            return False
-        factors = describe(OpCall(node, [node], self.sizes, self.known))
-        has_width = any((f.dims[0], f.dims[-1]) == (rank - 1, ndim(node) - 1) and not f.starts for f in factors)
-        widths = 1 if has_width else 0
-        needed = needed if needed and self._lies_along(needed, node, ndim(node) - widths) else None
-        if rank - widths > 2 or (rank == 2 and not needed and not (has_width and has(node, Trait.LOOKUP))):
-            return False
-        return self._reads(
-            node, table, rank - widths, _picked, (node.target, node.args[1:], node.kwargs, widths), needed
-        )
-
-    def _masks(self, node: fx.Node) -> bool:
-        """A product with a mask, or a `where`."""
-        name, args = op_name(node), [each if isinstance(each, fx.Node) else None for each in node.args]
-        if has(node, Trait.MULTIPLY):
-            choices = [(args[0], args[1], True), (args[1], args[0], True)]
-        elif name == "where" and len(args) == 3:
-            choices = [(args[1], args[0], True), (args[2], args[0], False)]
-        else:
-            choices = [(args[0], args[1], False)] if name == "masked_fill" else []
-        for tensor, mask, kept in choices:
-            if not tensor or not mask or tensor in self.plain or mask not in self.before_step or not _is_integral(mask):
-                continue
-            if args.count(tensor) == 1 and facts(tensor).spec and 0 < ndim(mask) == ndim(tensor) <= 3:
-                has_width = ndim(tensor) == 3 or (ndim(tensor) == 2 and spec(mask).shape[1] == 1)
-                fits = self.sizes.shape(spec(tensor).shape) == self.sizes.shape(spec(node).shape)
-                return fits and self._reads(node, tensor, ndim(tensor) - has_width, _unmasked, (mask, kept))
-        return False
-
-    def _reads(
-        self, node: fx.Node, tensor: fx.Node, dims: int, flags: Any, given: Any, needed: Demand | None = None
-    ) -> bool:
-        """The op stays as it is, and gets zeros for the tokens that it does not read. The first `dims` have them."""
-        shape = spec(tensor).shape[:dims]
-        if not self.known.knows(shape) or not (layout := along(shape, range(dims))):
-            return False
-        self.reads.append(Read(sequence := Sequence(count(layout)), flags, shape, given, needed))
-        self._wanted[tensor][node] = Demand(layout, sequence)
-        return True
+        if layout := along(shape, range(read.dims)):
+            usable = needed and read.result_dims is not None and self._lies_along(needed, node, read.result_dims)
+            sequence = Sequence(count(layout))
+            self.reads.append(Read(sequence, read.flags, shape, read.arguments, needed if usable else None))
+            self._wanted[read.operand][node] = Demand(layout, sequence)
+        return bool(layout)
 
     def _lies_along(self, demand: Demand, node: fx.Node, dims: int) -> bool:
         own = along(spec(node).shape, range(dims))
-        return isinstance(demand.among, Sequence) and self._in_numbers(demand.layout) == self._in_numbers(own)
+        return isinstance(demand.among, Sequence) and demand.layout == own
 
     # Attention.
 
@@ -300,7 +253,7 @@ class DeadPositions:
         heads = rows[0].stride if rows and len(shape) == 3 else ONE
         expected = simplified([Axis(0, heads, shape[0] / heads), Axis(len(shape) - 2, ONE, shape[-2])])
         alike = all(ndim(each) == len(shape) and spec(each).shape[0] == shape[0] for each in (node.args[0], *operands))  # type: ignore[arg-type]
-        return alike and last.dim == len(shape) - 2 and self._in_numbers(layout) == self._in_numbers(expected)
+        return alike and last.dim == len(shape) - 2 and layout == expected
 
     def _scores(self, node: fx.Node, demand: Demand, own: Attention) -> Packed | None:
         """The softmax of an attention that is written out, or the product of its queries and keys."""
@@ -341,40 +294,3 @@ def is_factory(node: fx.Node) -> bool:
 
 def _sequence(demand: Demand) -> Sequence:
     return (demand.among.queries if isinstance(demand.among, Attention) else demand.among).root
-
-
-def _known_before_step(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that a replica can compute before it has heard from the others."""
-    found, plain = set[fx.Node](), from_batch_alone(graph)
-    for node in graph.nodes:
-        if node in plain and found.issuperset(node.all_input_nodes):
-            kind, key = facts(node).source or (None, None)
-            if kind not in ("total", "pattern") and not (kind == "size" and sympy.sympify(key).has(ALL_ROWS)):
-                found.add(node)
-    return found
-
-
-def _is_integral(mask: fx.Node) -> bool:
-    """Whether it comes from flags or whole numbers. Other factors are seldom zero."""
-    while facts(mask).spec and spec(mask).dtype.is_floating_point and has(mask, Trait.KEEPS_ENTRIES | Trait.REARRANGES):
-        mask = mask.all_input_nodes[0]
-    return facts(mask).spec is not None and not (spec(mask).dtype.is_floating_point or spec(mask).dtype.is_complex)
-
-
-def _labelled(needed: Tensor | None, shape: tuple[int, ...], target: Tensor, ignored: int) -> Tensor:
-    return target != ignored if needed is None else (target != ignored).flatten() & needed
-
-
-def _picked(needed: Tensor | None, shape: tuple[int, ...], op: Any, args: Any, kwargs: Any, widths: int) -> Tensor:
-    """Runs the op on the tokens' numbers."""
-    devices = [each.device for each in (needed, *tree_leaves(args)) if torch.is_tensor(each)]
-    numbers = torch.arange(prod(shape), device=devices[0] if devices else "cpu")
-    picked = op(numbers.view(*shape, *[1] * widths), *args, **kwargs).flatten()
-    return torch.zeros_like(numbers, dtype=torch.bool).index_fill_(
-        0, picked if needed is None else picked[needed], True
-    )
-
-
-def _unmasked(needed: None, shape: tuple[int, ...], mask: Tensor, kept: bool) -> Tensor:
-    flags = mask.bool() if kept else ~mask.bool()
-    return (flags.any(-1) if mask.ndim > len(shape) else flags).expand(shape)

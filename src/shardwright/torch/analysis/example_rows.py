@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,22 @@ class ExampleRows:
 
     def typical(self, rows: int) -> Contents:
         """It takes the time of an average microbatch."""
-        return self._contents(rows, lambda lengths: rows * lengths.mean())
+        return self._contents(rows, lambda mean, longest: rows * mean)
 
     def fullest(self, rows: int) -> Contents:
         """The runtime keeps every microbatch within this one's memory, unless it may not choose their rows."""
-        others = np.max if self.program.mixing else np.mean
-        return self._contents(rows, lambda lengths: lengths.max() + (rows - 1) * others(lengths))
+        is_fixed = self.program.mixing is not None
+        return self._contents(rows, lambda mean, longest: longest + (rows - 1) * (longest if is_fixed else mean))
+
+    @cached_property
+    def _longest(self) -> dict[sympy.Symbol, float]:
+        """Each symbol's part for one row. If the example has room for a longer row than its own, that counts."""
+        assert self.liveness and self.packing
+        sizes, kind = self.program.signature.traced, self.liveness.kind
+        own = {symbol: float(lengths.max()) for symbol, lengths in self.packing.lengths.items()}
+        room = {symbol: sizes[size] / self.rows for symbol, size in self.liveness.padded.items()}
+        # The last position of a causal model predicts nothing.
+        return room if any(kind(each) == "tokens" and own[each] < room[each] - 1 for each in own) else own
 
     def typical_rows(self, rows: int) -> list[int]:
         """Those of the example that are the closest to its mean."""
@@ -48,8 +59,10 @@ class ExampleRows:
 
     def unpadding(self, unpadded: Graph, padded: Graph, rows: int, device: Device) -> Unpadding:
         """From the costs of a typical microbatch of so many rows. Each unpadded op has its `kind` for a name."""
-        assert self.packing is not None
-        mean, longest = (PerRow(*(float(how(each)) for each in self.packing.by_row)) for how in (np.mean, np.max))
+        assert self.liveness and self.packing
+        mean, kind = PerRow(*(float(np.mean(each)) for each in self.packing.by_row)), self.liveness.kind
+        totals = (sum(own for each, own in self._longest.items() if kind(each) == name) for name in PerRow._fields[1:])
+        longest = PerRow(mean.positions, *totals)
         times_s, sizes_bytes = Counter[Any](), Counter[Any]()
         saved = {index for op in unpadded.ops for index in op.saves}
         for index in reversed(range(len(unpadded.ops))):
@@ -88,10 +101,13 @@ class ExampleRows:
                 return "positions"
         return None
 
-    def _contents(self, rows: int, total: Callable[[np.ndarray], float]) -> Contents:
+    def _contents(self, rows: int, total: Callable[[float, float], float]) -> Contents:
         if not self.packing:
             return Contents(self.patterns)
-        symbols = {symbol: max(round(total(lengths)), 1) for symbol, lengths in self.packing.lengths.items()}
+        symbols = {
+            symbol: max(round(total(lengths.mean(), self._longest[symbol])), 1)
+            for symbol, lengths in self.packing.lengths.items()
+        }
         found = self.packing.selected.items()
         segments = {each: self._counts(own, rows, symbols[each]) for each, own in found if isinstance(own, Segments)}
         return Contents(self.patterns, symbols, segments)

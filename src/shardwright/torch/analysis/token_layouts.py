@@ -5,12 +5,14 @@ from functools import cache
 from typing import NamedTuple
 
 import sympy
+import torch
 from torch import fx
 
 from shardwright.torch.nodes import is_random, ndim, spec
 from shardwright.torch.ops import OpCall, Trait, entry, has
+from shardwright.torch.program import facts
 
-ONE = sympy.S.One
+ONE, SLICE = sympy.S.One, torch.ops.aten.slice.Tensor
 Shape = tuple[sympy.Expr, ...]
 
 
@@ -85,6 +87,17 @@ def operand_layouts(call: OpCall, layout: TokenLayout) -> dict[fx.Node, TokenLay
         fills_its_dim = ratio(result.shape[layout[-1].dim], layout[-1].size) == 1
         can_gather = fills_its_dim or all(own[-1] for own in found.values() if any(own))
         return {each: layout for each, own in found.items() if any(own)} or None if can_gather else None
+    if (views := facts(node).through) is not None:  # a write into slices of other dimensions, as of a key's two parts
+        cut = [
+            args[0] % len(result.shape) if view is SLICE and args else None
+            for view, (args, _) in zip(views, call.args[2], strict=True)
+        ]
+        apart = None not in cut and not any(axis.dim in cut for axis in layout) and len(call.operands) == 2
+        return (
+            dict.fromkeys(call.operands, layout)
+            if apart and spec(call.args[1]).shape[:-1] == result.shape[:-1]
+            else None
+        )
     describe = entry(node).factors
     plain = [f for f in (describe(call) if describe else ()) if not (f.scales or f.starts or f.groups or f.vocabulary)]
     factors = [next((factor for factor in plain if factor.dims[-1] == axis.dim), None) for axis in layout]
@@ -95,7 +108,7 @@ def operand_layouts(call: OpCall, layout: TokenLayout) -> dict[fx.Node, TokenLay
             return None
         pairs = [(axis, dim) for axis, dim in zip(layout, dims, strict=True) if dim is not None]
         sizes = [(spec(operand).shape[dim], result.shape[axis.dim]) for axis, dim in pairs]
-        if any(call.sizes[own] != call.sizes[its] for own, its in sizes):  # it is tiled
+        if any(ratio(own, its) != 1 for own, its in sizes):  # it is tiled, or only its start is used
             return None
         if pairs:
             layouts[operand] = tuple(axis._replace(dim=dim) for axis, dim in pairs)
@@ -133,5 +146,5 @@ def ratio(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr | None:
 
 
 def _rest(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr:
-    """Two sizes that the guards hold equal may have different symbols, so this can be a fraction in form."""
+    """Two sizes that broadcasting holds equal may be spelt differently, so this can be a fraction in form."""
     return ratio(size, part) or size / part

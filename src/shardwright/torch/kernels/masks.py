@@ -62,18 +62,15 @@ class Mask:
             return Visibility.of(pattern, *shape)
         (rows, queries, keys), (own_shape, *terms) = shape, self.terms(*sources)
         step = -(-own_shape[-2] // ESTIMATED_QUERIES) if estimate else 1
-        starts = range(0, own_shape[-2], reach := step * _queries_per_block(own_shape))
+        starts = range(0, own_shape[-2], reach := step * self._queries_per_block(own_shape))
         blocks = (self._rows(slice(start, start + reach, step), own_shape, terms) for start in starts)
         lengths = (len(range(start, min(start + reach, own_shape[-2]), step)) for start in starts)
         parts = [
             _let_through(_by_row(block, rows), length, keys) for block, length in zip(blocks, lengths, strict=True)
         ]
         spans = torch.cat([spans.expand(-1, rows, -1) for spans, _ in parts], -1).cpu().numpy().astype(np.int64)
-        if step > 1:  # a query that is causal stands for the next few too
-            first, last, count = spans.repeat(step, -1)[..., :queries]
-            further = (offsets := np.arange(queries) % step) * (last == np.arange(queries) - offsets)
-            last, count = (last + further).clip(max=keys - 1), np.where(count < 0, count, count + further)
-            return Visibility(first, last, count, np.ones((rows, keys), bool))
+        if step > 1:
+            return _filled_in(spans, step, queries, keys)
         seen = torch.stack([seen.expand(rows, keys) for _, seen in parts]).amax(0).bool().cpu().numpy()
         first, last, count = np.broadcast_to(spans, (3, rows, queries)).copy()
         return Visibility(first, last, count, seen)
@@ -87,23 +84,28 @@ class Mask:
 
     def segment_biases(self, segments: Segments, dtype: torch.dtype, *sources: Any) -> list[Tensor | None] | None:
         """The same for each bucket of packed tokens."""
-        if all(bucket.pattern != "dense" for bucket in segments.buckets):
+        if not segments.needs_mask:
             return None
         (rows, queries, keys), (shape, *terms) = segments.shape, self.terms(*sources)
-        mask = _by_row(self._rows(slice(None), shape, terms), rows).expand(rows, -1, -1, keys)
-        biases: list[Tensor | None] = [None] * len(segments.buckets)
-        for at, (bucket, (column, row)) in enumerate(zip(segments.buckets, segments.positions(), strict=True)):
-            if bucket.pattern == "dense":
-                own_queries = column % queries if mask.shape[2] > 1 else 0
-                block = mask[column[:, :1] // queries, :, own_queries, row % keys]
-                biases[at] = _as_bias(block.movedim(-1, 1), bucket.keys, dtype)
-        return biases
+        needed = (segments.queries.indices % queries).unique() if shape[-2] > 1 else slice(None)
+        mask = _by_row(self._rows(needed, shape, terms), rows).expand(rows, -1, -1, keys)
+
+        def block(column: Tensor, row: Tensor) -> Tensor:
+            varies = isinstance(needed, Tensor) and mask.shape[2] > 1
+            own_queries = torch.searchsorted(needed, column % queries) if varies else 0  # type: ignore[arg-type]
+            return mask[column[:, :1] // queries, :, own_queries, row % keys].movedim(-1, 1)
+
+        return _dense_biases(segments, dtype, block)
+
+    def _queries_per_block(self, shape: Sequence[int]) -> int:
+        entries = ENTRIES_PER_BLOCK // (16 if self.device.type == "cpu" else 1)  # so that they stay in the cache
+        return min(max(entries // max(prod(shape[:-2]) * shape[-1], 1), 2), QUERIES_PER_BLOCK)
 
     def _classify(self, sources: Sequence[Any], estimate: bool) -> Pattern:
         """A block has every so-manyth query. The first has the last query, which shows any padding or window."""
         shape, *terms = self.terms(*sources)
         queries, keys = (torch.arange(length, device=self.device) for length in shape[-2:])
-        blocks = -(-len(queries) // _queries_per_block(shape))
+        blocks = -(-len(queries) // self._queries_per_block(shape))
         possible = torch.ones(2, dtype=torch.bool, device=self.device)
         for number in range(1 if estimate else blocks):
             block = slice((len(queries) - 1 - number) % blocks, None, blocks)
@@ -116,19 +118,30 @@ class Mask:
         # A mask with one row stands for every query.
         return "full" if full else "causal" if causal and len(queries) > 1 else "dense"
 
-    def _rows(self, block: slice, shape: Sequence[int], terms: Sequence[Any]) -> Tensor:
+    def _rows(self, block: slice | Tensor, shape: Sequence[int], terms: Sequence[Any]) -> Tensor:
         """The mask of those queries. It is not expanded along any dimension that it does not vary in."""
         queries, keys = (torch.arange(length, device=self.device) for length in shape[-2:])
         by_query = (term[..., block, :] if _varies_by_query(term) else term for term in terms)
         return self.combine(queries[block, None], keys, *by_query)
 
 
+def causal_biases(segments: Segments, dtype: torch.dtype) -> list[Tensor | None] | None:
+    """Where the packed queries are not the same tokens as the packed keys, `is_causal` would mean something else."""
+    _, queries, keys = segments.shape
+    return (
+        _dense_biases(segments, dtype, lambda column, row: (row % keys <= column % queries).unsqueeze(1))
+        if segments.needs_mask
+        else None
+    )
+
+
+def _dense_biases(segments: Segments, dtype: torch.dtype, block: Callable[..., Tensor]) -> list[Tensor | None]:
+    buckets = zip(segments.buckets, segments.positions(), strict=True)
+    return [_as_bias(block(*places), each.keys, dtype) if each.pattern == "dense" else None for each, places in buckets]
+
+
 def _varies_by_query(term: Any) -> bool:
     return torch.is_tensor(term) and term.ndim > 1 and term.shape[-2] > 1
-
-
-def _queries_per_block(shape: Sequence[int]) -> int:
-    return min(max(ENTRIES_PER_BLOCK // max(prod(shape[:-2]) * shape[-1], 1), 2), QUERIES_PER_BLOCK)
 
 
 def _by_row(mask: Tensor, rows: int) -> Tensor:
@@ -153,6 +166,20 @@ def _let_through(mask: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor]
     first, last = keys - (flags * numbers.flip(0)).amax(-1), (flags * numbers).amax(-1) - 1
     count = torch.where((visible - plain).amax(-1) > 0, -1, flags.sum(-1, dtype=dtype))
     return torch.stack([first, last, count]).expand(-1, -1, queries), visible.amax(1)
+
+
+def _filled_in(spans: np.ndarray, step: int, queries: int, keys: int) -> Visibility:
+    """From every so-manyth query. One between them is like the one before, unless the next one's keys have begun."""
+    positions = np.arange(queries)
+    before = positions // step
+    after = np.minimum(before + 1, spans.shape[-1] - 1)
+    slides = (spans[:2, :, after] - spans[:2, :, before] == step).all(0)  # as a window does
+    has_begun = (spans[0][:, after] <= positions) & (spans[0][:, after] > before * step) & ~slides
+    like = np.where(has_begun, after, before)
+    first, last, count = np.take_along_axis(spans, like[None], -1)
+    further = np.where(last == like * step, positions - like * step, 0)  # a causal query sees up to itself
+    first, counts = np.where(slides, first + further, first), np.where(slides | (count < 0), count, count + further)
+    return Visibility(first, (last + further).clip(max=keys - 1), counts, np.ones((len(first), keys), bool))
 
 
 def _as_bias(mask: Tensor, keys: int, dtype: torch.dtype) -> Tensor:

@@ -28,6 +28,7 @@ def packed_attention(
     has_kernel = _has_flash(query) and takes_variable_lengths(dtype, has_bias, dropout, widths)
     if has_kernel and segments.boundaries and len(segments.buckets) > 1:
         return _variable_lengths(query.to(dtype), key.to(dtype), value.to(dtype), segments, scale)
+    assert bias is not None or not segments.needs_mask
     if isinstance(bias, Tensor):
         bias = [_segments_first(part) for part in segments.split_pairs(bias)]
     parts = segments.split_queries(query), segments.split_keys(key), segments.split_keys(value)

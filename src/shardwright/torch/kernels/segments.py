@@ -65,6 +65,10 @@ class Segments:
     boundaries: tuple[Tensor, Tensor] | None  # of the queries and the keys, if a variable-length kernel can take them
 
     @property
+    def needs_mask(self) -> bool:
+        return any(bucket.pattern == "dense" for bucket in self.buckets)
+
+    @property
     def indices(self) -> Tensor:
         """Of each segment's pairs of a query and a key. There are many, so they are not kept."""
         keys = self.shape[2]

@@ -160,4 +160,4 @@ register(
 register("attention", cost=_attention_cost)
 register("packed_attention", cost=_packed_attention_cost)
 register("packed_scores packed_softmax packed_mixture", cost=_step_cost)
-register("attention_bias segment_biases", cost=_mask_cost)
+register("attention_bias segment_biases causal_biases", cost=_mask_cost)

@@ -138,6 +138,22 @@ def _einsum_labels(call: OpCall) -> tuple[list[tuple[fx.Node, list[Hashable]]], 
     return [(tensor, labels(term, tensor)) for term, tensor in pairs], labels(right, call.node)
 
 
+def batched_product(einsum: OpCall) -> bool | None:
+    """Whether an einsum that is a batch of matrix products has its right operand transposed. `None` for any other."""
+    terms, result = _einsum_labels(einsum)
+    if (
+        len(terms) != 2
+        or len(result) < 3
+        or any(len(set(own)) != len(result) for own in (result, *(t[1] for t in terms)))
+    ):
+        return None
+    (_, left), (_, right), (*batch, row, column) = *terms, result
+    inner, sizes = left[-1], [spec(tensor).shape[own.index(left[-1])] for tensor, own in terms if left[-1] in own]
+    if left != [*batch, row, inner] or inner == column or len(sizes) != 2 or (sizes[0] == 1) != (sizes[1] == 1):
+        return None
+    return {(*batch, inner, column): False, (*batch, column, inner): True}.get(tuple(right))
+
+
 def _einsum_terms(call: OpCall) -> sympy.Expr:
     terms, result = _einsum_labels(call)
     sizes = {label: size for t, own in terms for label, size in zip(own, spec(t).shape, strict=True) if size != 1}

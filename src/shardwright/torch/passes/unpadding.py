@@ -4,12 +4,11 @@ A packed tensor keeps its dimensions. Its rows become one, and the length of tha
 finds from the batch before the step. So one program serves any padding and any labels.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
@@ -18,20 +17,18 @@ from shardwright.torch.analysis.dead_positions import (
     DeadPositions,
     Demand,
     Packed,
-    Read,
-    Sequence,
     broadcast_rank,
     is_factory,
 )
 from shardwright.torch.analysis.token_layouts import ONE, Shape, packed_shape, packed_stride
 from shardwright.torch.kernels import packed_attention, packing
 from shardwright.torch.kernels.attention import attention
-from shardwright.torch.kernels.liveness import AttentionRule, Liveness, ReadRule
-from shardwright.torch.kernels.masks import Mask
+from shardwright.torch.kernels.masks import Mask, causal_biases
 from shardwright.torch.nodes import add, add_source, contiguous, ndim, resized, size_argument, spec
 from shardwright.torch.ops import Trait, has
-from shardwright.torch.passes.mask_extraction import extract_mask
-from shardwright.torch.passes.rewriting import PassContext, Subgraph, copy_graph, copy_node, with_graph
+from shardwright.torch.passes.liveness_rules import Symbols
+from shardwright.torch.passes.plain_spelling import spell_plainly
+from shardwright.torch.passes.rewriting import PassContext, copy_graph, copy_node, with_graph
 from shardwright.torch.program import Program, Sizes, Source, facts, results
 
 aten = torch.ops.aten
@@ -40,71 +37,25 @@ aten = torch.ops.aten
 def unpad(program: Program, context: PassContext) -> Program:
     if not context.unpad or results(program.fx_graph).outputs:  # `predict` returns every position
         return program
-    found = DeadPositions(program, graph := copy_graph(program))
+    graph = copy_graph(program)
+    signature = spell_plainly(graph, program.signature)
+    found = DeadPositions(program, graph)
     if not found.packed:
         return program
-    symbols, traced = _Symbols(found, graph), program.signature.traced
+    symbols, traced = Symbols(found, spec(results(graph).loss).device), signature.traced
     sizes = traced.with_symbols({symbol: traced[size] for symbol, size in symbols.liveness.padded.items()})
     writer = _Writer(found.packed, symbols, sizes)
     for node in list(graph.nodes):
         writer.write(node)
-    unpadded = replace(program, signature=replace(program.signature, traced=sizes, _bound={}))
+    unpadded = replace(program, signature=replace(signature, traced=sizes))
     return with_graph(unpadded, writer.graph)
 
 
-class _Symbols:
-    """Names each set of tokens or pairs, and turns what the analysis has found into the rules that give them."""
-
-    def __init__(self, found: DeadPositions, graph: fx.Graph) -> None:
-        self._named: dict[Hashable, sympy.Symbol] = {}
-        self._padded: dict[sympy.Symbol, sympy.Expr] = {}
-        reads = [self._read_rule(read) for read in found.reads]
-        attentions = {self._pairs(own): own for step in found.packed.values() if (own := step.attention)}
-        rules = [self._attention_rule(own) for own in attentions.values()]
-        subsets = {
-            symbol: self._named[key[0], True]  # type: ignore[index]
-            for key, symbol in self._named.items()
-            if key[1:] == (False,) and (key[0], True) in self._named  # type: ignore[index]
-        }
-        self.liveness = Liveness(self._padded, subsets, reads, rules, spec(results(graph).loss).device)
-
-    def of(self, demand: Demand) -> sympy.Symbol:
-        among = demand.among
-        return self._pairs(among) if isinstance(among, Attention) else self._tokens(among, demand.attended)
-
-    def _tokens(self, sequence: Sequence, attended: bool) -> sympy.Symbol:
-        return self._symbol((sequence.root, attended), "tokens" if attended else "labels", sequence.root.size)
-
-    def _pairs(self, own: Attention) -> sympy.Symbol:
-        return self._symbol((own.queries.root, own.keys.root, own.mask), "pairs", sympy.Mul(*own.shape))
-
-    def _symbol(self, key: Hashable, name: str, padded: sympy.Expr) -> sympy.Symbol:
-        if key not in self._named:
-            self._named[key] = sympy.Symbol(f"{name}_{len(self._named)}", integer=True, positive=True)
-            self._padded[self._named[key]] = padded
-        return self._named[key]
-
-    def _read_rule(self, read: Read) -> ReadRule:
-        function, given = Subgraph(leading=1), list[fx.Node]()
-        fx.map_arg(read.arguments, given.append)
-        function.copy_with_ancestors(given)
-        shape = tuple(function.size(size) for size in read.shape)
-        run = function.finish_with(read.flags, *function.leading, shape, *fx.map_arg(read.arguments, function.value))
-        return ReadRule(self._tokens(read.sequence, False), read.needed and self.of(read.needed), function.sources, run)
-
-    def _attention_rule(self, own: Attention) -> AttentionRule:
-        rank = ndim(own.softmax) if own.softmax else 4
-        mask: Any = own.mask if isinstance(own.mask, str | Mask) else extract_mask(own.mask, spec(own.scores), rank)
-        return AttentionRule(
-            self._pairs(own), self._tokens(own.queries, True), self._tokens(own.keys, True), mask, own.shape
-        )
-
-
 class _Writer:
-    def __init__(self, packed: Mapping[fx.Node, Packed], symbols: _Symbols, sizes: Sizes) -> None:
+    def __init__(self, packed: Mapping[fx.Node, Packed], symbols: Symbols, sizes: Sizes) -> None:
         self.graph, self.packed, self.symbols, self.sizes = fx.Graph(), packed, symbols, sizes
         self.copies: dict[fx.Node, fx.Node] = {}  # what stands for each of the program's nodes, packed or whole
-        self.versions: dict[Hashable, fx.Node] = {}  # in another form, once for all the ops that need it so
+        self.versions: dict[Any, fx.Node] = {}  # in another form, once for all the ops that need it so
         self._size = cache(partial(size_argument, self.graph))
         self._selection = cache(lambda symbol: add_source(self.graph, Source("selection", (symbols.liveness, symbol))))
 
@@ -114,11 +65,12 @@ class _Writer:
             self.copies[node] = copy_node(self.graph, node, partial(self._whole, user=node))
             return
         operands = {each: self._operand(each, step, node) for each in node.all_input_nodes}
-        if step.attention and node.target is attention and isinstance(node.args[4], fx.Node):
-            operands[node.args[3]] = self._segment_biases(node.args[3], step.attention)  # type: ignore[index,arg-type]
+        bias = self._segment_biases(node, step.attention) if step.attention and node.target is attention else None
         copy = self.copies[node] = copy_node(self.graph, node, operands.__getitem__)
         if facts(node).spec and ndim(node) and step.demand.layout:
             facts(copy).spec = resized(spec(node), self._shape(node, step.demand), self.sizes)
+        if bias:
+            copy.update_arg(3, bias)
         if step.attention:
             self._attend_by_segment(copy, step)
         elif has(node, Trait.RESHAPE | Trait.EXPAND):
@@ -180,7 +132,7 @@ class _Writer:
 
     def _attend_by_segment(self, node: fx.Node, step: Packed) -> None:
         assert step.attention is not None
-        segments = self._selection(self.symbols.of(Demand((), step.attention)))
+        segments = self._selection(self.symbols.pairs(step.attention))
         if node.target is attention:
             node.target = packed_attention.packed_attention
             node.update_arg(4, segments)
@@ -192,16 +144,20 @@ class _Writer:
             node.args = (*node.args, segments)
         node.kwargs, facts(node).kernel = {}, "plain"
 
-    def _segment_biases(self, bias: fx.Node, own: Attention) -> fx.Node:
-        """In place of the op that builds the dense mask."""
-        symbol = self.symbols.of(Demand((), own))
-        if (key := (bias, symbol)) not in self.versions:
-            assert isinstance(own.mask, Mask)
-            args = self._selection(symbol), *self.copies[bias].args[1:]
-            result = contiguous((ONE, spec(bias).shape[-3] if ndim(bias) > 2 else ONE, ONE, symbol), spec(bias))
-            self.versions[key] = add(
-                self.graph, own.mask.segment_biases, args, facts(bias), spec=result, kernel="plain"
-            )
+    def _segment_biases(self, node: Any, own: Attention) -> fx.Node | None:
+        """The op that builds a fused attention's masks for the segments that need one, unless it has packed pairs."""
+        op: Callable[..., Any]
+        dense, symbol = node.args[3], self.symbols.pairs(own)
+        if isinstance(own.mask, Mask):
+            op, args, like = own.mask.segment_biases, self.copies[dense].args[1:], dense
+        elif own.mask == "causal":
+            op, args, like = causal_biases, (spec(node).dtype,), node
+        else:
+            return None
+        if (key := (op, args, symbol)) not in self.versions:
+            heads = spec(dense).shape[-3] if dense and ndim(dense) > 2 else ONE
+            result, args = contiguous((ONE, heads, ONE, symbol), spec(like)), (self._selection(symbol), *args)
+            self.versions[key] = add(self.graph, op, args, facts(like), spec=result, kernel="plain")
         return self.versions[key]
 
     def _finish_loss(self, node: fx.Node, copy: fx.Node, demand: Demand) -> None:

@@ -79,7 +79,7 @@ class Agreement:
         if ranks.mesh.dp > 1 and assumed_rows != self._all_rows and any(share.needs_all_rows for share in shares):
             cut, shares = self._cut_again(request, keywords)
         require_agreement(shares, ranks.mesh)
-        if len({share.settings for share in shares}) == 1 and cut and all(share.row_times_s for share in shares):
+        if cut and shares[0].settings is not None and len({share.settings for share in shares}) == 1:
             cut, shares = self._balance(request.microbatcher, cut, shares)
         return self._join(cut, shares)
 
@@ -158,7 +158,7 @@ class Agreement:
             tuple(at for at, count in enumerate(cut.labels) if not count),
             cut.needs_all_rows,
             cut.row_times_s,
-            cut.whole.digest_of_settings() if cut.row_times_s else 0,
+            cut.whole.digest_of_settings() if cut.row_times_s else None,
         )
 
     def _join(self, cut: CutBatch | None, every: tuple[StepMetadata, ...]) -> Agreed:

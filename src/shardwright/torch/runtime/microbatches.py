@@ -29,10 +29,10 @@ from shardwright.torch.runtime.activation_checkpointing import recomputed
 from shardwright.torch.runtime.load_balancing import cut_by_work
 from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.stage_codegen import Function
-from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
+COMPARED_BYTES = 2**22  # of buffers and constants, at every step
 CHANGES_BEFORE_WARNING = 5
 
 
@@ -68,12 +68,15 @@ class Microbatch:
     def packed_sizes(self) -> Sizes:
         return self.sizes.with_symbols(self.packing.symbols if self.packing else {})
 
-    def digest_of_settings(self) -> int:
-        """Equal on two replicas if either would compute the same for the other's rows."""
+    def digest_of_settings(self) -> int | None:
+        """Equal on two replicas if either would compute the same for the other's rows. `None` if we cannot tell."""
         program = self.pipeline.program
         sources = (facts(node).source for node in program.fx_graph.find_nodes(op="placeholder"))
-        tensors = [self._value(each) for each in sources if each and each.kind in ("buffer", "attribute", "constant")]
-        sums = [checksum(each, SAMPLED_VALUES) for each in tensors if torch.is_tensor(each) and has_values(each)]
+        values = (self._value(each) for each in sources if each and each.kind in ("buffer", "attribute", "constant"))
+        tensors = list(filter(torch.is_tensor, values))
+        if not all(map(has_values, tensors)) or sum(each.nbytes for each in tensors) > COMPARED_BYTES:
+            return None
+        sums = list(map(checksum, tensors))
         return zlib.crc32(repr((self.pipeline.digest, program.literals, self.batch.layout, sums)).encode())
 
     def run_stage(self, index: int, context: Context, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:

@@ -28,7 +28,7 @@ class StepMetadata(NamedTuple):
     unlabelled: tuple[int, ...] = ()  # the microbatches that have no backward pass
     needs_all_rows: bool = False  # it was cut for an assumed number of rows on all the replicas
     row_times_s: tuple[float, ...] = ()  # predicted, if its rows may go to another replica
-    settings: int = 0  # a digest of all that the other replica must have alike
+    settings: int | None = None  # a digest of all that the other replica must have alike
 
 
 def as_bits(chosen: Collection[str], names: Iterable[str]) -> int:
