@@ -13,7 +13,8 @@ from shardwright.torch.kernels import matmul
 def always_onednn(monkeypatch):
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
     monkeypatch.setattr(matmul, "FEWEST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(matmul, "SHORTEST_SIDE", 1)
+    monkeypatch.setattr(matmul, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(matmul, "NARROW", 8)
 
 
 def kernels_of(step):

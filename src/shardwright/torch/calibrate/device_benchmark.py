@@ -14,6 +14,7 @@ from shardwright.core.graph import Work
 from shardwright.cost.calibration import MEASURED, with_rate
 from shardwright.cost.device_catalogue import cluster_of, recognise, usable_bytes
 from shardwright.cost.gpu_data_sheets import Card
+from shardwright.torch.kernels import matmul
 from shardwright.torch.ops.cost_types import arithmetic
 from shardwright.torch.runtime.rank_coordination import Ranks
 
@@ -109,8 +110,9 @@ def _product(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], obj
 
         def multiply(left: torch.Tensor = left, right: torch.Tensor = right, out: torch.Tensor = result) -> None:
             # A linear layer's three passes. Some CPUs have a quick bf16 kernel for the first only.
-            for first, second in (left, right.t()), (left, right), (left.t(), right):
-                torch.mm(first, second, out=out)
+            matmul.linear(left, right)
+            matmul.linear(left, right.t())
+            matmul.add_product(out, left.t(), right, overwrite=True)
 
         if side == LARGEST_SIDE[device.type] or min(time_s(multiply, 1, device) for _ in range(2)) > LONG_PRODUCT_S:
             return multiply, Work(3 * 2 * side**3, 3 * 3 * result.nbytes, 3, arithmetic(dtype))

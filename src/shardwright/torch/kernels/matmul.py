@@ -14,19 +14,28 @@ from torch.nn import functional
 
 from shardwright.torch.internals import onednn_linear
 
-FEWEST_MULTIPLICATIONS, SHORTEST_SIDE = 2**22, 32  # below these, a call to oneDNN costs more than it saves
+FEWEST_MULTIPLICATIONS = 2**20  # below this, a call to oneDNN costs more than it saves
+FEWEST_TOKENS = 32  # with fewer, a product waits for the weight's memory whatever the kernel
+NARROW = 64  # as an adapter's inner width is
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Like torch's, outside autograd."""
-    return onednn_linear(x, matrix, bias) if _suits_onednn(x, matrix) else functional.linear(x, matrix, bias)
+    return (
+        onednn_linear(x, matrix, bias)
+        if _suits_onednn(x, matrix, x.shape[:-1].numel())
+        else functional.linear(x, matrix, bias)
+    )
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> Tensor:
-    """Adds `left @ right` to the total, or writes it there."""
-    if not _suits_onednn(left, right.t()):
+    """Adds `left @ right`, which sums over tokens, to the total, or writes it there."""
+    if not _suits_onednn(left, right.t(), len(right)):
         return total.addmm_(left, right, beta=0 if overwrite else 1)
-    product = onednn_linear(left, right.t(), None)
+    if right.shape[1] <= NARROW < len(left):  # oneDNN would copy the left operand, which is transposed and far larger
+        product = onednn_linear(right.t(), left, None).t()
+    else:
+        product = onednn_linear(left, right.t(), None)
     return total.copy_(product) if overwrite else total.add_(product)
 
 
@@ -34,7 +43,7 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
     """A linear layer that may need a gradient for its input, and seldom for anything else."""
     matrix = weight.t() if transposed else weight
     trains = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
-    if trains or not _suits_onednn(x, matrix):
+    if trains or not _suits_onednn(x, matrix, x.shape[:-1].numel()):
         return functional.linear(x, matrix, bias)
     return _FrozenLinear.apply(x, matrix, bias)
 
@@ -46,11 +55,10 @@ def prefers_onednn() -> bool:
     return bool(is_amd and features.get("avx512_f") and backends.mkl.is_available() and backends.mkldnn.is_available())
 
 
-def _suits_onednn(x: Tensor, matrix: Tensor) -> bool:
+def _suits_onednn(x: Tensor, matrix: Tensor, tokens: int) -> bool:
     if not (x.is_cpu and x.dtype == matrix.dtype == torch.float32 and prefers_onednn()):
         return False
-    (outputs, inputs), rows = matrix.shape, x.shape[:-1].numel()
-    is_large = rows * inputs * outputs >= FEWEST_MULTIPLICATIONS and min(rows, inputs, outputs) >= SHORTEST_SIDE
+    is_large = x.numel() * len(matrix) >= FEWEST_MULTIPLICATIONS and tokens >= FEWEST_TOKENS
     is_plain = {type(x), type(matrix)} <= {Tensor, torch.nn.Parameter} and not torch.is_autocast_enabled("cpu")
     return is_large and is_plain and bool(torch.backends.mkldnn.enabled)
 
