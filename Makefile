@@ -64,6 +64,7 @@ bench: setup
 	$(BIN)/python benchmarks/planning.py $(wildcard ../shared/data/models)
 	$(foreach file,$(wildcard ../shared/data/step-times.csv),$(BIN)/python benchmarks/step_times.py $(file) --free)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/long_rows.py
+	$(foreach rows,$(wildcard ../shared/data/lengths/*.csv) full,$(TORCHRUN) 2 benchmarks/unpadding.py $(rows) --pp 2 &&) true
 	$(TORCHRUN) 2 benchmarks/runtime.py
 	$(TORCHRUN) 2 benchmarks/tensor_parallel.py
 	$(TORCHRUN) 2 benchmarks/zero1.py

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,8 @@ def planned_once(model, example, kind=KIND, **options):
         dist.broadcast_object_list(outcome)
     if isinstance(outcome[0], InputError):
         raise outcome[0]
-    return outcome[0]
+    found = outcome[0].unpadding  # the planner would keep the padding of models so small
+    return replace(outcome[0], unpadding=found and replace(found, enabled=True))
 
 
 def backward(

@@ -305,9 +305,15 @@ def test_long_rows_of_packed_documents_are_priced_from_a_few_queries():
 
 def test_padding_is_computed_where_the_host_is_the_limit():
     """With dropout a GPU takes each row in a call of its own."""
-    example = of_lengths(list(range(10, 74)))
+    example = of_lengths([512, *range(10, 73)])
     plans = [
-        swt.plan(decoder(attention_dropout=rate), example, devices="1xh100", precision="bf16") for rate in (0.0, 0.1)
+        swt.plan(
+            decoder(attention_dropout=rate, hidden_size=512, intermediate_size=2048),
+            example,
+            devices="1xh100",
+            precision="bf16",
+        )
+        for rate in (0.0, 0.1)
     ]
     assert [plan.unpads for plan in plans] == [True, False] and "Padding is computed" in unpadding(plans[1])[0]
 

@@ -13,7 +13,7 @@ from torch import fx
 from shardwright.core.cluster import Device
 from shardwright.core.graph import Graph
 from shardwright.core.unpadding import PerRow, Unpadding
-from shardwright.cost.time import pass_overhead_s, step_overhead_s, work_s
+from shardwright.cost.time import pass_overhead_s, work_s
 from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.kernels.masks import ValueOf
 from shardwright.torch.kernels.segments import Segments
@@ -21,6 +21,7 @@ from shardwright.torch.ops.cost_types import Contents, SegmentCounts
 from shardwright.torch.program import ROWS, Program, facts
 
 TOLERATED_LOSS = 0.05  # of the passes' time. Real batches may well have more padding than the example
+READ_KERNELS, MASK_KERNELS = 30, 150  # the calls that it takes to apply a rule before the step
 WEIGHT_VISITS = 4  # for each microbatch, a weight is read twice, and its gradient is read and written
 
 
@@ -81,7 +82,10 @@ class ExampleRows:
         before_s, after_s = (
             sum(work_s(w, device) for op in each.ops for w in op.passes) for each in (padded, unpadded)
         )
-        enabled = after_s - before_s < max(TOLERATED_LOSS * before_s, step_overhead_s(device))
+        after_s += (
+            len(self.liveness.reads) * READ_KERNELS + len(self.liveness.attentions) * MASK_KERNELS
+        ) * device.op_overhead_s
+        enabled = after_s < (1 + TOLERATED_LOSS) * before_s
         return Unpadding(
             enabled, before_s / after_s, mean, longest, for_one(times_s), microbatch_s, for_one(sizes_bytes)
         )

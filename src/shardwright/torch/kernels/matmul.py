@@ -6,6 +6,7 @@ twice as fast. The choice goes by the processor and the shapes, never by timing,
 """
 
 from functools import cache
+from math import prod
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from torch.nn import functional
 
 from shardwright.torch.internals import onednn_linear
 
-FEWEST_MULTIPLICATIONS = 2**20  # below this, a call to oneDNN costs more than it saves
+FEWEST_MULTIPLICATIONS = 2**24  # oneDNN takes half a millisecond to prepare for each new number of tokens
 FEWEST_TOKENS = 32  # with fewer, a product waits for the weight's memory whatever the kernel
-NARROW = 64  # as an adapter's inner width is
+NARROW = 64  # MKL takes as long for a narrower matrix, such as an adapter's
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,7 +59,8 @@ def prefers_onednn() -> bool:
 def _suits_onednn(x: Tensor, matrix: Tensor, tokens: int) -> bool:
     if not (x.is_cpu and x.dtype == matrix.dtype == torch.float32 and prefers_onednn()):
         return False
-    is_large = x.numel() * len(matrix) >= FEWEST_MULTIPLICATIONS and tokens >= FEWEST_TOKENS
+    multiplications = prod(max(side, NARROW) for side in (*matrix.shape, x.shape[:-1].numel()))
+    is_large = multiplications >= FEWEST_MULTIPLICATIONS and tokens >= FEWEST_TOKENS
     is_plain = {type(x), type(matrix)} <= {Tensor, torch.nn.Parameter} and not torch.is_autocast_enabled("cpu")
     return is_large and is_plain and bool(torch.backends.mkldnn.enabled)
 

@@ -1,6 +1,7 @@
 """Trains small models split and plain, and compares their losses and gradients."""
 
 import copy
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -76,7 +77,8 @@ def _plan_once(model: nn.Module, case: Case) -> Plan:
         options: dict[str, Any] = {"pp": 1, "tp": 1, "dp": 1, "microbatch": 2, "rules": rules} | case.options
         made = [plan(model, small_batch(padded=False), devices=f"{RANKS}xh100", precision=case.precision, **options)]
     dist.broadcast_object_list(made)
-    return made[0]
+    found = made[0].unpadding  # models so small are faster with their padding, but larger ones are not
+    return replace(made[0], unpadding=found and replace(found, enabled=True))
 
 
 def _step_errors(split: Split, plain: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, float]:
