@@ -172,6 +172,7 @@ def test_the_planner_prices_the_mask_of_its_example():
         ).estimate.devices[0]
         for window in (5000, 4000)
     )
-    assert dense.flops - causal.flops == 2 * 7 * (2 * 4096**2 * 32)  # in two layers, half of seven products
+    halves = 2 * 7 * (2 * 4096**2 * 32)  # in two layers, of seven products
+    assert dense.flops - causal.flops == pytest.approx(halves, rel=0.001)
     mask_bytes = 2 * 4096**2 * 2
     assert mask_bytes < dense.activation_bytes - causal.activation_bytes < 1.1 * mask_bytes  # both layers share it

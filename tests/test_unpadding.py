@@ -1,5 +1,6 @@
 """A step skips the positions that cannot reach the loss, and gives the padded model's gradients all the same."""
 
+import copy
 from dataclasses import replace
 from functools import cache, partial
 
@@ -11,6 +12,7 @@ import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import (
+    KIND,
     assert_close,
     assert_same_gradients,
     assert_same_step,
@@ -239,6 +241,19 @@ def test_rows_go_to_an_idle_replica(workers):
 def test_rows_stay_where_the_replicas_losses_differ(workers):
     busy, idle = workers.run(2, with_a_busy_replica, (1.0, 3.0))
     assert busy > 8 * idle
+
+
+def planned_on_own_rows():
+    rank = torch.distributed.get_rank()
+    model, example = decoder(), of_lengths([200, 20 + 150 * rank, 30, 9], 200)
+    twin = copy.deepcopy(model)
+    split = swt.parallelize(model, swt.plan(model, example, devices=f"2x{KIND}", pp=2 - rank, tp=1))
+    assert_same_step(split, twin, of_lengths([50, 20, 31, 9]))
+    return split.plan.pp
+
+
+def test_ranks_that_plan_on_different_rows_take_the_first_ones_plan(workers):
+    assert workers.run(2, planned_on_own_rows) == [2, 2]
 
 
 def tokens_of_microbatches(split, batch):

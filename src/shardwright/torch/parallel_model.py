@@ -59,11 +59,12 @@ class Split:
         device: torch.device,
         timeout_s: float,
     ) -> None:
-        self.model, self.plan, self.device, self._loss = model, plan, device, loss
         self._ranks = ranks = self._ranks_class(device, plan.mesh, timeout_s)
-        self.rank, self.backend, self.dp_size = ranks.rank, ranks.backend, plan.dp
         with ranks.connected():
-            _require_one_plan(ranks.share((_what_runs(plan), source is None)))
+            plan = _one_plan(ranks, plan, has_weights=source is not None)
+        ranks.lay_out(plan.mesh)
+        self.model, self.plan, self.device, self._loss = model, plan, device, loss
+        self.rank, self.backend, self.dp_size = ranks.rank, ranks.backend, plan.dp
         with ranks.all_or_none():
             require_match(model, plan, ranks.size)
             slots = find_slots(model)
@@ -231,14 +232,24 @@ class Split:
 
 
 def _what_runs(plan: Plan) -> Any:
-    choices = plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.dp, plan.sharded, plan.workload.precision
-    return plan.stages, plan.flows, plan.copied, plan.tp, plan.splits, choices, plan.unpadding, plan.model.fingerprint
+    choices = plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.dp, plan.sharded
+    return plan.stages, plan.flows, plan.copied, plan.tp, plan.splits, choices
 
 
-def _require_one_plan(plans: Sequence[Any]) -> None:
-    for rank, plan in enumerate(plans):
-        if plan != plans[0]:
+def _one_plan(ranks: Ranks, plan: Plan, has_weights: bool) -> Plan:
+    """A plan depends on its example's masks and labels. If the ranks planned on different rows, rank 0's counts."""
+    job = (
+        plan.model.fingerprint,
+        plan.workload.precision,
+        plan.cluster.size,
+        plan.microbatch_pinned and plan.microbatch,
+        has_weights,
+    )
+    jobs, choices, examples = zip(*ranks.share((job, _what_runs(plan), plan.unpadding)), strict=True)
+    for rank in range(ranks.size):
+        if jobs[rank] != jobs[0] or (choices[rank] != choices[0] and examples[rank] == examples[0]):
             raise RankError(f"Ranks 0 and {rank} have different plans. Give every rank the same plan and weights=.")
+    return plan if len(set(examples)) == 1 else ranks.share(None if ranks.rank else plan)[0]  # type: ignore[return-value]
 
 
 def require_match(model: nn.Module, plan: Plan, processes: int) -> None:

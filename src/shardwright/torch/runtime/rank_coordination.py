@@ -65,9 +65,7 @@ class Ranks:
             join_job(device, timedelta(seconds=timeout_s))
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.everyone = tuple(range(self.size))
-        self.mesh = mesh = mesh or Mesh(pp=self.size)
-        self.pp_rank, self.dp_rank, self.tp_rank = (mesh.coordinate(self.rank, axis) for axis in ("pp", "dp", "tp"))
-        self.pp_ranks, self.dp_ranks, self.tp_ranks = (mesh.group(self.rank, axis) for axis in ("pp", "dp", "tp"))
+        self.lay_out(mesh or Mesh(pp=self.size))
         self.tp_group = AxisGroup()
         self._along: dict[tuple[str, tuple[int, ...]], tuple[Group, AxisGroup]] = {}
         self.groups = Groups(timeout)
@@ -80,6 +78,12 @@ class Ranks:
         destroy_unused(self.share)
         self.backend = backend_for(self.share(card_of(device)))
         self.wire = device if self.backend == "nccl" else HOST
+
+    def lay_out(self, mesh: Mesh) -> None:
+        """Before `connect`."""
+        self.mesh = mesh
+        self.pp_rank, self.dp_rank, self.tp_rank = (mesh.coordinate(self.rank, axis) for axis in ("pp", "dp", "tp"))
+        self.pp_ranks, self.dp_ranks, self.tp_ranks = (mesh.group(self.rank, axis) for axis in ("pp", "dp", "tp"))
 
     def connect(self, connections: Connections, sharded: bool = False) -> None:
         """Makes every group that tensors travel in, and opens every connection. The job must have that layout.

@@ -119,4 +119,4 @@ class DrySplit(Split):
             batch = batch.resized(2, batch.may_be_batched) if batch.rows == 1 else batch
             with mixed_precision(self.plan.workload.precision, self.device):
                 batch = batch.resized(rows, self._losses.as_whole(batch).pipeline.program.signature.batched)
-        return batch.keywords()
+        return batch.keywords([tensor.clone() for tensor in batch.tensors])  # a view would count with all of its base
