@@ -4,6 +4,7 @@ import pytest
 import torch
 import zoo
 from oracle import assert_same_step, split_and_twin
+from torch import nn
 
 from shardwright.torch.internals import KernelObserver, onednn_linear
 from shardwright.torch.kernels import matmul
@@ -33,6 +34,13 @@ def test_every_product_goes_through_it_unless_it_is_turned_off(family):
     assert "_linear_pointwise" in names and not names & {"mm", "addmm", "addmm_"}
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert "_linear_pointwise" not in kernels_of(lambda: split.forward_backward(**batch))
+
+
+def test_a_relu_gets_its_input_rounded_as_in_the_plain_model():
+    model, batch = nn.Sequential(nn.Linear(300, 64), nn.ReLU(), nn.Linear(64, 1)), {"input": torch.randn(40, 300)}
+    split, twin = split_and_twin(model, batch, lambda model, input: model(input).mean(), kind="cpu", microbatch=40)
+    assert torch.equal(split.predict(**batch), twin(**batch))
+    assert {"_linear_pointwise", "addmm"} <= kernels_of(lambda: split.forward_backward(**batch))
 
 
 def test_the_kernel_takes_any_strides():

@@ -10,6 +10,7 @@ STAND_IN = (
     "The model returns no loss, so a stand-in was used: the mean squared distance of each output from a fixed wave. "
     "To train, pass loss=fn."
 )
+NOTABLE_GAIN = 1.05
 RUNNER_UP_COLUMNS = ("pp x tp x dp", "with", "micro", "step", "tokens/s", "MFU", "peak")
 
 
@@ -73,7 +74,7 @@ def unpadding(plan: Plan) -> list[str]:
     if not found.enabled:
         return [f"Padding is computed: skipping it would take {1 / found.gain:.2f}x as long, in many small kernels."]
     positions, tokens, labels, _ = found.mean
-    if min(tokens or labels, labels) >= positions - 1:
+    if found.gain < NOTABLE_GAIN:
         return []
     if tokens:
         parts = f"{tokens:,.0f} are computed, and {labels:,.0f} after the last attention"

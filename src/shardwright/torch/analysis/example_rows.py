@@ -20,7 +20,7 @@ from shardwright.torch.kernels.segments import Segments
 from shardwright.torch.ops.cost_types import Contents, SegmentCounts
 from shardwright.torch.program import ROWS, Program, facts
 
-TOLERATED_LOSS = 0.05  # of the passes' time. Real batches may well have more padding than the example
+TOLERATED_LOSS = 0.02  # of the passes' time. Real batches may well have more padding than the example
 READ_KERNELS, MASK_KERNELS = 30, 150  # the calls that it takes to apply a rule before the step
 WEIGHT_VISITS = 4  # for each microbatch, a weight is read twice, and its gradient is read and written
 

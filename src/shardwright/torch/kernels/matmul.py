@@ -20,13 +20,11 @@ FEWEST_TOKENS = 32  # with fewer, a product waits for the weight's memory whatev
 NARROW = 64  # MKL takes as long for a narrower matrix, such as an adapter's
 
 
-def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Like torch's, outside autograd."""
-    return (
-        onednn_linear(x, matrix, bias)
-        if _suits_onednn(x, matrix, x.shape[:-1].numel())
-        else functional.linear(x, matrix, bias)
-    )
+def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None, like_torch: bool = False) -> Tensor:
+    """Outside autograd. With `like_torch`, the result must be rounded as torch's own would be."""
+    if like_torch or not _suits_onednn(x, matrix, x.shape[:-1].numel()):
+        return functional.linear(x, matrix, bias)
+    return onednn_linear(x, matrix, bias)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> Tensor:
@@ -40,13 +38,13 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
     return total.copy_(product) if overwrite else total.add_(product)
 
 
-def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, like_torch: bool) -> Tensor:
     """A linear layer that may need a gradient for its input, and seldom for anything else."""
     matrix = weight.t() if transposed else weight
     trains = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
     if trains or not _suits_onednn(x, matrix, x.shape[:-1].numel()):
         return functional.linear(x, matrix, bias)
-    return _FrozenLinear.apply(x, matrix, bias)
+    return _FrozenLinear.apply(x, matrix, bias, like_torch)
 
 
 @cache
@@ -67,10 +65,10 @@ def _suits_onednn(x: Tensor, matrix: Tensor, tokens: int) -> bool:
 
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, like_torch: bool) -> Tensor:
         ctx.save_for_backward(matrix)
-        return linear(x, matrix, bias)
+        return linear(x, matrix, bias, like_torch)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return linear(gradient, ctx.saved_tensors[0].t()), None, None
+        return linear(gradient, ctx.saved_tensors[0].t()), None, None, None

@@ -31,13 +31,19 @@ class Context(NamedTuple):
 
 
 def linear(
-    context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype
+    context: Context,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    dtype: torch.dtype,
+    like_torch: bool,
 ) -> Tensor:
     """`weight` has a row for each output, or for each input if it is `transposed`. Autocast has chosen `dtype`."""
     if adds_own_gradient(weight, bias):
         cast_for_step(context, weight, dtype)
-        return _Linear.apply(x.to(dtype), context.anchor, (context, weight, bias, transposed))
-    return matmul.frozen_linear(x, weight, bias, transposed)
+        return _Linear.apply(x.to(dtype), context.anchor, (context, weight, bias, transposed, like_torch))
+    return matmul.frozen_linear(x, weight, bias, transposed, like_torch)
 
 
 def lookup(context: Context, indices: Tensor, table: Tensor, padding: int) -> Tensor:
@@ -122,14 +128,14 @@ def _gradient(context: Context, weight: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, rest: Any) -> Tensor:
-        context, weight, bias, transposed = ctx.rest = rest
+        context, weight, bias, transposed, like_torch = ctx.rest = rest
         ctx.save_for_backward(x)
         matrix = context.casts[id(weight), x.dtype]
-        return matmul.linear(x, matrix.t() if transposed else matrix, bias)
+        return matmul.linear(x, matrix.t() if transposed else matrix, bias, like_torch)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        context, weight, bias, transposed = ctx.rest
+        context, weight, bias, transposed, _ = ctx.rest
         x, rows = ctx.saved_tensors[0].detach(), gradient.flatten(0, -2)
 
         def add_to_weights() -> None:

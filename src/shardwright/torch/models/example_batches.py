@@ -1,4 +1,4 @@
-"""Makes an example batch from what kind of model it is. Half of its rows are padded unevenly, as real ones are."""
+"""Makes an example batch from what kind of model it is."""
 
 import inspect
 from typing import Any
@@ -31,10 +31,13 @@ def position_limit(model: Any, *names: str, learned: bool = False) -> int | None
 
 
 class Example:
-    """`batch` is the example. `lengths` holds the `seq` and `target_seq` that it was made with, if it has them."""
+    """`batch` is the example. `lengths` holds the `seq` and `target_seq` that it was made with, if it has them.
 
-    def __init__(self, model: Any, rows: int, seq: int | None, target_seq: int | None) -> None:
-        self.model, self.config, self.rows = model, model.config, rows
+    If it is `padded`, half of its rows are, unevenly. All but its masks and labels are the same either way.
+    """
+
+    def __init__(self, model: Any, rows: int, seq: int | None, target_seq: int | None, padded: bool = False) -> None:
+        self.model, self.config, self.rows, self.padded = model, model.config, rows, padded
         self.asked = {"seq": seq, "target_seq": target_seq}
         self.lengths: dict[str, int] = {}
         self.random = torch.Generator().manual_seed(0)
@@ -63,7 +66,7 @@ class Example:
 
     def _unpadded(self, length: int) -> torch.Tensor:
         padding = self._integers(length // 2 + 1, 1)
-        padding[: self.rows // 2] = 0
+        padding[: self.rows // 2 if self.padded else None] = 0
         return torch.arange(length) < length - padding
 
     def _inputs(self) -> dict[str, Any]:

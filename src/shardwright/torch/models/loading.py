@@ -33,7 +33,7 @@ class Loaded:
     loss: LossFunction | None = None
     lengths: dict[str, int] = field(default_factory=dict)
     weights: str = "the function's"
-    padding: dict[str, torch.Tensor] = field(default_factory=dict)  # masks that would pad an example that we made
+    padding: dict[str, torch.Tensor] = field(default_factory=dict)  # masks and labels that would pad an example of ours
 
 
 def load(source: str, rows: int, seq: int | None, target_seq: int | None, weights: bool) -> Loaded:
@@ -88,15 +88,17 @@ def _from_config(
     with _seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
         model = from_config.build(source, config, pretrained)
     try:
-        example = Example(model, rows, seq, target_seq)
+        example, padded = (Example(model, rows, seq, target_seq, padded) for padded in (False, True))
     except (AttributeError, TypeError) as error:
         advice = "Pass file.py:function."
         raise InputError(f"Cannot make an example batch for {source}: {summary(error)} {advice}") from error
     record = model_record(model, source, config)
-    # A length stands for rows that are full, as it does in a published recipe. Padding would need a dense mask.
-    padding = {name: mask for name, mask in example.batch.items() if name == "attention_mask"}
-    full = example.batch | {name: torch.ones_like(mask) for name, mask in padding.items()}
-    return Loaded(model, full, record, None, example.lengths, "pretrained" if pretrained else "random", padding)
+    # A length stands for rows that are full, as it does in a published recipe.
+    padding: dict[str, Any] = {
+        name: padded.batch[name] for name in ("attention_mask", "labels") if name in padded.batch
+    }
+    weights_kind = "pretrained" if pretrained else "random"
+    return Loaded(model, example.batch, record, None, example.lengths, weights_kind, padding)
 
 
 def load_shapes(source: str) -> nn.Module:

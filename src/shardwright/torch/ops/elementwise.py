@@ -8,9 +8,14 @@ from shardwright.torch.ops.factors import broadcasting, no_factors
 from shardwright.torch.ops.registry import POINTWISE, Trait, register
 
 register(  # Not every release of torch tags all of these.
-    "max.other min.other masked_fill where rsub __xor__ __ixor__ gelu silu mish elu celu selu relu6 leaky_relu "
-    "hardtanh hardsigmoid hardshrink softshrink softplus threshold",
+    "masked_fill where rsub __xor__ __ixor__ gelu silu mish elu celu softplus",
     *POINTWISE,
+)
+register(
+    "relu relu6 leaky_relu selu hardtanh hardsigmoid hardshrink softshrink threshold abs sign clamp clamp_min "
+    "clamp_max clip maximum minimum max.other min.other floor ceil round",
+    broadcasting,
+    POINTWISE.traits | Trait.KINKED,
 )
 register("neg", broadcasting, POINTWISE.traits | Trait.LINEAR)
 register("mul multiply", broadcasting, POINTWISE.traits | Trait.LINEAR | Trait.MULTIPLY)

@@ -39,6 +39,6 @@ def _instance_norm(call: OpCall) -> list[Factor]:
 register("layer_norm rms_norm", _layer_norm, Trait.FUSIBLE | Trait.BROADCASTS)
 register("group_norm", _group_norm, Trait.FUSIBLE | Trait.BROADCASTS, _local_groups)
 register("batch_norm", _by_channel, Trait.UNSHARDED | Trait.BROADCASTS)
-register("prelu", _by_channel, Trait.UNSHARDED)
+register("prelu", _by_channel, Trait.UNSHARDED | Trait.KINKED)
 register("instance_norm", _instance_norm, Trait.UNSHARDED)
 register("_weight_norm", no_factors)

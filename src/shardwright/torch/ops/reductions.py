@@ -51,7 +51,7 @@ def _along_first(call: OpCall) -> list[Factor]:
 register("sum", _sum, Trait.FUSIBLE | Trait.LINEAR, pools="sum")
 register("mean", _sum, Trait.FUSIBLE | Trait.LINEAR, _local_mean, pools="mean")
 register("nansum count_nonzero", along, pools="sum")
-register("amax", along, Trait.FUSIBLE, pools="max")
+register("amax", along, Trait.FUSIBLE | Trait.KINKED, pools="max")
 register("max", along, Trait.FUSIBLE | Trait.FINDS_POSITIONS, pools="max")
 register("min", along, Trait.FUSIBLE | Trait.FINDS_POSITIONS, pools="min")
 register("any", along, pools="max")

@@ -24,6 +24,7 @@ class Trait(Flag):
     REPEATS = auto()  # its size arguments say how often the operand is repeated
     ELEMENTWISE = auto()  # an entry of the result follows from the same entry of each broadcast operand, and no chance
     MULTIPLY, DIVIDE, COMPARE = auto(), auto(), auto()
+    KINKED = auto()  # its gradient jumps somewhere, so that the last bit of an operand can change it by much
     LINEAR = auto()  # in each of its operands
     ELEMENTWISE_LOSS, CLASS_LOSS = auto(), auto()
     FUSED_LOSS = auto()  # a linear layer with its loss: the first input is the layer's, and the rest are the loss's

@@ -10,6 +10,7 @@ from torch import fx
 
 from shardwright.torch.internals import may_return_view
 from shardwright.torch.kernels import matmul, weight_gradients
+from shardwright.torch.ops import Trait, has
 from shardwright.torch.ops.matmul import Linear, linear_layer
 from shardwright.torch.program import Mode, Program, Source, facts
 
@@ -31,13 +32,16 @@ class Functions:
 
     def __init__(self, program: Program, compiled: bool) -> None:
         self.program, self.compiled = program, compiled
+        # One ReLU or router whose input rounds the other way changes a gradient by far more than the rounding.
+        jumps = Trait.KINKED | Trait.COMPARE | Trait.FINDS_POSITIONS
+        self.like_torch = any(has(op.kind, jumps) and not op.rematerialized for op in program.graph.ops)
         self._pieces: dict[Any, Callable[..., tuple[Any, ...]]] = {}
 
     def build(self, ops: Sequence[int], received: Sequence[int], results: Sequence[int], defers: bool) -> Function:
         nodes, inputs, outputs = ([self.program.nodes[op] for op in group] for group in (ops, received, results))
         read = dict.fromkeys(value for node in nodes for value in node.all_input_nodes)
         sources = {value: source for value in read if (source := self.program.source(value))}
-        code = _Code([*sources, *inputs], defers)
+        code = _Code([*sources, *inputs], defers, self.like_torch)
         # Masks and positions are cheap, and their padded sizes would only cause more compilations.
         eager = {node for op, node in zip(ops, nodes, strict=True) if self.program.graph.ops[op].rematerialized}
         for compiles, group in groupby(nodes, lambda node: self.compiled and node not in eager and _may_compile(node)):
@@ -57,7 +61,7 @@ class Functions:
         members = set(piece)
         inputs = list(dict.fromkeys(value for node in piece for value in node.all_input_nodes if value not in members))
         results = [node for node in piece if node in outputs or any(user in others for user in node.users)]
-        inner = _Code(inputs, defers=False)
+        inner = _Code(inputs, defers=False, like_torch=True)
         for node in piece:
             inner.add(node)
         module = inner.finish(results)
@@ -104,8 +108,9 @@ def _frozen_layer(node: fx.Node) -> Linear | None:
 
 
 class _Code:
-    def __init__(self, inputs: Sequence[fx.Node], defers: bool) -> None:
-        self.graph, self.defers, self.outside = fx.Graph(), defers, set(inputs)
+    def __init__(self, inputs: Sequence[fx.Node], defers: bool, like_torch: bool) -> None:
+        """With `like_torch`, the forward pass of a linear layer rounds as the plain model's does."""
+        self.graph, self.defers, self.outside, self.like_torch = fx.Graph(), defers, set(inputs), like_torch
         self.context = self.graph.placeholder("context")
         self.copies = {node: self.graph.placeholder(f"input_{position}") for position, node in enumerate(inputs)}
 
@@ -119,12 +124,20 @@ class _Code:
             args = (self.graph.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
         if product and product.kind != "other":
             target = weight_gradients.lookup if product.kind == "lookup" else weight_gradients.linear
-            layout = () if product.kind == "lookup" else (product.kind == "matmul", known.spec and known.spec.dtype)
+            layout = (
+                ()
+                if product.kind == "lookup"
+                else (product.kind == "matmul", known.spec and known.spec.dtype, self.like_torch)
+            )
             args, kwargs = (self.context, *fx.map_arg(tuple(product[1:]), self.copies.__getitem__), *layout), {}
         elif product and self.defers:
             target, args = weight_gradients.parted(target), (self.context, *args)
         elif layer := _frozen_layer(node):
-            target, args, kwargs = matmul.frozen_linear, fx.map_arg(tuple(layer), self.copies.__getitem__), {}
+            target, args, kwargs = (
+                matmul.frozen_linear,
+                fx.map_arg((*layer, self.like_torch), self.copies.__getitem__),
+                {},
+            )
         elif known.kernel == "with context":
             args = (self.context, *args)
         self.copies[node] = self.graph.call_function(target, args, kwargs)

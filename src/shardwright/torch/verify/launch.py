@@ -157,7 +157,7 @@ def _run_rank(source: str, plan: Plan, folder: Path) -> RankResult:
     report_progress("Measuring the time and the memory of a step")
     split = parallelize(loaded.model, plan, loss=loss)
     split._expect_shares()
-    batch |= {name: torch.ones_like(batch[name]) for name in loaded.padding}
+    batch |= {name: loaded.example[name][torch.arange(len(batch[name])) % example.rows] for name in loaded.padding}
     step_s, peak_bytes = measure(split, batch, plan.workload.optimizer)
     with split.record() as timeline:
         split.forward_backward(**batch)
