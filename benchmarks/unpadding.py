@@ -120,6 +120,8 @@ def race(contenders, new_model, steps):
         parameters, forward_backward = prepare(new_model())
         running[name] = forward_backward, torch.optim.AdamW(parameters)
     for index, rows in enumerate(steps):
+        if index == WARM_UP:
+            gc.collect()  # what building and capturing left behind, which would take half a second of someone's step
         losses = {}
         for name, (forward_backward, optimizer) in running.items():
             dist.barrier()
