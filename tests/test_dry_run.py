@@ -3,6 +3,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from padded import of_lengths
+from test_attention import decoder
 from torch import nn
 from torch.nn import functional as F
 
@@ -66,6 +68,10 @@ def attends():
 
 def attends_with_bias():
     return Attends(biased=True), {"x": torch.randn(2, 4, 1024, 8)}
+
+
+def windowed():
+    return decoder("Mistral", sliding_window=100), of_lengths([600, 150, 90, 200])
 
 
 def selects():
@@ -160,3 +166,9 @@ def test_exit_codes(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.autograd, "backward", lambda *_: 1 / 0)
     code, out, _ = cli(*arguments, 0)
     assert code == 1 and "does not execute. ZeroDivisionError" in out and not torch.distributed.is_initialized()
+
+
+def test_packed_tokens_under_a_window():
+    plan = swt.plan(*windowed(), devices="1xcpu", microbatch=4)
+    result = run_dry(windowed, plan, 0)
+    assert plan.unpads and 0.5 * result.predicted_bytes < result.peak_bytes <= result.predicted_bytes

@@ -87,7 +87,7 @@ class Mask:
         if not segments.needs_mask:
             return None
         (rows, queries, keys), (shape, *terms) = segments.shape, self.terms(*sources)
-        needed = (segments.queries.indices % queries).unique() if shape[-2] > 1 else slice(None)
+        needed = segments.query_positions if shape[-2] > 1 else slice(None)
         mask = _by_row(self._rows(needed, shape, terms), rows).expand(rows, -1, -1, keys)
 
         def block(column: Tensor, row: Tensor) -> Tensor:

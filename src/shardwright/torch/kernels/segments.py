@@ -61,6 +61,7 @@ class Segments:
     queries: Selection
     keys: Selection
     shape: tuple[int, int, int]  # the padded numbers of rows, queries and keys
+    query_positions: Tensor  # those that any row has a query at
     keys_per_query: np.ndarray  # those of its segment
     boundaries: tuple[Tensor, Tensor] | None  # of the queries and the keys, if a variable-length kernel can take them
 
@@ -138,6 +139,7 @@ def find_segments(visibility: Visibility, queries: np.ndarray, keys: np.ndarray,
         select(queries, device),
         select(keys, device),
         (*visibility.first.shape, visibility.seen.shape[1]),
+        select(queries.reshape(visibility.first.shape).max(0), device).indices,
         key_lengths.repeat(lengths),
         (ends[0], ends[1]) if uniform else None,
     )
