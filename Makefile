@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup flax-models demo test test-torch-2.11 test-selftest test-manual test-wheel test-git test-browser test-gpu bench stress lint
+.PHONY: setup flax-models demo test test-wide test-torch-2.11 test-selftest test-manual test-wheel test-git test-browser test-gpu bench stress lint
 
 setup: .venv/.installed
 
@@ -23,8 +23,15 @@ demo: setup
 	$(BIN)/shardwright plan google-t5/t5-small --devices 2xcpu --pp 2 --batch 8 --seq 64 --target-seq 16 -o build/t5-small.plan.json
 	$(BIN)/shardwright verify google-t5/t5-small --plan build/t5-small.plan.json
 
+# Matrices of models that would take `make test` past a quarter of an hour.
+WIDE := $(addprefix tests/test_unpadding.py::,test_gradients_under_any_padding_and_labels test_more_padding_is_no_more_work test_it_composes) \
+	tests/test_tensor_parallel.py::test_what_a_tp_group_saves_has_the_original_layout tests/test_models.py::test_pretrained_models
+
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(addprefix --deselect=,$(WIDE))
+
+test-wide: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(WIDE)
 
 # The oldest torch that we support has an environment of its own. Shardwright is not installed in it, and runs from src.
 PYTHON_3_12 ?= $(shell python3.12 -V > /dev/null 2>&1 && echo python3.12 || pyenv whence --path python3.12 2> /dev/null | tail -n 1)
