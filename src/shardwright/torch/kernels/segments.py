@@ -133,7 +133,6 @@ def find_segments(visibility: Visibility, queries: np.ndarray, keys: np.ndarray,
     buckets = [Bucket(len(run), *run[0]) for run in ([shape for shape, _ in group] for _, group in runs)]
 
     uniform = (causal.all() or full.all()) and key_lengths.all() and key_lengths.sum() == keys_before[-1]
-    ends = [torch.from_numpy(np.r_[0, each.cumsum()]).to(device, torch.int32) for each in (lengths, key_lengths)]
     return Segments(
         tuple(buckets),
         select(queries, device),
@@ -141,5 +140,9 @@ def find_segments(visibility: Visibility, queries: np.ndarray, keys: np.ndarray,
         (*visibility.first.shape, visibility.seen.shape[1]),
         select(queries.reshape(visibility.first.shape).max(0), device).indices,
         key_lengths.repeat(lengths),
-        (ends[0], ends[1]) if uniform else None,
+        (_boundaries(lengths, device), _boundaries(key_lengths, device)) if uniform else None,
     )
+
+
+def _boundaries(lengths: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.r_[0, lengths.cumsum()]).to(device, torch.int32)

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.workload import Lengths, Workload
-from shardwright.torch.device_redirection import has_values
+from shardwright.torch.internals import has_values
 from shardwright.torch.model_state import SCALARS
 from shardwright.torch.models.example_batches import (
     IGNORED,
