@@ -13,6 +13,7 @@ from shardwright.core.mesh import Mesh
 from shardwright.core.names import size_text, starred
 from shardwright.core.placement import Shard
 from shardwright.core.schedule import Pace, ScheduleName, is_asynchronous
+from shardwright.core.state_sharding import REPLICATED, ShardedBlock, State, StateSharding
 from shardwright.core.unpadding import Unpadding
 from shardwright.core.workload import Workload, require_counts
 
@@ -34,12 +35,15 @@ class Stage(Piece):
     sources: tuple[int, ...] = ()  # whose values it would need if it recomputed no masks: stages, and -1 for the batch
     pace: Pace = field(default_factory=lambda: Pace(0.0, 0.0))
     staleness: int = 0  # the updates that come between the weights that a batch starts with and its own update
+    blocks: tuple[ShardedBlock, ...] = ()  # under FSDP, in the order of their use. Other parameters stay gathered
 
     def __post_init__(self) -> None:
         if not self.modules:
             raise InputError("The stage lists no module.")
         for blocks in self.recompute:
             require_counts(recompute=blocks)
+        if self.pace.deferred and not all(block.keeps_weights and block.keeps_gradients for block in self.blocks):
+            raise InputError("A stage can defer its weight gradients only if all its blocks are kept.")
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,8 @@ class RunnerUp:
     utilisation: float
     peak_bytes: int  # of the fullest device
     fits: bool
+    fully_sharded: bool = False
+    shard_degree: int | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,8 @@ class ModelRecord:
     tied: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the other names of each tied parameter
     buffers: tuple[str, ...] = ()
     config: dict[str, Any] | None = None
+    dtype: str | None = None  # of most of its weights, as they are trained
+    lora: int | None = None  # the rank of the adapters that `--lora` added
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,7 +147,7 @@ class Plan:
     workload: Workload
     tp: int  # the size of a tensor-parallel group
     dp: int  # data-parallel replicas of the pipeline
-    sharded: bool  # whether they shard the optimizer's state (ZeRO-1)
+    sharded: bool  # whether they shard the optimizer's state, as both ZeRO-1 and FSDP do
     microbatch: int
     microbatch_pinned: bool  # only the user may choose it for a model that mixes examples
     schedule: ScheduleName
@@ -157,14 +165,21 @@ class Plan:
     cluster: Cluster
     model: ModelRecord
     unpadding: Unpadding | None = None  # None if the example had nothing that could be skipped
+    fully_sharded: bool = False  # whether the replicas shard the weights and gradients too (FSDP)
+    shard_degree: int | None = None  # the replicas that share one copy of sharded state. None stands for all
+    plain_fsdp: RunnerUp | None = None  # what users run by hand, with its best microbatch and recomputation
     remedy: str | None = None  # if it does not fit, the smallest change that would
     seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale
 
     def __post_init__(self) -> None:
-        require_counts(microbatch=self.microbatch, dp=self.dp, tp=self.tp)
+        require_counts(microbatch=self.microbatch, dp=self.dp, tp=self.tp, shard_degree=self.shard_degree)
         require_every_device(self.stages, self.pipeline.size)
         if self.sharded and self.dp == 1:
             raise InputError("Only replicas can shard their state, and dp is 1.")
+        if (self.fully_sharded or self.shard_degree) and not self.sharded:
+            raise InputError("fully_sharded and shard_degree say how state is sharded, and sharded is false.")
+        if self.shard_degree == 1 or self.dp % (self.shard_degree or 1):
+            raise InputError(f"shard_degree={self.shard_degree} must be above 1 and divide dp={self.dp}.")
         if is_asynchronous(self.schedule) and (self.sharded or self.tp > 1):
             raise InputError("An asynchronous schedule goes with neither tp nor sharded state.")
         if bool(self.splits) != (self.tp > 1):
@@ -178,6 +193,14 @@ class Plan:
     @property
     def mesh(self) -> Mesh:
         return Mesh(pp=self.pp, dp=self.dp, tp=self.tp)
+
+    @property
+    def state(self) -> State:
+        return "fully-sharded" if self.fully_sharded else "sharded" if self.sharded else "replicated"
+
+    @property
+    def state_sharding(self) -> StateSharding:
+        return StateSharding(self.state, self.shard_degree or self.dp) if self.sharded else REPLICATED
 
     @property
     def placement(self) -> list[int]:
