@@ -7,6 +7,7 @@ from toys import cluster, estimate_of, graph_of, layer
 
 from shardwright.core.graph import Parameter
 from shardwright.core.mesh import Mesh
+from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost import nccl_memory, optimizer
 from shardwright.cost.time import COLLECTIVE_EFFICIENCY
@@ -33,8 +34,9 @@ def replicas(platform, all_reduce_s):
 
 
 def simulated_and_estimated_s(devices, zero1):
-    model = PerformanceModel.on_mesh(GRAPH, devices, WORKLOAD, 1, Mesh(pp=1, dp=2, tp=1), zero1)
-    estimated = ClosedFormEstimator([GRAPH], devices, WORKLOAD, Pins()).estimate(model.mesh, 1, zero1)
+    sharding = StateSharding("sharded", 2) if zero1 else REPLICATED
+    model = PerformanceModel.on_mesh(GRAPH, devices, WORKLOAD, 1, Mesh(pp=1, dp=2, tp=1), sharding)
+    estimated = ClosedFormEstimator([GRAPH], devices, WORKLOAD, Pins()).estimate(model.mesh, 1, sharding)
     return estimate_of(model, (), [0]).step_s, estimated.step_s
 
 
@@ -57,7 +59,7 @@ def test_what_the_last_pass_hides_of_the_collectives(platform, all_reduce_s, zer
 def test_a_change_to_one_term_reaches_the_simulator_the_closed_form_and_the_tables(monkeypatch):
     def all_three_s():
         devices = replicas("cpu", 1)
-        model = PerformanceModel.on_mesh(GRAPH, devices, WORKLOAD, 1, Mesh(pp=1, dp=2, tp=1), False)
+        model = PerformanceModel.on_mesh(GRAPH, devices, WORKLOAD, 1, Mesh(pp=1, dp=2, tp=1), REPLICATED)
         [(tabled_s, _)] = Balancer(model, model.cuts).patterned([0], Assumptions(None, Schedule))
         return *simulated_and_estimated_s(devices, zero1=False), tabled_s
 

@@ -11,6 +11,7 @@ from shardwright import InputError
 from shardwright.core.mesh import Mesh
 from shardwright.core.placement import Shard
 from shardwright.core.schedule import Collective, Compute, Edge, Pace, ScheduleName, Transfer, actions_on
+from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.pipeline.balancer import looped, v_shaped
 from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, SMALL_BYTES, Buckets, ParameterLayout
@@ -52,6 +53,7 @@ def orders_on(mesh, actions, placement):
 
 def buckets_of(parameters, placement, mesh, zero1, overlap=True):
     """Biases are small, and only the `odd` weights do not divide."""
+    mesh = (StateSharding("sharded", mesh.dp) if zero1 else REPLICATED).divide(mesh)
     layouts = {
         name: ParameterLayout.of(
             name,
@@ -65,7 +67,7 @@ def buckets_of(parameters, placement, mesh, zero1, overlap=True):
         for names in parameters
         for name in names
     }
-    return Buckets(layouts, layouts, parameters, placement, mesh.dp, overlap)
+    return Buckets(layouts, layouts, parameters, placement, mesh, overlap)
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -89,7 +91,10 @@ def test_every_schedule_passes_the_check(seed):
         own = [at for at, action in enumerate(actions) if isinstance(action, Compute) and action.stage == stage]
         for parameter in parameters[stage] if mesh.dp > 1 else ():
             on_it = [(at, each.kind) for at, each in enumerate(actions) if parameter in getattr(each, "parameters", ())]
-            [summed_at] = [at for at, kind in on_it if kind in ("all-reduce", "reduce-scatter")]
+            on_it = [(at, kind) for at, kind in on_it if placement[stage] in actions[at].devices]
+            sums = [at for at, kind in on_it if kind in ("all-reduce", "reduce-scatter")]
+            summed_at = sums[0]
+            assert [actions[at].axis for at in sums] in (["dp_shard"], ["dp_replicate"], ["dp_shard", "dp_replicate"])
             assert summed_at > own[-1] and all(at < own[0] for at, kind in on_it if kind == "all-gather")
         if backward and name in ("interleaved", "zero-bubble"):
             phases = [actions[at].phase for at in own]
@@ -124,8 +129,9 @@ def test_zero1_reduce_scatters_block_by_block_within_the_last_pass():
 
 def test_small_tensors_share_messages_of_bounded_size():
     names = [f"h.{block}.weight" for block in range(40)]
-    layout = ParameterLayout.of(names[0], (8,), SMALL_BYTES // 2, None, False, Mesh(dp=2), "cpu")
-    buckets = Buckets(dict.fromkeys(names, layout), names, [names], [0], 2, overlap=True)
+    mesh = REPLICATED.divide(Mesh(dp=2))
+    layout = ParameterLayout.of(names[0], (8,), SMALL_BYTES // 2, None, False, mesh, "cpu")
+    buckets = Buckets(dict.fromkeys(names, layout), names, [names], [0], mesh, overlap=True)
     assert max(len(each.parameters) for each in buckets.after) * layout.size_bytes == MESSAGE_BYTES
     assert sorted(name for each in buckets.after for name in each.parameters) == sorted(names)
 

@@ -53,6 +53,7 @@ class Op:
     sendable: bool = True  # a tensor whose shape every rank can work out from the batch
     differentiable: bool = False
     defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
+    saves_parameters: bool = False  # its backward pass may read their values
     reads_batch: bool = False
     fused_loss: bool = False  # a linear layer and its loss, whose first input is the layer's
     fusible: bool = False  # elementwise, a reduction or a view
@@ -84,6 +85,7 @@ class Parameter:
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
     cast_bytes: int = 0  # of its copy in a lower precision
     measured_update_s: float | None = None  # if the optimizer has been profiled
+    only_in_bf16: bool = False  # it is in fp32, and every op that uses it first casts it
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,12 @@ class Collective(NamedTuple):
     """On a bucket of parameters: an all-gather of their values, or any other kind on their gradients."""
 
     kind: CollectiveKind
-    axis: str  # of the mesh
+    axis: str  # `tp`, `dp_shard` or `dp_replicate`
     devices: tuple[int, ...]  # along the pipeline. The gradients of a tie are summed over several
     parameters: tuple[str, ...]
-    overlaps: bool = False  # it starts within the pass before it, as soon as that has finished these gradients
+    overlaps: bool = False  # it starts within the pass before it: unless it has a block, once its gradients are final
+    block: int | None = None  # under FSDP, the block of that pass's stage that it serves
+    starts_after: int = 0  # and how many blocks the pass has run by then
 
 
 Action = Compute | Transfer | Collective

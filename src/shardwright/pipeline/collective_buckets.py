@@ -27,17 +27,17 @@ class ParameterLayout(NamedTuple):
 
     @staticmethod
     def of(
-        name: str, shape: Sequence[int], size_bytes: int, tp: Shard | None, zero1: bool, mesh: Mesh, platform: str
+        name: str, shape: Sequence[int], size_bytes: int, tp: Shard | None, sharded: bool, mesh: Mesh, platform: str
     ) -> "ParameterLayout":
-        """The shape and the size are those on the first rank of a tensor-parallel group."""
+        """The shape and the size are those on the first rank of a tensor-parallel group. `mesh` has `dp_shard`."""
         # DTensor can shard one dimension twice only if the first shards are plain and even.
         dims = [dim for dim, size in enumerate(shape) if not tp or tp.dim != dim or tp.segments == (size * mesh.tp,)]
         dp: Placement = REPLICATE
         copies = 0
-        if zero1 and dims and size_bytes:
+        if sharded and dims and size_bytes:
             dp = Shard(dims[0], (shape[dims[0]],))
             # To permute and to pad it. Gloo also needs a copy to receive into, and may free the last one late.
-            copies = sum((dp.dim > 0, shape[dp.dim] % mesh.dp > 0)) + (2 if platform == "cpu" else 0)
+            copies = sum((dp.dim > 0, shape[dp.dim] % mesh["dp_shard"] > 0)) + (2 if platform == "cpu" else 0)
         # Each rank of a tensor-parallel group computes the gradient of a replicated weight. Where kernels may round
         # differently from run to run the copies would drift, so all take the first rank's.
         drifts = mesh.tp > 1 and tp is None and platform not in DETERMINISTIC_PLATFORMS
@@ -47,10 +47,11 @@ class ParameterLayout(NamedTuple):
 
 
 class Buckets:
-    """The collectives of one step, on all devices.
+    """The collectives of one step on all devices, other than those of FSDP's blocks.
 
-    Along `dp` a gradient is partial, and must get its parameter's placement: by an all-reduce under DDP, and by a
-    reduce-scatter under ZeRO-1. The passes need parameters replicated, which under ZeRO-1 takes an all-gather.
+    Along `dp` a gradient is partial, and must get its parameter's placement. It is first reduce-scattered among the
+    replicas that share one copy of the state, if any do. Then all the ranks that hold the same values sum it: DDP's
+    replicas, and the devices of a tie. The passes need parameters replicated, which for a shard takes an all-gather.
     """
 
     def __init__(
@@ -59,10 +60,14 @@ class Buckets:
         trained: Collection[str],
         stage_parameters: Sequence[Sequence[str]],
         placement: Sequence[int],
-        dp: int,
+        mesh: Mesh,
         overlap: bool,
+        by_block: Collection[str] = (),
     ) -> None:
-        """With `overlap`, a block's reduction starts in its stage's last pass if it needs no copy of the gradients."""
+        """With `overlap`, a block's reduction starts in its stage's last pass if it needs no copy of the gradients.
+
+        FSDP gathers and reduces the parameters `by_block`, which leaves only their ties and tp broadcasts.
+        """
         stages: dict[str, list[int]] = defaultdict(list)
         for stage, names in enumerate(stage_parameters):
             for name in names:
@@ -70,22 +75,26 @@ class Buckets:
         gathers: _Names = defaultdict(list)
         reductions: dict[int | None, _Names] = defaultdict(lambda: defaultdict(list))  # by the stage that they overlap
         broadcasts: _Names = defaultdict(list)
-        small_bytes = 0
+        small_bytes, shards, copies = 0, mesh["dp_shard"], mesh["dp_replicate"]
         for name, own in reversed(stages.items()):  # as the backward pass finishes them
             layout, devices = layouts[name], tuple(sorted({placement[stage] for stage in own}))
             small_bytes += 0 if layout.block else layout.size_bytes
             block = layout.block or small_bytes // MESSAGE_BYTES
+            overlaps = overlap and len(own) == 1 and layout.block is not None and not layout.staging_copies
+            within, is_whole = own[0] if overlaps else None, name not in by_block
             for device in devices:
-                if kind := collective_between(layout.dp, REPLICATE):
-                    gathers[kind, "dp", (device,), block].append(name)
+                if is_whole and (kind := collective_between(layout.dp, REPLICATE)):
+                    gathers[kind, "dp_shard", (device,), block].append(name)
+                if is_whole and name in trained and shards > 1:
+                    reductions[within][collective_between(PARTIAL, layout.dp), "dp_shard", (device,), block].append(
+                        name
+                    )
                 if layout.needs_tp_broadcast and name in trained:
                     broadcasts["broadcast", "tp", (device,), block].append(name)
-            if name in trained and dp * len(devices) > 1:
-                # A tie has one group of all its devices and their replicas, in which every rank gets the whole sum.
-                kind = collective_between(PARTIAL, layout.dp if len(devices) == 1 else REPLICATE)
-                overlaps = overlap and len(own) == 1 and layout.block is not None and not layout.staging_copies
-                reductions[own[0] if overlaps else None][kind, "dp", devices, block].append(name)
-        late = sorted(_collectives(reductions.pop(None, {})), key=lambda each: len(each.devices))
+            if name in trained and (len(devices) > 1 or (is_whole and copies > 1)):
+                reductions[within if shards == 1 else None]["all-reduce", "dp_replicate", devices, block].append(name)
+        late = _collectives(reductions.pop(None, {}))
+        late.sort(key=lambda each: (each.axis != "dp_shard", len(each.devices)))
         self.before, self.after = _collectives(gathers)[::-1], late + _collectives(broadcasts)
         self.within = {stage: _collectives(names, overlaps=True) for stage, names in reductions.items()}
 

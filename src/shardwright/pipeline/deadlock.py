@@ -18,14 +18,20 @@ def require_no_deadlock(mesh: Mesh, orders: Sequence[Sequence[Action]], placemen
         if not queues[rank := awake.pop()]:
             continue
         action = queues[rank][0]
-        axes = ("tp",) if isinstance(action, Compute) else (action.axis,) if isinstance(action, Collective) else ()
-        members = group(rank, axes, devices_of(action, placement))
+        members = group(rank, _axes(action), devices_of(action, placement))
         if all(queues[member] and queues[member][0] == action for member in members):
             for member in members:
                 queues[member].popleft()
             awake += members
     if stuck := [f"rank {rank} waits at {queue[0]}" for rank, queue in enumerate(queues) if queue]:
         raise InputError(f"The schedule would deadlock: {'; '.join(stuck[:4])}.")
+
+
+def _axes(action: Action) -> tuple[str, ...]:
+    """A collective among some of the replicas counts as one among all, which is stricter."""
+    if isinstance(action, Transfer):
+        return ()
+    return ("tp",) if isinstance(action, Compute) or action.axis == "tp" else ("dp",)
 
 
 def require_complete(actions: Sequence[Action], schedule: Schedule, paces: Sequence[Pace], backward: bool) -> None:

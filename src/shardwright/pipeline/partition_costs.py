@@ -47,7 +47,7 @@ class PartitionCosts:
         self.parameters = held_parameters(model.graph, split)
         held = [list(dict.fromkeys(n for stage in stages for n in self.parameters[stage])) for stages in self.stages_on]
         flows = [(self.placement[source], self.placement[target]) for source, target in split.crossings]
-        connections = Connections.of(model.mesh, flows, enumerate(held))
+        connections = Connections.of(model.state_mesh, flows, enumerate(held))
         self._drained = [
             model.resident(names, model.cluster.device(device), connections.nccl_bytes(device, model.cluster))
             for device, names in enumerate(held)
@@ -97,7 +97,7 @@ class PartitionCosts:
         """A stage's last pass finishes its buckets at a rate that goes by their size."""
         model = self.model
         overlap = overlap and model.hides_collectives
-        buckets = Buckets(model.layouts, model.trained, self.parameters, self.placement, model.mesh.dp, overlap)
+        buckets = Buckets(model.layouts, model.trained, self.parameters, self.placement, model.state_mesh, overlap)
         times = {each: CollectiveTime(model.collective_s(each)) for each in (*buckets.before, *buckets.after)}
         for own in buckets.within.values():
             done_bytes = list(accumulate(map(model.bucket_bytes, own)))

@@ -15,6 +15,7 @@ from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Graph
 from shardwright.core.mesh import Mesh
 from shardwright.core.schedule import Collective
+from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost import optimizer
 from shardwright.cost.time import bucket_s, pass_overhead_s, step_overhead_s, work_s
@@ -65,8 +66,8 @@ class DataParallel(NamedTuple):
     """The replicas of the whole pipeline."""
 
     size: int
-    link: Link  # the slowest among a device's replicas
-    zero1: bool = False
+    links: dict[str, Link]  # the slowest along `dp_replicate`, and along `dp_shard`
+    sharding: StateSharding = REPLICATED
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +83,12 @@ class PerformanceModel:
 
     @staticmethod
     def on_mesh(
-        graph: Graph, cluster: Cluster, workload: Workload, microbatch: int, mesh: Mesh, zero1: bool
+        graph: Graph, cluster: Cluster, workload: Workload, microbatch: int, mesh: Mesh, sharding: StateSharding
     ) -> "PerformanceModel":
         """From the whole cluster."""
-        replicas = DataParallel(mesh.dp, cluster.link_among(mesh.dp, mesh.stride("dp")), zero1) if mesh.dp > 1 else None
+        axes = sharding.divide(mesh)
+        links = {axis: cluster.link_among(axes[axis], axes.stride(axis)) for axis in ("dp_replicate", "dp_shard")}
+        replicas = DataParallel(mesh.dp, links, sharding) if mesh.dp > 1 else None
         return PerformanceModel(graph, cluster.along_pipeline(mesh.stride("pp")), workload, microbatch, replicas)
 
     @cached_property
@@ -97,13 +100,17 @@ class PerformanceModel:
         return self.workload.microbatches(self.microbatch, self.mesh.dp)
 
     @property
-    def zero1(self) -> bool:
-        return self.data_parallel is not None and self.data_parallel.zero1
+    def sharding(self) -> StateSharding:
+        return self.data_parallel.sharding if self.data_parallel else REPLICATED
+
+    @cached_property
+    def state_mesh(self) -> Mesh:
+        return self.sharding.divide(self.mesh)
 
     @property
     def state_shards(self) -> int:
         """The parts into which the optimizer's state and work are split."""
-        return self.mesh.dp if self.zero1 else 1
+        return self.sharding.degree
 
     @property
     def hides_collectives(self) -> bool:
@@ -136,11 +143,11 @@ class PerformanceModel:
 
     @cached_property
     def layouts(self) -> dict[str, ParameterLayout]:
-        shards, platform = self.graph.shards, self.cluster.platform
+        """A frozen parameter has no update for ZeRO-1 to shard."""
+        shards, where = self.graph.shards, (self.state_mesh, self.cluster.platform)
+        sharded = self.graph.parameters if self.sharding.is_full else self.trained if self.state_shards > 1 else ()
         return {
-            name: ParameterLayout.of(
-                name, each.shape, each.size_bytes, shards.get(name), self.zero1 and each.trained, self.mesh, platform
-            )
+            name: ParameterLayout.of(name, each.shape, each.size_bytes, shards.get(name), name in sharded, *where)
             for name, each in self.graph.parameters.items()
         }
 
@@ -197,15 +204,16 @@ class PerformanceModel:
         parameters = [self.graph.parameters[name] for name in bucket.parameters]
         if bucket.kind == "all-gather":
             return sum(parameter.size_bytes for parameter in parameters)
-        return sum(map(optimizer.gradient_bytes, parameters))
+        whole_bytes = sum(map(optimizer.gradient_bytes, parameters))
+        return whole_bytes if bucket.axis == "dp_shard" else whole_bytes // self.state_shards
 
     def collective_s(self, bucket: Collective) -> float:
         if bucket not in self._known:
             cluster, link = self.cluster, self.cluster.link(*bucket.devices)
-            if bucket.axis == "dp" and self.data_parallel and self.data_parallel.link != cluster.within_node:
-                link = self.data_parallel.link
+            if self.data_parallel and self.data_parallel.links.get(bucket.axis, link) != cluster.within_node:
+                link = self.data_parallel.links.get(bucket.axis, link)
             messages = len(bucket.parameters) if self.layouts[bucket.parameters[0]].block else 1
-            ranks = self.mesh[bucket.axis] * len(bucket.devices)
+            ranks = self.state_mesh[bucket.axis] * len(bucket.devices)
             device = cluster.device(bucket.devices[0])
             self._known[bucket] = bucket_s(bucket.kind, self.bucket_bytes(bucket), messages, ranks, link, device)
         return self._known[bucket]

@@ -18,9 +18,9 @@ Pair = tuple[int, int]
 class Connections:
     """Between the devices along a pipeline. Each device is also in one group for each axis of the mesh."""
 
-    mesh: Mesh
+    mesh: Mesh  # with `dp` as `dp_replicate` and `dp_shard`
     pairs: tuple[Pair, ...]  # of point-to-point peers, which join all the devices
-    ties: tuple[tuple[int, ...], ...] = ()  # the devices that hold one parameter form a group with their replicas
+    ties: tuple[tuple[int, ...], ...] = ()  # the devices that hold one parameter form a group along `dp_replicate`
 
     @staticmethod
     def of(mesh: Mesh, flows: Iterable[Pair], held: Iterable[tuple[int, Iterable[str]]]) -> "Connections":
@@ -41,7 +41,8 @@ class Connections:
         placement = dict(enumerate(plan.placement))
         # An edit may have removed stages that the flows still name.
         flows = [(placement.get(flow.source, 0), placement.get(flow.target, 0)) for flow in plan.flows]
-        return Connections.of(plan.mesh, flows, ((stage.device, stage.parameters) for stage in plan.stages))
+        held = ((stage.device, stage.parameters) for stage in plan.stages)
+        return Connections.of(plan.state_sharding.divide(plan.mesh), flows, held)
 
     @staticmethod
     def chain(mesh: Mesh) -> "Connections":
@@ -53,8 +54,10 @@ class Connections:
         return [one if other == device else other for one, other in self.pairs if device in (one, other)]
 
     def groups(self, device: int) -> int:
-        """How many the device is in. Without replicas, a tie of all the devices uses the pipeline's own."""
-        ties = sum(device in tie for tie in self.ties if self.mesh.dp > 1 or len(tie) < self.mesh.pp)
+        """How many the device is in. Without copies of the state, a tie of all the devices uses the pipeline's own."""
+        ties = sum(
+            device in tie for tie in self.ties if self.mesh.degree("dp_replicate") > 1 or len(tie) < self.mesh.pp
+        )
         return ties + sum(degree > 1 for degree in self.mesh.values())
 
     def nccl_bytes(self, device: int, cluster: Cluster) -> int:

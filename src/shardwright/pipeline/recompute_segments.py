@@ -24,10 +24,15 @@ def stage_blocks(graph: Graph, ops: Sequence[int], bounds: Sequence[int]) -> lis
     return [list(block) for _, block in groupby(own, lambda index: bisect_right(bounds, index))]
 
 
-def split_stage(graph: Graph, blocks: Sequence[Sequence[int]], results: Collection[int], runs: Runs) -> list[Segment]:
-    """The runs may come from another capture of the model, with more or fewer blocks."""
+def split_stage(
+    graph: Graph, blocks: Sequence[Sequence[int]], results: Collection[int], runs: Runs, by_block: bool = False
+) -> list[Segment]:
+    """The runs may come from another capture of the model, with more or fewer blocks.
+
+    With `by_block`, each block after the runs is a segment of its own, as FSDP needs.
+    """
     groups, start = [], 0
-    for position, length in enumerate((*runs, len(blocks))):
+    for position, length in enumerate((*runs, *([1] * len(blocks) if by_block else [len(blocks)]))):
         if own := [index for block in blocks[start : start + length] for index in block]:
             groups.append((own, position < len(runs)))
         start += length

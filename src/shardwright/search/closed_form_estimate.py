@@ -14,6 +14,7 @@ from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph, Work
 from shardwright.core.mesh import Mesh
 from shardwright.core.schedule import Collective
+from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost.time import handling_s, pass_overhead_s, step_overhead_s, transfer_s, work_s
 from shardwright.pipeline.collective_buckets import Buckets
@@ -71,8 +72,8 @@ class ClosedFormEstimator:
         mean_flops_per_s = sum(kind.count * kind.fp32_flops_per_s for kind in cluster.devices) / cluster.size
         self.speed = mean_flops_per_s / self.device.fp32_flops_per_s
 
-    def estimate(self, mesh: Mesh, rows: int, zero1: bool) -> Score:
-        pins, device, pp, state = self.pins, self.device, mesh.pp, self.state(mesh, zero1)
+    def estimate(self, mesh: Mesh, rows: int, sharding: StateSharding) -> Score:
+        pins, device, pp, state = self.pins, self.device, mesh.pp, self.state(mesh, sharding)
         microbatches = self.workload.microbatches(rows, mesh.dp)
         ends = zip(self.activations[0], self.activations[-1], strict=True)
         saved, kept, passing = (first + (last - first) * (rows - 1) for first, last in ends)
@@ -112,16 +113,14 @@ class ClosedFormEstimator:
         peak_bytes = resident + max(least + passing, whole.update_scratch_bytes / pp)
         return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room)
 
-    def _state(self, mesh: Mesh, zero1: bool) -> _StateTerms:
-        model, names = (
-            PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, 1, mesh, zero1),
-            list(self.graph.parameters),
-        )
-        resident = model.resident(names, self.device, Connections.chain(mesh).nccl_bytes(mesh.pp // 2, self.cluster))
+    def _state(self, mesh: Mesh, sharding: StateSharding) -> _StateTerms:
+        model = PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, 1, mesh, sharding)
+        names, connections = list(self.graph.parameters), Connections.chain(model.state_mesh)
+        resident = model.resident(names, self.device, connections.nccl_bytes(mesh.pp // 2, self.cluster))
         overlap = model.hides_collectives and self.pins.schedule_type.drains
-        buckets = Buckets(model.layouts, model.trained, [names], [0], mesh.dp, overlap)
+        buckets = Buckets(model.layouts, model.trained, [names], [0], model.state_mesh, overlap)
         tied = tuple(name for name in model.trained if self.graph.parameters[name].aliases)
-        ties = [Collective("all-reduce", "dp", (0, mesh.pp - 1), tied)] if tied and mesh.pp > 1 else []
+        ties = [Collective("all-reduce", "dp_replicate", (0, mesh.pp - 1), tied)] if tied and mesh.pp > 1 else []
         kinds = [*buckets.before, *buckets.after], buckets.within.get(0, []), ties
         return _StateTerms(resident, *(sum(map(model.collective_s, each)) for each in kinds))
 

@@ -9,6 +9,7 @@ from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph, require_replicable
 from shardwright.core.mesh import Mesh
+from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.recompute_instead_of_send import choose_copies, with_copies
@@ -32,7 +33,7 @@ ZERO1_PENALTY = 1.02  # sharded parameters are DTensors, which is a nuisance for
 class MeshOption(NamedTuple):
     estimated: Score
     mesh: Mesh
-    zero1: bool
+    sharding: StateSharding
     sizes: tuple[int, ...]  # of the microbatch, the most promising first
 
 
@@ -43,7 +44,7 @@ class MeshResult(NamedTuple):
 
     @property
     def score(self) -> Score:
-        return _penalised(Score(*self.best.score), self.best.model.zero1)
+        return _penalised(Score(*self.best.score), self.best.model.sharding)
 
 
 class MeshSearch:
@@ -108,7 +109,7 @@ class MeshSearch:
         graph = self.graph_at(microbatch, option.mesh.tp)
         if self.pins.split != "blocks":
             graph = with_copies(graph, choose_copies(graph, self.cluster.along_pipeline(option.mesh.stride("pp"))))
-        return PerformanceModel.on_mesh(graph, self.cluster, self.workload, microbatch, option.mesh, option.zero1)
+        return PerformanceModel.on_mesh(graph, self.cluster, self.workload, microbatch, option.mesh, option.sharding)
 
     def _simulate(self, option: MeshOption, quick: bool) -> MeshResult | None:
         evaluator, model = Evaluator(self.pins), partial(self._model, option)
@@ -134,7 +135,7 @@ class MeshSearch:
                 and all(each.estimated > (1, MARGIN * leader.step_s) for each in new)
             ):
                 break
-        return sorted(options, key=lambda each: (each.estimated, each.mesh.pp, each.mesh.tp, each.zero1))
+        return sorted(options, key=lambda each: (each.estimated, each.mesh.pp, each.mesh.tp, each.sharding))
 
     def _options_with_tp(self, meshes: list[Mesh]) -> list[MeshOption]:
         pins, workload, tp = self.pins, self.workload, meshes[0].tp
@@ -152,28 +153,31 @@ class MeshSearch:
             self.refusals.append(refusal)
             return []
         meshes = [mesh for mesh in meshes if mesh.pp <= estimator.units] or meshes[:1]
-        return [self._option(estimator, mesh, zero1) for mesh in meshes for zero1 in self._zero1_choices(mesh)]
+        return [self._option(estimator, mesh, sharding) for mesh in meshes for sharding in self._shardings(mesh)]
 
-    def _zero1_choices(self, mesh: Mesh) -> list[bool]:
+    def _shardings(self, mesh: Mesh) -> list[StateSharding]:
+        zero1 = StateSharding("sharded", mesh.dp)
         if self.pins.state:
-            return [self.pins.state == "sharded"]
-        helps = mesh.dp > 1 and self.workload.optimizer == "adamw"  # other optimizers have little state
-        return [False, True] if helps and not self.pins.schedule_type.refusal(mesh, sharded=True) else [False]
+            return [zero1 if self.pins.state == "sharded" else REPLICATED]
+        helps = mesh.dp > 1 and self.workload.optimizer.startswith("adamw")  # other optimizers have little state
+        return (
+            [REPLICATED, zero1] if helps and not self.pins.schedule_type.refusal(mesh, sharded=True) else [REPLICATED]
+        )
 
-    def _option(self, estimator: ClosedFormEstimator, mesh: Mesh, zero1: bool) -> MeshOption:
+    def _option(self, estimator: ClosedFormEstimator, mesh: Mesh, sharding: StateSharding) -> MeshOption:
         pins, rows = self.pins, self.workload.rows(mesh.dp)
         sizes = [pins.microbatch] if pins.microbatch else _microbatch_sizes(rows, pins.schedule_type.depth(mesh.pp))
-        ranked = sorted((estimator.estimate(mesh, size, zero1), size) for size in sizes)
+        ranked = sorted((estimator.estimate(mesh, size, sharding), size) for size in sizes)
         fullness, step_s = best = ranked[0][0]
         margins = (MARGIN if at > 1 else MARGIN**2 for at in range(len(ranked)))
         good = [
             size for (score, size), margin in zip(ranked, margins, strict=True) if score <= (fullness, margin * step_s)
         ]
-        return MeshOption(_penalised(best, zero1), mesh, zero1, tuple(good[:MOST_SIZES]))
+        return MeshOption(_penalised(best, sharding), mesh, sharding, tuple(good[:MOST_SIZES]))
 
 
-def _penalised(score: Score, zero1: bool) -> Score:
-    return score._replace(step_s=score.step_s * ZERO1_PENALTY) if zero1 else score
+def _penalised(score: Score, sharding: StateSharding) -> Score:
+    return score._replace(step_s=score.step_s * ZERO1_PENALTY) if sharding.degree > 1 else score
 
 
 def _require_chosen_microbatch(graph: Graph, workload: Workload, pins: Pins) -> None:

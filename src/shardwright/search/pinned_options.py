@@ -9,13 +9,13 @@ from shardwright.core.placement import Shard
 from shardwright.core.plan import Piece, Stage, require_every_device
 from shardwright.core.schedule import ScheduleName
 from shardwright.core.sharding_rules import Rules
+from shardwright.core.state_sharding import State
 from shardwright.core.workload import require_choice, require_counts
 from shardwright.pipeline.performance_model import Recompute
 from shardwright.pipeline.recompute_segments import Runs
 from shardwright.pipeline.schedules import SCHEDULES, Schedule
 
 SplitName = Literal["mixed", "contiguous", "blocks", "even", "parameters"]
-State = Literal["replicated", "sharded"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Pins:
     stages: tuple[Piece, ...] | None = None
     state: State | None = None
     rules: Rules | Mapping[str, Shard] | None = None  # for tp: the user's, or a plan's splits
+    shard_degree: int | None = None
 
     @property
     def runs(self) -> Recompute | tuple[Runs, ...] | None:
@@ -53,6 +54,7 @@ class Pins:
         require_counts(
             pp=self.pp, tp=self.tp, dp=self.dp, microbatch=self.microbatch, stages_per_device=self.stages_per_device
         )
+        require_counts(shard_degree=self.shard_degree)
         require_choice("schedule", self.schedule, ScheduleName)
         require_choice("recompute", self.recompute, Recompute)
         require_choice("split", self.split, SplitName)

@@ -71,7 +71,7 @@ class Split:
             self._weights = weights = Weights(slots, plan, ranks)
             replaced = ReplacedParameters(slots, weights.local)
         with ranks.connected():
-            ranks.connect(Connections.planned(plan), plan.sharded)
+            ranks.connect(Connections.planned(plan))
             sources = weights.find_sources()
         with ranks.all_or_none():
             read = self._fill(model, weights, [name for name in slots if name not in sources], source, device)

@@ -16,6 +16,7 @@ from shardwright.core.placement import Shard
 from shardwright.torch.model_state import Slot
 from shardwright.torch.nodes import from_batch_alone, is_repeatable, ndim, op_name, operations, spec, where
 from shardwright.torch.ops import Trait, entry, has
+from shardwright.torch.ops.matmul import linear_layer
 from shardwright.torch.program import Product, Signature, facts, results
 
 
@@ -80,7 +81,17 @@ def _as_held(parameter: Parameter, node: fx.Node, cast_itemsize: int) -> Paramet
     shape, (_, placement) = tuple(map(int, spec(node).shape)), facts(node).placement or (None, None)
     size_bytes = prod(shape) * spec(node).dtype.itemsize
     second_bytes = size_bytes if isinstance(placement, Shard) and len(placement.segments) > 1 else 0
-    return replace(parameter, shape=shape, size_bytes=size_bytes, cast_bytes=prod(shape) * cast_itemsize + second_bytes)
+    cast_bytes = prod(shape) * cast_itemsize + second_bytes
+    narrow = spec(node).dtype == torch.float32 and {_dtype_used(node, user) for user in node.users} == {torch.bfloat16}
+    return replace(parameter, shape=shape, size_bytes=size_bytes, cast_bytes=cast_bytes, only_in_bf16=narrow)
+
+
+def _dtype_used(weight: fx.Node, user: fx.Node) -> torch.dtype:
+    if (layer := linear_layer(user)) and layer.matrix is weight:
+        return spec(user).dtype
+    kept = entry(user).kept_cast
+    cast = kept(user) if kept else None
+    return cast[1] if cast and cast[0] is weight else spec(weight).dtype
 
 
 def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], signature: Signature) -> tuple[Op, ...]:
@@ -109,6 +120,7 @@ def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], si
                 sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
                 differentiable=node in differentiable,
                 defers=known.product is not None,
+                saves_parameters=node in differentiable and not (known.product and known.product.kind == "lookup"),
                 reads_batch=bool(_sources(node, "input")),
                 fused_loss=has(node, Trait.FUSED_LOSS),
                 fusible=not known.redistribute and (known.view or has(node, Trait.FUSIBLE)),

@@ -3,7 +3,7 @@
 Any other way would make NCCL open a connection, in memory that no plan counts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,14 @@ def broadcast(ranks: Ranks, tensor: torch.Tensor, source: int, members: Group) -
     dist.broadcast(as_bytes(values), source, ranks.group(members))
     if ranks.rank != source:
         _overwrite(tensor, values)
+
+
+def broadcast_to_replicas(ranks: Ranks, tensor: torch.Tensor, source: int, devices: Iterable[int]) -> None:
+    """From `source` to the ranks of all the replicas on these devices, within this rank's place along `tp`."""
+    mesh = ranks.connections.mesh
+    broadcast(ranks, tensor, source, mesh.group(source, "dp_shard"))
+    source = mesh.moved(source, dp_shard=ranks.coordinate("dp_shard"))
+    broadcast(ranks, tensor, source, mesh.group(source, "dp_replicate", pp=devices))
 
 
 def relay(ranks: Ranks, tensor: torch.Tensor, source: int) -> None:
@@ -45,7 +53,8 @@ def gather_numbers(ranks: Ranks, number: torch.Tensor) -> torch.Tensor:
             _send(ranks, row, parent)
         elif ranks.pp_rank == parent:
             row += _receive(ranks, row, child)
-    for members in ranks.tp_ranks, ranks.dp_ranks:
+    for axis in "tp", "dp_shard", "dp_replicate":
+        members = ranks.connections.mesh.group(ranks.rank, axis)
         if ranks.pp_rank == 0 and len(members) > 1:
             dist.all_reduce(row, group=ranks.group(members))
     relay(ranks, row, 0)

@@ -3,14 +3,14 @@
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
@@ -22,9 +22,9 @@ from shardwright.torch.runtime.local_stages import Crossing
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.rank_coordination import Ranks
+from shardwright.torch.runtime.stage_passes import StagePasses, Tensors
 from shardwright.torch.runtime.timeline_recorder import Spanning
 
-Tensors = dict[int, torch.Tensor]  # by the op that made them
 Arrivals = list[tuple[Crossing, torch.Tensor]]
 
 
@@ -64,8 +64,7 @@ class Executor:
         self.produced: Tensors = {}  # by the latest pass; its transfers follow it at once
         self.arriving: dict[Compute, list[_Posted]] = defaultdict(list)
         self.sending: list[_Posted] = []
-        self.in_flight: dict[tuple[int, int], tuple[Tensors, dict[int, GradientEdge]]] = {}
-        self.deferred: dict[tuple[int, int], list[Callable[[], None]]] = defaultdict(list)
+        self.in_flight: dict[tuple[int, int], StagePasses] = {}  # by stage and microbatch
         self.overlapping: dict[Compute, list[Collective]] = defaultdict(list)  # by the pass that they start in
         self.losses: list[torch.Tensor] = []
         self.outputs: dict[tuple[int, int], torch.Tensor] = {}  # by microbatch and op
@@ -114,7 +113,7 @@ class Executor:
         if action.phase == "forward" or self._trains(action.microbatch):
             run = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[action.phase]
             with span(*action), self._noticing_autograd(action):
-                self.produced = run(action, arrivals)
+                self.produced = run(action, arrivals, [0])
             arrivals.clear()
             self._finish_sends()
 
@@ -142,49 +141,39 @@ class Executor:
         """A microbatch without labels has a loss of 0/0, which must not reach the gradients."""
         return self.backward and self.microbatches[microbatch].weight != 0
 
-    def _forward(self, action: Compute, arrivals: Arrivals) -> Tensors:
-        microbatch, trains, key = self.microbatches[action.microbatch], self._trains(action.microbatch), action[1:]
-        graph, context = microbatch.pipeline.program.graph, self.context._replace(loss_weight=microbatch.weight)
-        if trains and self.stages[action.stage].pace.deferred:
-            context = context._replace(postpone=self.deferred[key].append)
+    def _forward(self, action: Compute, arrivals: Arrivals, blocks: Iterable[int]) -> Tensors:
+        microbatch, trains = self.microbatches[action.microbatch], self._trains(action.microbatch)
+        program, context = microbatch.pipeline.program, self.context._replace(loss_weight=microbatch.weight)
         if watched := {id(weight) for weight in self._watched(action)}:
             finish = self.collectives.finish_gradient
             context = context._replace(added=lambda weight: finish(weight) if id(weight) in watched else None)
+        passes = StagePasses(microbatch, action.stage, context, trains and self.stages[action.stage].pace.deferred > 0)
         inputs = {value.op: tensor.requires_grad_(trains and value.differentiable) for value, tensor in arrivals}
         self._reseed(action)
         with torch.set_grad_enabled(trains), context.autocast():
-            results = microbatch.run_stage(action.stage, context, inputs)
-        for op in results.keys() & microbatch.pipeline.program.outputs.values():
+            results = passes.forward(inputs, blocks)
+        for op in results.keys() & program.outputs.values():
             self.outputs[action.microbatch, op] = results[op]
-        if graph.loss in results and microbatch.weight:
-            self.losses.append(results[graph.loss].detach().double() * microbatch.weight)
-        if trains:  # edges let the results themselves be freed once they are sent
-            roots = [op for op, result in results.items() if result.requires_grad and graph.ops[op].differentiable]
-            leaves = {op: tensor for op, tensor in inputs.items() if tensor.requires_grad}
-            self.in_flight[key] = (leaves, {op: get_gradient_edge(results[op]) for op in roots})
-        return {op: result.detach() for op, result in results.items()}
+        if program.graph.loss in results and microbatch.weight:
+            self.losses.append(results[program.graph.loss].double() * microbatch.weight)
+        if trains:
+            self.in_flight[action[1:]] = passes
+        return results
 
-    def _backward(self, action: Compute, arrivals: Arrivals) -> Tensors:
-        microbatch = self.microbatches[action.microbatch]
-        leaves, edges = self.in_flight.pop(action[1:])
-        roots = [(edges[value.op], gradient) for value, gradient in arrivals if value.op in edges]
-        program = microbatch.pipeline.program
-        if program.graph.loss in edges:
+    def _backward(self, action: Compute, arrivals: Arrivals, blocks: Iterable[int]) -> Tensors:
+        microbatch, passes = self.microbatches[action.microbatch], self.in_flight[action[1:]]
+        if not passes.defers:
+            del self.in_flight[action[1:]]
+        program, gradients = microbatch.pipeline.program, Tensors()
+        for value, gradient in arrivals:  # several stages may have used one value
+            gradients[value.op] = gradients[value.op] + gradient if value.op in gradients else gradient
+        if (loss := program.graph.loss) in passes.stage.results:
             weight = torch.full((), microbatch.weight, dtype=program.loss_dtype, device=self.device)
-            roots.append((edges[program.graph.loss], weight))
-        if roots:
-            torch.autograd.backward([edge for edge, _ in roots], [gradient for _, gradient in roots])
-        gradients = {op: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for op, leaf in leaves.items()}
-        for leaf in leaves.values():  # deferred work may keep the leaf alive
-            leaf.grad = None
-        return gradients
+            gradients[loss] = gradients[loss] + weight if loss in gradients else weight
+        return passes.backward(gradients, blocks)
 
-    def _weight(self, action: Compute, arrivals: Arrivals) -> Tensors:
-        work = self.deferred.pop(action[1:], [])
-        work.reverse()  # the list itself must be emptied: its items refer back to it, and hold activations
-        with torch.no_grad():
-            while work:
-                work.pop()()
+    def _weight(self, action: Compute, arrivals: Arrivals, blocks: Iterable[int]) -> Tensors:
+        self.in_flight.pop(action[1:]).add_weight_gradients(blocks)
         return {}
 
     def _transfer(self, action: Transfer) -> None:

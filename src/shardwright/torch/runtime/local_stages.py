@@ -11,10 +11,11 @@ from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
 from shardwright.core.plan import Plan, Stage
 from shardwright.core.schedule import Phase
+from shardwright.pipeline.block_collectives import WeightUse, match_blocks
 from shardwright.pipeline.cuts import block_bounds
 from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.recompute_instead_of_send import with_copies
-from shardwright.pipeline.recompute_segments import split_stage, stage_blocks
+from shardwright.pipeline.recompute_segments import Segment, split_stage, stage_blocks
 from shardwright.pipeline.stage_contents import partition
 from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.ops import Trait, has
@@ -36,11 +37,16 @@ class LocalSegment(NamedTuple):
     received: tuple[int, ...]
     results: tuple[int, ...]
     recomputed: bool
+    block: int  # of the plan's, under FSDP
 
 
 class LocalStage(NamedTuple):
     segments: tuple[LocalSegment, ...]
     results: tuple[int, ...]
+    frees_weights: bool
+
+    def within(self, block: int) -> list[LocalSegment]:
+        return [segment for segment in self.segments if segment.block == block]
 
 
 class LocalPipeline:
@@ -73,7 +79,8 @@ class LocalPipeline:
         self.updaters: dict[str, int] = {}  # the device that changes each buffer
         self.stages: dict[int, LocalStage] = {}
         self._functions = Functions(program, plan.workload.compile)
-        self._bounds = block_bounds(graph) if any(stage.recompute for stage in plan.stages) else ()
+        self._bounds = block_bounds(graph) if any(stage.recompute or stage.blocks for stage in plan.stages) else ()
+        self.weight_use = WeightUse()  # under FSDP
         for index, (stage, ops) in enumerate(zip(plan.stages, split.ops, strict=True)):
             held = {name for other in plan.stages if other.device == stage.device for name in other.parameters}
             strays = [name for op in ops for name in graph.ops[op].parameters if name not in held]
@@ -83,10 +90,14 @@ class LocalPipeline:
                     f"{stage.device}. Plan again, with this loss and an example that has the same arguments."
                 )
             self.updaters.update((name, stage.device) for op in ops for name in graph.ops[op].updates)
+            results = split.sent(index) | {graph.loss, *program.outputs.values()}.intersection(ops)
+            if stage.device == device or plan.fully_sharded:
+                segments = self._segments(stage, ops, results)
+                blocks, use = match_blocks(graph, segments, stage.blocks)
+                self.weight_use = WeightUse.union([self.weight_use, use]) if plan.fully_sharded else WeightUse()
             if stage.device == device:
-                self.stages[index] = self._stage(
-                    stage, ops, split.sent(index) | {graph.loss, *program.outputs.values()}.intersection(ops)
-                )
+                local = (self._local(stage, *each) for each in zip(segments, blocks, strict=True))
+                self.stages[index] = LocalStage(tuple(local), tuple(sorted(results)), plan.fully_sharded)
         functions = (segment.function for stage in self.stages.values() for segment in stage.segments)
         self.masks = {key: None for function in functions for kind, key in function.sources if kind == "pattern"}.keys()
         self.digest = zlib.crc32(repr(([op.kind for op in graph.ops], split.crossings, sorted(self.trained))).encode())
@@ -106,14 +117,14 @@ class LocalPipeline:
             self._from_batch[node, *given] = Functions(self.program, False).build(ops, received, [result], defers=False)
         return self._from_batch[node, *given]
 
-    def _stage(self, stage: Stage, ops: Sequence[int], results: Collection[int]) -> LocalStage:
-        blocks = stage_blocks(self._graph, ops, self._bounds if stage.recompute else ())
-        segments = []
-        for segment in split_stage(self._graph, blocks, results, stage.recompute):
-            received, made = tuple(sorted(segment.received)), tuple(sorted(segment.results))
-            function = self._functions.build(segment.ops, received, made, stage.pace.deferred > 0)
-            segments.append(LocalSegment(function, received, made, segment.recomputed))
-        return LocalStage(tuple(segments), tuple(sorted(results)))
+    def _segments(self, stage: Stage, ops: Sequence[int], results: Collection[int]) -> list[Segment]:
+        blocks = stage_blocks(self._graph, ops, self._bounds if stage.recompute or stage.blocks else ())
+        return split_stage(self._graph, blocks, results, stage.recompute, by_block=bool(stage.blocks))
+
+    def _local(self, stage: Stage, segment: Segment, block: int) -> LocalSegment:
+        received, made = tuple(sorted(segment.received)), tuple(sorted(segment.results))
+        function = self._functions.build(segment.ops, received, made, stage.pace.deferred > 0)
+        return LocalSegment(function, received, made, segment.recomputed, block)
 
     def _crossing(self, op: int) -> Crossing:
         spec = facts(self.program.nodes[op]).spec

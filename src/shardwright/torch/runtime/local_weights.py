@@ -18,7 +18,7 @@ from shardwright.pipeline.collective_buckets import Buckets, ParameterLayout
 from shardwright.torch.internals import has_gradient_hooks
 from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import release
-from shardwright.torch.runtime.broadcasts import broadcast, copy_on_host, relay
+from shardwright.torch.runtime.broadcasts import broadcast, broadcast_to_replicas, copy_on_host, relay
 from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh
 from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
@@ -74,7 +74,7 @@ class Weights:
 
     def buckets(self, trained: Collection[str], overlap: bool) -> Buckets:
         parameters = [stage.parameters for stage in self.plan.stages]
-        return Buckets(self.layouts, trained, parameters, self.plan.placement, self.plan.dp, overlap)
+        return Buckets(self.layouts, trained, parameters, self.plan.placement, self.ranks.connections.mesh, overlap)
 
     def require_no_lost_hooks(self) -> None:
         """Autograd sees the working tensors, and never the user's DTensors."""
@@ -143,7 +143,7 @@ class Weights:
 
     def _lay_out(self, device: torch.device) -> None:
         """A frozen parameter has no update for ZeRO-1 to shard. Whole, it need not be gathered at every step."""
-        ranks, mesh = self.ranks, self.ranks.mesh
+        ranks, mesh = self.ranks, self.ranks.connections.mesh
         zero1 = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots)) if self.sharded else ()
         for name, whole in self.shapes.items():
             tp = self.shards.get(name)
@@ -162,10 +162,8 @@ class Weights:
         """Copies a tensor from one device of one replica to the other ranks that hold the same part of it."""
         ranks, tensor = self.ranks, self.working(name)
         source = ranks.mesh.moved(ranks.rank, pp=device, dp=replica)
-        if name in self.holders:
-            broadcast(ranks, tensor, source, self.holders[name])
-        else:
-            broadcast(ranks, tensor, source, ranks.mesh.group(source, "dp"))
+        broadcast_to_replicas(ranks, tensor, source, self.devices.get(name, (device,)))
+        if name not in self.holders:
             relay(ranks, tensor, device)
 
     def _everywhere(self, name: str) -> Group:

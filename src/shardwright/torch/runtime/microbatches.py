@@ -3,9 +3,9 @@
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,10 @@ from shardwright.torch.internals import has_values
 from shardwright.torch.kernels.liveness import Packing
 from shardwright.torch.kernels.masks import Mask
 from shardwright.torch.kernels.segments import Pattern
-from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.model_state import checksum, find_slots
 from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts
-from shardwright.torch.runtime.activation_checkpointing import recomputed
 from shardwright.torch.runtime.load_balancing import cut_by_work
 from shardwright.torch.runtime.local_stages import LocalPipeline
-from shardwright.torch.runtime.stage_codegen import Function
 
 Capture = Callable[[nn.Module, LossFunction, Batch, Lengths], Program]
 KEPT_PROGRAMS = 16
@@ -53,11 +50,13 @@ class Microbatch:
         """Finds the tokens that can reach the loss, if the program skips the others."""
         if self.packing or not self.pipeline.liveness:
             return self
-        return replace(self, packing=self.pipeline.liveness.find(self._value, self.batch.rows))
+        return replace(self, packing=self.pipeline.liveness.find(self.value_of, self.batch.rows))
 
     def prepared(self) -> "Microbatch":
         """With all that its passes must know of its masks and labels, so that none has to wait for the device."""
-        return replace(self.with_packing(), patterns={mask: mask.pattern(self._value) for mask in self.pipeline.masks})
+        return replace(
+            self.with_packing(), patterns={mask: mask.pattern(self.value_of) for mask in self.pipeline.masks}
+        )
 
     def part(self, batch: Batch) -> "Microbatch":
         """Some of its rows."""
@@ -72,26 +71,12 @@ class Microbatch:
         """Equal on two replicas if either would compute the same for the other's rows. `None` if we cannot tell."""
         program = self.pipeline.program
         sources = (facts(node).source for node in program.fx_graph.find_nodes(op="placeholder"))
-        values = (self._value(each) for each in sources if each and each.kind in ("buffer", "attribute", "constant"))
+        values = (self.value_of(each) for each in sources if each and each.kind in ("buffer", "attribute", "constant"))
         tensors = list(filter(torch.is_tensor, values))
         if not all(map(has_values, tensors)) or sum(each.nbytes for each in tensors) > COMPARED_BYTES:
             return None
         sums = list(map(checksum, tensors))
         return zlib.crc32(repr((self.pipeline.digest, program.literals, self.batch.layout, sums)).encode())
-
-    def run_stage(self, index: int, context: Context, inputs: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        stage, values = self.pipeline.stages[index], dict(inputs)
-        for function, received, results, recomputes in stage.segments:
-            sources = list(map(self._value, function.sources))
-            run = partial(_run_with_state, function, sources)
-            state, operands = [sources[at] for at in function.changes], [values[op] for op in received]
-            outputs = (
-                recomputed(context, run, state, operands)
-                if recomputes and torch.is_grad_enabled()
-                else run(context, state, operands)
-            )
-            values.update(zip(results, outputs, strict=True))
-        return {op: values[op] for op in stage.results}
 
     def count_labels(self) -> float:
         """That the loss of a model which mixes examples averages over; 0 if it has none."""
@@ -101,18 +86,14 @@ class Microbatch:
     def total(self, node: fx.Node) -> Any:
         if node not in self.totals:
             function = self.pipeline.from_batch(node, *self.pooled)
-            self.totals[node] = function.run(None, *map(self._value, function.sources), *self.pooled.values())[0]
+            self.totals[node] = function.run(None, *map(self.value_of, function.sources), *self.pooled.values())[0]
         return self.totals[node]
 
-    def _value(self, source: Source) -> Any:
+    def value_of(self, source: Source) -> Any:
         match source.kind:
             case "parameter":
                 parameter = self.tensor_of(source.key)
-                if source.key not in self.pipeline.trained:
-                    return parameter.detach()
-                if parameter.grad is None and source.key in self.pipeline.start_from_zeros and torch.is_grad_enabled():
-                    parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
-                return parameter
+                return parameter if source.key in self.pipeline.trained else parameter.detach()
             case "buffer" | "attribute":
                 return self.tensor_of(source.key)
             case "input":
@@ -126,14 +107,6 @@ class Microbatch:
             case "selection":
                 return self.packing and self.packing.selected[source.key[1]]
         return source.key
-
-
-def _run_with_state(
-    function: Function, sources: Sequence[Any], context: Context, state: Sequence[Any], operands: Sequence[Any]
-) -> tuple[Any, ...]:
-    context.before_segment(sources)
-    given = dict(zip(function.changes, state, strict=True))
-    return function.run(context, *(given.get(at, source) for at, source in enumerate(sources)), *operands)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,9 @@ class ParameterCollectives:
             weight.grad = weight.grad.to_dense()
         elif collective.kind != "broadcast":
             weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-        return weight.grad
+        if weight.grad is None or collective.axis == "dp_shard" or name not in self.weights.dtensors:
+            return weight.grad
+        return self.weights.dtensors[name]._own_shard(weight.grad)
 
     def _send(self, collective: Collective, message: Sequence[tuple[Tensor, int]]) -> None:
         """In place, if the message is one contiguous tensor that needs no padding."""

@@ -85,15 +85,16 @@ class Ranks:
         self.pp_rank, self.dp_rank, self.tp_rank = (mesh.coordinate(self.rank, axis) for axis in ("pp", "dp", "tp"))
         self.pp_ranks, self.dp_ranks, self.tp_ranks = (mesh.group(self.rank, axis) for axis in ("pp", "dp", "tp"))
 
-    def connect(self, connections: Connections, sharded: bool = False) -> None:
+    def connect(self, connections: Connections) -> None:
         """Makes every group that tensors travel in, and opens every connection. The job must have that layout.
 
         No group is made anywhere else, so all ranks make the same ones in the same order.
         """
-        self.connections, mesh = connections, self.mesh
+        self.connections, mesh = connections, connections.mesh
         # Each group that has collectives, and whether it holds shards.
-        has_shards = dict.fromkeys(mesh.groups("tp"), True) | dict.fromkeys(mesh.groups("dp"), sharded)
-        has_shards |= {members: False for tie in connections.ties for members in mesh.groups("dp", pp=tie)}
+        has_shards = dict.fromkeys(mesh.groups("tp") + mesh.groups("dp_shard"), True)
+        has_shards |= dict.fromkeys(mesh.groups("dp_replicate"), False)
+        has_shards |= {members: False for tie in connections.ties for members in mesh.groups("dp_replicate", pp=tie)}
         for members in *has_shards, *mesh.groups("pp"):
             if len(members) > 1:
                 self._make_group(members)
@@ -108,15 +109,20 @@ class Ranks:
         if mesh.tp > 1:
             self.tp_group = self.axis_group(self.tp_ranks)
 
+    def coordinate(self, axis: str) -> int:
+        """Along `dp_shard` or `dp_replicate`."""
+        return self.connections.mesh.coordinate(self.rank, axis)
+
     def along(self, axis: str, devices: tuple[int, ...]) -> tuple[Group, AxisGroup]:
         """The ranks at these places along the pipeline that differ from this one only along the axis."""
         if (axis, devices) not in self._along:
-            members = self.mesh.group(self.rank, axis, pp=devices)
+            members = self.connections.mesh.group(self.rank, axis, pp=devices)
             self._along[axis, devices] = members, self.axis_group(members)
         return self._along[axis, devices]
 
     def axis_group(self, members: Group) -> AxisGroup:
-        return AxisGroup(len(members), members.index(self.rank), self.group(members), self.wire)
+        group = self.group(members) if len(members) > 1 else None
+        return AxisGroup(len(members), members.index(self.rank), group, self.wire)
 
     def group(self, members: Group) -> Any:
         """One that `connect` has made."""
