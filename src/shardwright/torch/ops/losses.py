@@ -119,7 +119,7 @@ def _fused_loss_cost(query: CostQuery) -> Cost:
         1 + sum((hidden.differentiable, weight.differentiable)), softmax_bytes + gradient_bytes, adding_bytes
     )
     buffers = itemsize + (wide if narrow or loss.transform else 0) + transforms
-    scratch_bytes = chunk_logits * buffers + (matrix_bytes if narrow else 0)
+    scratch_bytes = chunk_logits * buffers + (matrix_bytes if narrow and weight.differentiable else 0)
     if loss.token_gradients:
         held_bytes = hidden.size_bytes if hidden.differentiable else 0
         return Cost(everything, Work(kernels=2), saved_bytes=held_bytes, scratch_bytes=scratch_bytes)
