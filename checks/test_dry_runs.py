@@ -25,3 +25,15 @@ def test_ranks_of_llama_70b_execute_within_a_tenth_of_their_predicted_memory(dat
         print(result.to_dict())
         assert result.passed, result.error
         assert result.peak_bytes == pytest.approx(result.predicted_bytes, rel=0.1)
+
+
+def test_lora_of_llama_8b_fits_one_24_gb_card(data):
+    """torchtune measures 16.2 GiB for this. A plan recomputes only what it must, and so fills the card."""
+    model = str(data / "models" / "llama-3.1-8b.json")
+    flags = Flags("1xrtx4090", batch=2, seq=2048, precision="bf16-true", lora=8)
+    plan = plan_from_flags(model, flags, print)
+    assert plan.estimate.fits
+    result = dry_run(model, plan, 0, print)
+    print(result.to_dict())
+    assert result.passed, result.error
+    assert result.peak_bytes == pytest.approx(result.predicted_bytes, rel=0.05)

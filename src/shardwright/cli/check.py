@@ -19,7 +19,7 @@ def check(
     match: Annotated[
         str | None, Option(help="The dialect: window, search, fullmatch, logical, tp_plan or specs.")
     ] = None,
-    optimizer: Annotated[str, Option(help="adamw, adafactor or sgd.")] = "adamw",
+    optimizer: Annotated[str, Option(help="adamw, adamw-fused, adafactor or sgd.")] = "adamw",
     batch: Batch = None,
     seq: Seq = None,
     target_seq: TargetSeq = None,

@@ -12,7 +12,7 @@ from typer import Option
 from shardwright.cli.options import Batch, Seq, TargetSeq
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
-from shardwright.core.workload import EXAMPLES_PER_DEVICE, SAMPLE_ROWS, Workload
+from shardwright.core.workload import EXAMPLES_PER_DEVICE, SAMPLE_ROWS, Workload, require_counts
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.gpu_data_sheets import CARDS
 
@@ -33,22 +33,32 @@ class Flags:
         Path | None,
         Option(metavar="FILE", help="Real lengths, as CSV of prompt_tokens,answer_tokens. --seq truncates them."),
     ] = None
-    precision: Annotated[str | None, Option(help="fp32 (default), or bf16 with fp32 weights.")] = None
-    optimizer: Annotated[str | None, Option(help="adamw (default), adafactor or sgd.")] = None
+    precision: Annotated[
+        str | None,
+        Option(help="fp32 (default); bf16, under autocast; or bf16-true, with bf16 weights and optimizer state."),
+    ] = None
+    optimizer: Annotated[str | None, Option(help="adamw (default), adamw-fused, adafactor or sgd.")] = None
+    lora: Annotated[
+        int | None, Option(metavar="RANK", help="Train LoRA adapters on every linear layer but the head.")
+    ] = None
     compile: Annotated[bool | None, Option("--compile", help="Run the stages through torch.compile.")] = None
     profile: Annotated[bool | None, Option("--profile", help="Time the model's blocks on this machine.")] = None
     pp: Annotated[int | None, Option(help="Pipeline-parallel degree. Searched if left out.")] = None
     tp: Annotated[int | None, Option(help="Tensor-parallel degree. Searched if left out.")] = None
     rules: Annotated[str | None, Option(metavar="FILE", help="Sharding rules for --tp. Default: derived.")] = None
     dp: Annotated[int | None, Option(help="Data-parallel degree. Searched if left out.")] = None
-    state: Annotated[str | None, Option(help="replicated (DDP) or sharded (ZeRO-1). Searched if left out.")] = None
+    state: Annotated[
+        str | None, Option(help="replicated (DDP), sharded (ZeRO-1) or fully-sharded (FSDP). Searched if left out.")
+    ] = None
     microbatch: Annotated[int | None, Option(help="Examples per microbatch. Searched if left out.")] = None
     schedule: Annotated[
         str | None,
         Option(help="1f1b, interleaved, zero-bubble or gpipe, searched if left out; async or async-predict."),
     ] = None
     stages_per_device: Annotated[int | None, Option(help="Searched if left out.")] = None
-    recompute: Annotated[str | None, Option(help="Activation checkpointing: none or full. Default: as needed.")] = None
+    recompute: Annotated[
+        str | None, Option(help="Activation checkpointing: none, selective or full. Default: as needed.")
+    ] = None
     split: Annotated[str | None, Option(help="mixed (default), contiguous, blocks, even or parameters.")] = None
     stages: Annotated[Path | None, Option(metavar="FILE", help="Your own stages and their devices.")] = None
 
@@ -82,6 +92,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
         raise InputError("Say which devices to plan for, as in --devices 2xcpu or --devices 8xh100.")
     if not flags.devices.strip().isdecimal():
         parse_cluster(flags.devices)  # so that a slip is refused before the wait for torch
+    require_counts(lora=flags.lora)
     given: dict[str, Any] = {name: value for name, value in asdict(flags).items() if value is not None}
     lengths = read_lengths(given.pop("lengths")) if flags.lengths else None
     given |= {"stages": read_stages(flags.stages)} if flags.stages else {}
@@ -91,8 +102,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     progress("Loading torch")
     from shardwright.torch.api import find_cluster, plan_model
     from shardwright.torch.batch import Batch
-    from shardwright.torch.models.example_lengths import with_lengths
-    from shardwright.torch.models.loading import load
+    from shardwright.torch.models.example_lengths import with_lengths, with_widths
+    from shardwright.torch.models.loading import adapted, load
 
     cluster = find_cluster(flags.devices)
     work = {name: given[name] for name in inspect.signature(Workload).parameters if name in given}
@@ -103,21 +114,33 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     progress(f"Building {source} without weights")
     sizes = (SAMPLE_ROWS, None, None) if lengths else (2, flags.seq, flags.target_seq)
     loaded = load(source, *sizes, weights=False)
+    loaded = adapted(loaded, flags.lora) if flags.lora else loaded
     if names_python(source) and flags.batch is None:
         workload = replace(workload, batch=Batch.of(loaded.example).rows)
     example = loaded.example
     if lengths:
         example, workload = with_lengths(loaded.model, example, workload, lengths)
+    elif names_python(source):
+        workload = with_widths(loaded.model, example, workload)
     else:
         workload = replace(workload, seq=loaded.lengths.get("seq"), target_seq=loaded.lengths.get("target_seq"))
     progress(f"Capturing{' and timing' if flags.profile else ''} the model, and searching")
-    return plan_model(loaded.model, example, loaded.loss, loaded.record, cluster, workload, pins, bool(flags.profile))
+    return plan_model(
+        loaded.model,
+        example,
+        loaded.loss,
+        loaded.record,
+        cluster,
+        workload,
+        pins,
+        bool(flags.profile),
+        load_with_lora=None if flags.lora else lambda rank: adapted(load(source, *sizes, weights=False), rank),
+    )
 
 
 def choices_of(plan: Plan) -> dict[str, Any]:
     """The flags that fix a plan's mesh and schedule, with its values for them."""
-    choices = {name: getattr(plan, name) for name in ("pp", "tp", "dp", "microbatch", "schedule")}
-    return choices | {"state": "sharded" if plan.sharded else "replicated"}
+    return {name: getattr(plan, name) for name in ("pp", "tp", "dp", "microbatch", "schedule", "state")}
 
 
 def load_current(path: str, model: str | None, progress: Callable[[str], None]) -> Plan:
@@ -132,19 +155,25 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
 
     pins = Pins(**choices_of(plan), stages=plan.stages)
     candidate_meshes(plan.cluster, plan.workload, pins)
-    if plan.model.config is None and not plan.workload.lengths and (plan.workload.seq or plan.workload.target_seq):
-        raise InputError(f"{path}: the lengths come from your own example. Leave seq and target_seq null.")
     if plan.model.config is None and model is None:
         raise InputError(f"{path} was edited, and estimating it again needs the model. Pass --model file.py:function.")
     print(f"note: {path} was edited, so it is estimated again.", file=sys.stderr)
     progress("Capturing the model")
     from shardwright.torch.api import plan_model
+    from shardwright.torch.models.example_lengths import with_widths
     from shardwright.torch.models.loading import load_planned
     from shardwright.torch.models.losses import loss_of_kind
 
     loaded = load_planned(plan, model)
+    workload = plan.workload
+    if loaded.record.config is None and not workload.lengths:
+        workload = with_widths(loaded.model, loaded.example, workload)
+        if plan.workload.seq not in (None, workload.seq) or plan.workload.target_seq not in (None, workload.target_seq):
+            raise InputError(
+                f"{path}: the lengths come from your own example, and {model} has others. Make seq and target_seq null."
+            )
     loss = loss_of_kind("custom", loaded.loss) if plan.model.loss == "custom" else None
     if plan.tp > 1:
         pins = replace(pins, rules=plan.shards({name: p.shape for name, p in loaded.model.named_parameters()}))
-    again = plan_model(loaded.model, loaded.example, loss, loaded.record, plan.cluster, plan.workload, pins)
+    again = plan_model(loaded.model, loaded.example, loss, loaded.record, plan.cluster, workload, pins)
     return replace(again, microbatch_pinned=plan.microbatch_pinned)

@@ -19,7 +19,7 @@ def shard(
     devices: Annotated[
         str | None, Option(help="COUNTxKIND or a cluster file, to predict time and memory for. Default: A100s.")
     ] = None,
-    optimizer: Annotated[str, Option(help="adamw, adafactor or sgd.")] = "adamw",
+    optimizer: Annotated[str, Option(help="adamw, adamw-fused, adafactor or sgd.")] = "adamw",
     to: Form = None,
     output: Output = None,
     as_json: Json = False,

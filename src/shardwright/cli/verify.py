@@ -90,6 +90,7 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
     planned = {
         **asdict(plan.workload),
         **choices_of(plan),
+        "lora": plan.model.lora,
         "split": plan.split,
         "recompute": "full" if any(s.recompute for s in plan.stages) else "none",
         "profile": plan.costs == "profiled",

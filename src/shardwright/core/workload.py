@@ -5,8 +5,8 @@ from typing import Literal, get_args
 
 from shardwright.core.errors import InputError
 
-Optimizer = Literal["adamw", "adafactor", "sgd"]
-Precision = Literal["fp32", "bf16"]
+Optimizer = Literal["adamw", "adamw-fused", "adafactor", "sgd"]
+Precision = Literal["fp32", "bf16", "bf16-true"]  # the model's own dtypes; autocast; weights cast to bf16
 EXAMPLES_PER_DEVICE = 8  # unless the user gives the batch
 SAMPLE_ROWS = 64
 MAX_TOKENS = 2**20  # of one example
@@ -16,9 +16,9 @@ Lengths = tuple[tuple[int, int], ...]  # the tokens of each example's prompt and
 
 @dataclass(frozen=True)
 class Workload:
-    """One optimizer step. The lengths are recorded only when the example batch was made from them.
+    """One optimizer step.
 
-    `seq` and `target_seq` are that batch's widths. `lengths` are its rows, if they are a sample of real ones.
+    `seq` and `target_seq` are the example batch's widths. `lengths` are its rows, if they are a sample of real ones.
     """
 
     batch: int

@@ -1,4 +1,4 @@
-"""The memory and the work of torch's optimizers, with their default settings."""
+"""The memory and the work of torch's optimizers, with their default settings but for AdamW's `fused`."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,7 +9,7 @@ from shardwright.core.workload import Optimizer
 from shardwright.cost.time import work_s
 
 # Kernels in one update, and how many times they read or write something of the parameter's size.
-_KERNELS_AND_PASSES = {"adamw": (8, 20), "adafactor": (16, 19), "sgd": (1, 3)}
+_KERNELS_AND_PASSES = {"adamw": (8, 20), "adamw-fused": (1, 7), "adafactor": (16, 19), "sgd": (1, 3)}
 DTENSOR_KERNELS = 2  # an op on DTensors takes the host as long again as so many small kernels
 
 
@@ -20,10 +20,15 @@ def gradient_bytes(parameter: Parameter) -> int:
     return 2 * parameter.size_bytes if parameter.size_bytes == 2 * prod(parameter.shape) else parameter.size_bytes
 
 
+def keeps_moments(optimizer: Optimizer) -> bool:
+    """Whether its state is two tensors of each parameter's size. That of the others is small."""
+    return optimizer in ("adamw", "adamw-fused")
+
+
 def state_bytes(parameter: Parameter, optimizer: Optimizer) -> int:
     if not parameter.trained or optimizer == "sgd" or not parameter.size_bytes:
         return 0
-    if optimizer == "adamw":
+    if keeps_moments(optimizer):
         return 2 * parameter.size_bytes
     if len(parameter.shape) < 2:
         return parameter.size_bytes
@@ -40,7 +45,7 @@ def resident_bytes(parameter: Parameter, optimizer: Optimizer, state_shards: int
 def scratch_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str) -> int:
     """Temporaries during the update."""
     sizes = [parameter.size_bytes for parameter in parameters if parameter.trained]
-    if optimizer == "sgd":
+    if optimizer in ("sgd", "adamw-fused"):
         return 0
     return sum(sizes) if updates_all_at_once(optimizer, platform) else 2 * max(sizes, default=0)
 
@@ -53,7 +58,7 @@ def update_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform
 
 def updates_all_at_once(optimizer: Optimizer, platform: str) -> bool:
     """Whether torch picks its `foreach` implementation."""
-    return platform == "cuda" and optimizer != "adafactor"
+    return platform == "cuda" and optimizer in ("adamw", "sgd")
 
 
 def update_s(

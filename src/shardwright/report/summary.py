@@ -26,13 +26,22 @@ def work(plan: Plan) -> str:
     parts = [
         f"batch {workload.batch} as {microbatches} of {plan.microbatch}",
         f"length {lengths}" if lengths else None,
-        workload.precision,
+        *_dtypes(plan),
+        f"LoRA rank {plan.model.lora}" if plan.model.lora else None,
         workload.optimizer,
         "compiled" if workload.compile else None,
         plan.schedule,
         f"data parallel ({'ZeRO-1' if plan.sharded else 'DDP'})" if plan.dp > 1 else None,
     ]
     return ", ".join(filter(None, parts))
+
+
+def _dtypes(plan: Plan) -> list[str]:
+    dtype, precision = plan.model.dtype, plan.workload.precision
+    if dtype is None:  # the file does not record it
+        return [precision]
+    weights = f"{dtype.replace('bfloat', 'bf').replace('float', 'fp')} weights"
+    return [weights, "bf16 autocast"] if precision == "bf16" else [weights]
 
 
 def caveats(plan: Plan) -> list[str]:

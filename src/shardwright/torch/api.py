@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright.core.cluster import Cluster
-from shardwright.core.errors import CaptureError, InputError
+from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
 from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.schedule import ScheduleName
@@ -21,24 +21,26 @@ from shardwright.cost.device_catalogue import cluster_of, parse_cluster
 from shardwright.formats.lengths import LengthsSource, read_lengths
 from shardwright.formats.rules import read_rules
 from shardwright.formats.stages_file import parse_stages, read_stages
-from shardwright.pipeline.layer_expansion import NotRepeatingError
 from shardwright.pipeline.performance_model import Recompute
 from shardwright.report import notebook
 from shardwright.report.progress import announcing
 from shardwright.search.mesh_candidates import candidate_meshes
+from shardwright.search.mesh_search import GraphAt
+from shardwright.search.out_of_memory_advice import find_remedy
 from shardwright.search.pinned_options import Pins, SplitName, State
 from shardwright.search.planner import make_plan
 from shardwright.torch.batch import Batch
 from shardwright.torch.calibrate.local_cluster import local_cluster
 from shardwright.torch.capture import CPU, collecting_seldom
-from shardwright.torch.capture.autocast_overrides import autocast_rules_of
-from shardwright.torch.capture.layer_truncation import find_stacks
 from shardwright.torch.device_redirection import values_on
-from shardwright.torch.model_state import mixed_precision, model_record
-from shardwright.torch.models.example_lengths import with_lengths
+from shardwright.torch.model_state import model_fingerprint, model_record, weights_dtype
+from shardwright.torch.models.bf16_weights import Bf16Weights
+from shardwright.torch.models.example_lengths import with_lengths, with_widths
+from shardwright.torch.models.loading import Loaded
 from shardwright.torch.models.losses import own_loss
 from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
 from shardwright.torch.parallel_model import Split
+from shardwright.torch.planned_model import PlannedModel
 from shardwright.torch.planning_graphs import PlanningGraphs
 from shardwright.torch.profile import device_to_profile
 from shardwright.torch.program import LossFunction
@@ -84,6 +86,8 @@ def plan(
         keywords, workload = with_lengths(model, keywords, workload, read_lengths(lengths))
     elif seq or target_seq:
         raise InputError("seq and target_seq truncate lengths=. Without that, the example gives them: leave them out.")
+    else:
+        workload = with_widths(model, keywords, workload)
     pieces = None
     if stages is not None:
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
@@ -107,6 +111,7 @@ def parallelize(
 
     `weights` is a Hub id or a checkpoint, of which each rank reads its own part. The model may be on the meta device.
     To continue a peft adapter, it is the adapter's folder, or a list of the base and that folder.
+    A plan for `bf16-true` casts the model, and from then on the floating-point inputs that it is called with.
     Parameters that other ranks hold lose their values here. `device` defaults to this rank's GPU if the plan is for
     GPUs, and to the CPU if not. A rank gives up after waiting `timeout_s` for another.
     """
@@ -123,6 +128,9 @@ def parallelize(
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
         torch.cuda.set_device(where)
+    # Another model than the plan's is left as it is, for all ranks to refuse together.
+    if plan.workload.precision == "bf16-true" and model_fingerprint(model) == plan.model.fingerprint:
+        Bf16Weights(model).cast()
     with announcing(f"Joining the other ranks{f' and reading {weights}' if weights else ''}"):
         return Split(model, plan, loss or own_loss, weights, where, timeout_s)
 
@@ -155,7 +163,9 @@ def plan_model(
     workload: Workload,
     pins: Pins,
     profile: bool = False,
+    load_with_lora: Callable[[int], Loaded] | None = None,
 ) -> Plan:
+    """`load_with_lora` builds another such model with adapters of a rank, so that they can be advised."""
     candidate_meshes(cluster, workload, pins)  # refuses what it can before any time goes into capturing
     if loss is not None:
         require_takes(loss, example)
@@ -165,15 +175,21 @@ def plan_model(
     if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
 
-    def plan_with(stacks: Mapping[str, int]) -> Plan:
-        parts = PlanningGraphs(
-            model, stacks, loss, batch, device, cluster, workload, pins, made_up=record.config is not None
-        )
-        about = replace(record, loss=parts.loss_kind, mixing=parts.whole.graph.mixing)
+    made_up = record.config is not None
+
+    def graphs_with(precision: Precision, lora: int | None) -> GraphAt:
+        if lora and load_with_lora is None:
+            raise InputError("Only the command line adds adapters.")
+        other = load_with_lora(lora) if lora and load_with_lora else Loaded(model, dict(example), record, loss)
+        changed = replace(workload, precision=precision)
+        return PlannedModel(other.model, other.loss, batch, device, cluster, changed, pins, made_up).graph
+
+    def plan_with(parts: PlanningGraphs) -> Plan:
+        about = replace(record, loss=parts.loss_kind, mixing=parts.whole.graph.mixing, dtype=weights_dtype(model))
         return make_plan(parts.profiled if profile else parts.graph, about, cluster, workload, parts.pins, parts.graph)
 
-    with autocast_rules_of(cluster.platform, device), mixed_precision(workload.precision, device):
-        stacks = find_stacks(model) if pins.rules is None else {}  # rules may tell layers apart
-        with suppress(CaptureError, NotRepeatingError) if stacks else nullcontext():
-            return plan_with(stacks)
-        return plan_with({})
+    planned = PlannedModel(model, loss, batch, device, cluster, workload, pins, made_up)
+    found = planned.use(plan_with)
+    if found.estimate.fits:
+        return found
+    return replace(found, remedy=find_remedy(cache(planned.graph), cluster, workload, planned.pins, graphs_with))

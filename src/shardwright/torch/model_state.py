@@ -1,6 +1,7 @@
 """A model's parameters, buffers and modes, in the forms that capture and runtime share."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -71,14 +72,23 @@ def model_record(model: nn.Module, name: str, config: dict[str, Any] | None = No
     paths = {first: tuple(place.path for place in slot.places) for first, slot in slots.items()}
     tied = {first: names[1:] for first, names in paths.items() if slots[first].kind == "parameter" and names[1:]}
     buffers = tuple(path for first, names in paths.items() if slots[first].kind == "buffer" for path in names)
-    return ModelRecord(name, identity, tied=tied, buffers=buffers, config=config)
+    return ModelRecord(name, identity, tied=tied, buffers=buffers, config=config, dtype=weights_dtype(model))
+
+
+def weights_dtype(model: nn.Module) -> str | None:
+    """The name of the dtype that most of the parameters' values have."""
+    values: Counter[str] = Counter()
+    for parameter in model.parameters():
+        values[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
+    return max(values, key=values.__getitem__, default=None)
 
 
 def require_planned(model: nn.Module, plan: Plan) -> None:
     if model_fingerprint(model) != plan.model.fingerprint:
+        adapters = f'peft.get_peft_model(model, peft.LoraConfig(r={plan.model.lora}, target_modules="all-linear"))'
         raise InputError(
             f"The plan was made for another model ({plan.model.name}): the names, shapes or ties of the parameters "
-            "differ. Plan this model."
+            f"differ. Plan this model{f', or give it the planned adapters: {adapters}' if plan.model.lora else ''}."
         )
 
 

@@ -61,6 +61,21 @@ def with_lengths(
     return dict(example) | reshaped, replace(workload, seq=seq, target_seq=target_seq, lengths=sample)
 
 
+def with_widths(model: nn.Module, example: Mapping[str, Any], workload: Workload) -> Workload:
+    """The workload with the `seq` and `target_seq` that an example has, if it has text."""
+    tensors = {name: value for name, value in example.items() if torch.is_tensor(value) and value.ndim > 1}
+    target = _decoder_tokens(tensors, getattr(model, "config", None))
+    texts = [
+        value
+        for name, value in tensors.items()
+        if value.ndim == 2 and value.dtype in (torch.int32, torch.int64)
+        if target is None or not (name == "labels" or name.startswith("decoder_"))
+    ]
+    tokens = tensors.get("input_ids", texts[0] if texts else None)
+    seq, target_seq = (None if each is None else each.shape[-1] or None for each in (tokens, target))
+    return replace(workload, seq=seq, target_seq=target_seq)
+
+
 class _Side:
     """The tensors that go with the encoder's tokens or with the decoder's. Each new row repeats one of the example."""
 

@@ -17,10 +17,12 @@ from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.workload import SAMPLE_ROWS, Workload
 from shardwright.formats.user_code import blaming, import_object, names_python
 from shardwright.torch.device_redirection import CudaMeaning
-from shardwright.torch.model_state import model_record, require_planned
+from shardwright.torch.model_state import model_fingerprint, model_record, require_planned
 from shardwright.torch.models import from_config
+from shardwright.torch.models.bf16_weights import Bf16Weights
 from shardwright.torch.models.example_batches import Example
 from shardwright.torch.models.example_lengths import with_lengths
+from shardwright.torch.models.lora import with_lora
 from shardwright.torch.models.positional_to_keywords import as_keywords
 from shardwright.torch.program import LossFunction
 
@@ -47,6 +49,14 @@ def load(source: str, rows: int, seq: int | None, target_seq: int | None, weight
     return _from_config(source, from_config.read_config(source), rows, seq, target_seq, weights)
 
 
+def adapted(loaded: Loaded, lora: int) -> Loaded:
+    """With adapters of that rank, which are added to the model itself."""
+    name, has_values = loaded.record.name, not all(each.is_meta for each in loaded.model.parameters())
+    with _seeded(cuda=False), nullcontext() if has_values else torch.device("meta"):
+        model = with_lora(loaded.model, lora, name)
+    return replace(loaded, model=model, record=replace(model_record(model, name, loaded.record.config), lora=lora))
+
+
 def load_planned(plan: Plan, source: str | None) -> Loaded:
     """The model of a plan, without weights. Code is run only if the user names it, never because the plan does."""
     work = plan.workload
@@ -60,6 +70,7 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
             f"This needs the model, and the plan was made from Python code ({plan.model.name}). "
             "Pass --model file.py:function."
         )
+    loaded = _with_planned_adapters(loaded, plan)
     require_planned(loaded.model, plan)
     return _as_planned(loaded, work)
 
@@ -67,7 +78,15 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
 def load_with_weights(source: str, plan: Plan) -> Loaded:
     """The model with its weights, and an example of the plan's batch and lengths."""
     work = plan.workload
-    return _as_planned(load(source, *_sizes(work, work.batch, names_python(source)), weights=True), work)
+    loaded = load(source, *_sizes(work, work.batch, names_python(source)), weights=True)
+    return _as_planned(_with_planned_adapters(loaded, plan), work)
+
+
+def _with_planned_adapters(loaded: Loaded, plan: Plan) -> Loaded:
+    """A function may return the model with them, as the script that trains it has it."""
+    if plan.model.lora is None or model_fingerprint(loaded.model) == plan.model.fingerprint:
+        return loaded
+    return adapted(loaded, plan.model.lora)
 
 
 def _sizes(work: Workload, rows: int, own_example: bool = False) -> tuple[int, int | None, int | None]:
@@ -76,6 +95,8 @@ def _sizes(work: Workload, rows: int, own_example: bool = False) -> tuple[int, i
 
 
 def _as_planned(loaded: Loaded, work: Workload) -> Loaded:
+    if work.precision == "bf16-true":
+        Bf16Weights(loaded.model).cast()
     if work.lengths is None:
         return loaded
     return replace(loaded, example=with_lengths(loaded.model, loaded.example, work, work.lengths)[0], padding={})

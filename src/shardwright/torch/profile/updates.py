@@ -1,5 +1,7 @@
 """Times the optimizer's update of one parameter."""
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
 
 import torch
@@ -8,7 +10,12 @@ from torch import nn
 from shardwright.core.workload import Optimizer
 from shardwright.torch.profile.clock import Clock
 
-OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+OPTIMIZERS: dict[Optimizer, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "adafactor": torch.optim.Adafactor,
+    "sgd": torch.optim.SGD,
+}
 
 
 def time_update(shape: tuple[int, ...], dtype: torch.dtype, optimizer: Optimizer, clock: Clock) -> list[float]:
