@@ -29,6 +29,20 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class SelectiveRun:
+    """Consecutive blocks of a stage, each of which runs the same ops again in its backward pass."""
+
+    first: int  # counted from the start of the stage
+    blocks: int
+    ops: tuple[str, ...]  # by module and kind, such as `h.*.mlp:gelu`. A name that a capture lacks is ignored
+
+    def __post_init__(self) -> None:
+        require_counts(blocks=self.blocks)
+        if self.first < 0:
+            raise InputError(f"A stage's blocks are counted from 0, so first={self.first} is none of them.")
+
+
+@dataclass(frozen=True)
 class Stage(Piece):
     parameters: tuple[str, ...] = ()
     recompute: tuple[int, ...] = ()  # how many blocks each recomputed run has, from the start of the stage
@@ -36,6 +50,7 @@ class Stage(Piece):
     pace: Pace = field(default_factory=lambda: Pace(0.0, 0.0))
     staleness: int = 0  # the updates that come between the weights that a batch starts with and its own update
     blocks: tuple[ShardedBlock, ...] = ()  # under FSDP, in the order of their use. Other parameters stay gathered
+    selective: tuple[SelectiveRun, ...] = ()  # what the blocks that are not recomputed whole run again
 
     def __post_init__(self) -> None:
         if not self.modules:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.pipeline.performance_model import PerformanceModel, Recompute, least_activation_bytes, recomputed_share
+from shardwright.pipeline.performance_model import PerformanceModel, Recompute, least_activation_bytes
 from shardwright.pipeline.process_groups import Connections
 from shardwright.pipeline.schedules import Schedule
 from shardwright.pipeline.stage_cost_tables import Band, Table, Units, memory_tables, time_tables
@@ -174,7 +174,7 @@ class Balancer:
         time_s, forward_s, resident, saved, _ = figures
         room = assumed.usable_share * self.capacities[device] - self.nccl_bytes[device] - self.scratch_bytes - resident
         least = self._least_activation_bytes(figures, assumed)
-        recomputed = recomputed_share(saved, least, room, assumed.recompute)
+        recomputed = self.model.recomputed_share(saved, least, room, assumed.recompute)
         overflow = (least - room) / self.capacities[device]
         return np.where(
             overflow > 0, 4 * self.tables[device][_TIME, 0, -1] * (1 + overflow), time_s + recomputed * forward_s

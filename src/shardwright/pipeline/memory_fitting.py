@@ -1,7 +1,7 @@
 """Fits a schedule to memory: how far each stage runs ahead, what it recomputes, and what it defers."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -9,11 +9,14 @@ from shardwright.core.errors import InputError
 from shardwright.core.schedule import Pace, ScheduleName
 from shardwright.pipeline.partition_costs import PartitionCosts
 from shardwright.pipeline.performance_model import Recompute
-from shardwright.pipeline.recompute_segments import Runs, longer_runs
+from shardwright.pipeline.recompute_segments import Checkpointing, longer_runs
 from shardwright.pipeline.simulator import ScheduleSettings
 
 # What only buys speed may fill this share of a device. An allocator cannot use the very last bytes.
 SPARE_SHARE = 0.9
+
+Names = tuple[str, ...]
+"""The ops that one block runs again."""
 
 
 class ScheduleChoice(NamedTuple):
@@ -27,48 +30,50 @@ class MemoryFitter:
     """Recomputes as little, and defers as many weight gradients, as each device's memory allows."""
 
     def __init__(
-        self, costs: PartitionCosts, choice: ScheduleChoice, recompute: Recompute | tuple[Runs, ...] | None
+        self, costs: PartitionCosts, choice: ScheduleChoice, recompute: Recompute | tuple[Checkpointing, ...] | None
     ) -> None:
         self.costs, self.name, self.schedule = costs, choice.schedule, costs.schedule(choice.schedule)
         model, split = costs.model, costs.split
         self.blocks = [len(model.blocks(ops)) for ops in split.ops]
-        self.may_recompute = recompute in (None, "full")
-        self.least: list[Runs] = [()] * len(split.ops)  # what each stage recomputes in any case
+        self.may_recompute = recompute in (None, "selective", "full")
+        self.may_select = recompute in (None, "selective")
+        self.least = [Checkpointing()] * len(split.ops)  # what each stage recomputes in any case
         if self.schedule.versioning.recomputes_everything:
-            self.least, self.may_recompute = [(1,) * blocks for blocks in self.blocks], False
+            self.least, self.may_recompute = [Checkpointing((1,) * blocks) for blocks in self.blocks], False
         elif isinstance(recompute, tuple):
             self.least = list(recompute)
         elif recompute == "full":
             # The backward pass begins where the forward pass ends, so recomputing that block seldom saves anything.
             own = zip(self.blocks, split.ops, strict=True)
-            self.least = [(1,) * (blocks - 1 if model.graph.loss in ops[-1:] else blocks) for blocks, ops in own]
+            counts = (blocks - 1 if model.graph.loss in ops[-1:] else blocks for blocks, ops in own)
+            self.least = [Checkpointing((1,) * count) for count in counts]
         self.resident_bytes = [
             own.size_bytes + (0 if self.schedule.drains else own.update_scratch_bytes)
             for own in costs.residents(self.name)
         ]
-        for stage, (runs, blocks) in enumerate(zip(self.least, self.blocks, strict=True)):
-            if sum(runs) > blocks:
-                raise InputError(f"Stage {stage} is to recompute {sum(runs)} blocks, but it has {blocks}.")
+        for stage, ((runs, selective), blocks) in enumerate(zip(self.least, self.blocks, strict=True)):
+            if (count := max([sum(runs), *(run.first + run.blocks for run in selective)])) > blocks:
+                raise InputError(f"Stage {stage} is to recompute {count} blocks, but it has {blocks}.")
         self.in_flight, self.deferrable = self._in_flight_limits(choice.slack)
 
     def fit(self, unforeseen_bytes: Sequence[int]) -> tuple[ScheduleSettings, list[int]]:
         """The settings, and the peak that they are expected to have on each device, without `unforeseen_bytes`."""
         costs = self.costs
-        runs = list(self.least)
-        deferred = [0] * len(runs)
+        chosen = list(self.least)
+        deferred = [0] * len(chosen)
         for device, stages in enumerate(costs.stages_on):
             capacity = costs.model.cluster.device(device).memory_bytes
             if self.may_recompute:
-                self._recompute(device, runs, capacity - unforeseen_bytes[device])
+                self._recompute(device, chosen, capacity - unforeseen_bytes[device])
             for stage in stages:
                 deferred[stage] = self.deferrable[stage]
             while any(deferred[stage] for stage in stages) and (
-                self.need_bytes(device, runs, deferred) > SPARE_SHARE * capacity - unforeseen_bytes[device]
+                self.need_bytes(device, chosen, deferred) > SPARE_SHARE * capacity - unforeseen_bytes[device]
             ):
                 deferred[max(stages, key=deferred.__getitem__)] -= 1
-        paces = tuple(self._pace(stage, runs[stage], deferred[stage]) for stage in range(len(runs)))
-        needs = [self.need_bytes(device, runs, deferred) for device in range(len(costs.stages_on))]
-        return ScheduleSettings(self.name, tuple(runs), paces), needs
+        paces = tuple(self._pace(stage, chosen[stage], deferred[stage]) for stage in range(len(chosen)))
+        needs = [self.need_bytes(device, chosen, deferred) for device in range(len(costs.stages_on))]
+        return ScheduleSettings(self.name, tuple(chosen), paces), needs
 
     def has_room(self) -> bool:
         """Whether the microbatches in flight fit easily, with no more recomputation than was asked for."""
@@ -78,36 +83,79 @@ class MemoryFitter:
             for device in range(cluster.size)
         )
 
-    def need_bytes(self, device: int, runs: Sequence[Runs], deferred: Sequence[int] = ()) -> int:
+    def need_bytes(self, device: int, chosen: Sequence[Checkpointing], deferred: Sequence[int] = ()) -> int:
         """If each stage held all that it may. Values that wait to be received are left to the simulator."""
         lasting = passing = 0
         for stage in self.costs.stages_on[device]:
-            own = self.costs.of_stage(stage, runs[stage]).activations
+            own = self.costs.of_stage(stage, chosen[stage]).activations
             waiting = deferred[stage] if deferred else 0
             lasting += self.in_flight[stage] * own.held + waiting * own.deferred
             backward_peak = own.deferring_peak - own.deferred if waiting else own.backward_peak
             passing = max(passing, own.forward_peak - own.held, backward_peak - own.held)
         return self.resident_bytes[device] + lasting + passing
 
-    def _recompute(self, device: int, runs: list[Runs], room_bytes: int) -> None:
-        """As few blocks as will do, from the stages that hold the most microbatches."""
+    def _recompute(self, device: int, chosen: list[Checkpointing], room_bytes: int) -> None:
+        """Single ops as far as they will do. Then as few whole blocks, from the stages with the most microbatches."""
         stages = sorted(self.costs.stages_on[device], key=lambda stage: -self.in_flight[stage])
+        if self.need_bytes(device, chosen) <= room_bytes:
+            return
+        names = self._select_ops(device, chosen, room_bytes) if self.may_select else {}
 
-        def need_with(stage: int, option: Runs) -> int:
-            return self.need_bytes(device, [*runs[:stage], option, *runs[stage + 1 :]])
+        def need_with(stage: int, option: Checkpointing) -> int:
+            return self.need_bytes(device, [*chosen[:stage], option, *chosen[stage + 1 :]])
 
         for coarse in False, True:
             for stage in stages:
-                if need_with(stage, runs[stage]) <= room_bytes:
+                if need_with(stage, chosen[stage]) <= room_bytes:
                     return
-                blocks = self.blocks[stage]
-                ladder = [(1,) * count for count in range(len(self.least[stage]), blocks + 1)]
-                options = longer_runs(blocks) + longer_runs(blocks - 1) if coarse else ladder[-2:]
-                leanest = min([runs[stage], *options], key=lambda option: need_with(stage, option))
+                blocks, own = self.blocks[stage], names.get(stage, ())
+                counts = range(len(self.least[stage].runs), blocks + 1)
+                runs = longer_runs(blocks) + longer_runs(blocks - 1) if coarse else [(1,) * n for n in counts[-2:]]
+                options = [Checkpointing.by_block(each, rest) for rest in (own, ()) for each in runs]
+                leanest = min([chosen[stage], *options], key=lambda option: need_with(stage, option))
                 if not coarse and need_with(stage, leanest) <= room_bytes:
-                    ladder = ladder[: ladder.index(leanest) + 1]
+                    ladder = [
+                        *(Checkpointing.by_block((1,) * n, own) for n in counts if n < len(leanest.runs)),
+                        leanest,
+                    ]
                     leanest = ladder[bisect_left(ladder, True, key=lambda c: need_with(stage, c) <= room_bytes)]
-                runs[stage] = leanest
+                chosen[stage] = leanest
+
+    def _select_ops(self, device: int, chosen: list[Checkpointing], room_bytes: int) -> dict[int, list[Names]]:
+        """Climbs all the device's ladders at once, in order of time for each byte. Returns each block's ops."""
+        model, stages, steps = self.costs.model, self.costs.stages_on[device], []
+        for stage in stages:
+            for position, block in enumerate(model.blocks(self.costs.split.ops[stage])):
+                for rung in model.ladder(model.recomputable.block_of(block[0]), model.cluster.device(device)).rungs:
+                    steps.append(
+                        (rung.time_s / (rung.freed_bytes * self.in_flight[stage]), stage, position, rung.names)
+                    )
+        steps.sort()
+
+        def climbed(count: int) -> dict[int, list[Names]]:
+            names: dict[int, list[Names]] = {stage: [()] * self.blocks[stage] for stage in stages}
+            for _, stage, position, ops in steps[:count]:
+                names[stage][position] = ops
+            return names
+
+        def with_names(names: Mapping[int, Sequence[Names]]) -> list[Checkpointing]:
+            return [Checkpointing.by_block((), names[at]) if at in names else own for at, own in enumerate(chosen)]
+
+        def need_with(names: Mapping[int, Sequence[Names]]) -> int:
+            return self.need_bytes(device, with_names(names))
+
+        names = climbed(len(steps))
+        if need_with(names) <= room_bytes:
+            names = climbed(bisect_left(range(len(steps)), True, key=lambda n: need_with(climbed(n)) <= room_bytes))
+        # The backward pass begins with the last blocks, so what they drop is often back before it could help.
+        for stage in stages:
+            for position in reversed([position for position, ops in enumerate(names[stage]) if ops]):
+                fewer = names | {stage: names[stage][:position]}
+                if need_with(fewer) > max(room_bytes, need_with(names)):
+                    break
+                names = fewer
+        chosen[:] = with_names(names)
+        return names
 
     def _in_flight_limits(self, slack: float) -> tuple[list[int], list[int]]:
         """How many microbatches each stage may hold for their backward pass, and for their weight pass.
@@ -117,7 +165,7 @@ class MemoryFitter:
         if fixed := self.schedule.fixed_in_flight():
             return fixed, [0] * len(fixed)
         costs, edges, defers = self.costs, self.schedule.edges, self.schedule.defers_weights
-        stage_costs = [costs.of_stage(stage, runs) for stage, runs in enumerate(self.least)]
+        stage_costs = [costs.of_stage(stage, checkpointing) for stage, checkpointing in enumerate(self.least)]
         period_s = max(sum(sum(stage_costs[stage][:3]) for stage in stages) for stages in costs.stages_on) or 1.0
         backward_s = [cost.backward_s + (0.0 if defers else cost.weight_s) for cost in stage_costs]
         own_s = [cost.forward_s + time_s for cost, time_s in zip(stage_costs, backward_s, strict=True)]
@@ -141,8 +189,8 @@ class MemoryFitter:
         ]
         return list(map(count, after_s)), deferrable
 
-    def _pace(self, stage: int, runs: Runs, deferred: int) -> Pace:
-        cost = self.costs.of_stage(stage, runs)
+    def _pace(self, stage: int, checkpointing: Checkpointing, deferred: int) -> Pace:
+        cost = self.costs.of_stage(stage, checkpointing)
         transfers_s = (self.costs.traffic_s[edge[:2]] for edge in self.costs.split.edges if edge.target == stage)
         backward_s, weight_s = (cost.backward_s, cost.weight_s) if deferred else (cost.backward_s + cost.weight_s, 0.0)
         return Pace(

@@ -11,7 +11,7 @@ from shardwright.cost.time import handling_s, transfer_s
 from shardwright.pipeline.collective_buckets import Buckets
 from shardwright.pipeline.performance_model import PerformanceModel, Resident, StageCost
 from shardwright.pipeline.process_groups import Connections
-from shardwright.pipeline.recompute_segments import Runs
+from shardwright.pipeline.recompute_segments import Checkpointing
 from shardwright.pipeline.schedules import SCHEDULES, Schedule
 from shardwright.pipeline.stage_contents import Partition, held_parameters
 from shardwright.pipeline.timeline import CollectiveTime
@@ -69,9 +69,9 @@ class PartitionCosts:
             for stage, device in zip((source, target), ends, strict=True):
                 self._handling_s[phase, stage] += handling_s(size_bytes, len(values), cluster.device(device))
 
-    def _of_stage(self, stage: int, runs: Runs) -> StageCost:
+    def _of_stage(self, stage: int, checkpointing: Checkpointing) -> StageCost:
         device = self.model.cluster.device(self.placement[stage])
-        cost = self.model.stage_cost(self.split.ops[stage], self._sent[stage], device, runs)
+        cost = self.model.stage_cost(self.split.ops[stage], self._sent[stage], device, checkpointing)
         return cost._replace(
             forward_s=cost.forward_s + self._handling_s["forward", stage],
             backward_s=cost.backward_s + self._handling_s["backward", stage],

@@ -19,12 +19,20 @@ from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost import optimizer
 from shardwright.cost.time import bucket_s, pass_overhead_s, step_overhead_s, work_s
-from shardwright.pipeline.activation_memory import Activations, segment_activations, stage_activations
+from shardwright.pipeline.activation_memory import (
+    Activations,
+    SegmentActivations,
+    activations_by_segment,
+    segment_activations,
+    stage_activations,
+)
 from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, ParameterLayout
 from shardwright.pipeline.cuts import block_bounds, possible_cuts
-from shardwright.pipeline.recompute_segments import Runs, Segment, split_stage, stage_blocks
+from shardwright.pipeline.recomputable_ops import RecomputableOps
+from shardwright.pipeline.recompute_segments import Checkpointing, Segment, split_stage, stage_blocks
+from shardwright.pipeline.selective_ladder import Ladder, RecomputeCurve, block_ladder, cast_s
 
-Recompute = Literal["none", "full"]
+Recompute = Literal["none", "selective", "full"]
 
 
 class Times(NamedTuple):
@@ -35,6 +43,16 @@ class Times(NamedTuple):
     weight_s: list[float]
 
 
+class SegmentCost(NamedTuple):
+    """For one microbatch."""
+
+    forward_s: float
+    backward_s: float  # with what is recomputed, and without the weight gradients that could be deferred
+    weight_s: float
+    flops: int
+    own: SegmentActivations
+
+
 class StageCost(NamedTuple):
     """For one microbatch."""
 
@@ -43,6 +61,9 @@ class StageCost(NamedTuple):
     weight_s: float
     flops: int
     activations: Activations
+    segments: Sequence[Segment]
+    segment_costs: Sequence[SegmentCost]  # their times leave out the overhead of a pass
+    activations_by_segment: Sequence[Activations]  # the whole stage's, during and after each segment's passes
 
 
 class Resident(NamedTuple):
@@ -138,6 +159,11 @@ class PerformanceModel:
         return block_bounds(self.graph)
 
     @cached_property
+    def recomputable(self) -> RecomputableOps:
+        collectives = {index for index, op in enumerate(self.graph.ops) if op.forward.waiting_s}
+        return RecomputableOps(self.graph, self.bounds, collectives)
+
+    @cached_property
     def trained(self) -> set[str]:
         return {name for name, parameter in self.graph.parameters.items() if parameter.trained}
 
@@ -223,37 +249,62 @@ class PerformanceModel:
             self._known[ops] = stage_blocks(self.graph, ops, self.bounds)
         return self._known[ops]
 
-    def stage_cost(self, ops: tuple[int, ...], sent: frozenset[int], device: Device, runs: Runs) -> StageCost:
-        key = (ops, sent, device, runs)
+    def ladder(self, block: int, device: Device) -> Ladder:
+        """What one of the model's blocks can recompute, the cheapest for each byte first."""
+        if ("ladder", block, device) not in self._known:
+            forward_s = self.times(device).forward_s
+            self._known["ladder", block, device] = block_ladder(self.recomputable, block, forward_s, device)
+        return self._known["ladder", block, device]
+
+    def recompute_curve(self, device: Device) -> RecomputeCurve:
+        if ("curve", device) not in self._known:
+            ladders = [self.ladder(block, device) for block in range(len(self.bounds) + 1)]
+            self._known["curve", device] = RecomputeCurve.of(ladders)
+        return self._known["curve", device]
+
+    def stage_cost(
+        self, ops: tuple[int, ...], sent: frozenset[int], device: Device, checkpointing: Checkpointing
+    ) -> StageCost:
+        key = (ops, sent, device, checkpointing)
         if key not in self._known:
-            segments = split_stage(self.graph, self.blocks(ops), sent, runs)
-            parts = [self._segment_cost(segment._replace(recomputed=False), device) for segment in segments]
-            replayed = [part for segment, part in zip(segments, parts, strict=True) if segment.recomputed]
-            replayed_ops = (self.graph.ops[i] for segment in segments if segment.recomputed for i in segment.ops)
+            segments = split_stage(self.recomputable, self.blocks(ops), sent, checkpointing, self.sharding.is_full)
+            parts = [self._segment_cost(segment, device) for segment in segments]
+            by_segment = activations_by_segment(self.graph, segments, [part.own for part in parts])
             overhead_s = pass_overhead_s(device)
             self._known[key] = StageCost(
                 sum(part.forward_s for part in parts) + overhead_s,
-                sum(part.backward_s for part in parts) + sum(part.forward_s for part in replayed) + overhead_s,
+                sum(part.backward_s for part in parts) + overhead_s,
                 sum(part.weight_s for part in parts),
-                sum(part.flops for part in parts) + sum(op.forward.flops for op in replayed_ops),
-                stage_activations(self.graph, segments, [part.activations for part in parts]),
+                sum(part.flops for part in parts),
+                stage_activations(by_segment),
+                segments,
+                parts,
+                by_segment,
             )
         return self._known[key]
 
-    def _segment_cost(self, segment: Segment, device: Device) -> StageCost:
+    def _segment_cost(self, segment: Segment, device: Device) -> SegmentCost:
         if (segment, device) not in self._known:
-            forward_s, backward_s, weight_s = (sum(times[i] for i in segment.ops) for times in self.times(device))
-            flops = sum(work.flops for index in segment.ops for work in self.graph.ops[index].passes)
-            activations = segment_activations(self.graph, segment)
-            self._known[segment, device] = StageCost(forward_s, backward_s, weight_s, flops, activations)
+            graph, times = self.graph, self.times(device)
+            forward_s, backward_s, weight_s = (sum(each[index] for index in segment.ops) for each in times)
+            again, casts = segment.selection or (segment.ops if segment.recomputed else (), ())
+            backward_s += sum(times.forward_s[index] for index in again) + sum(cast_s(graph, i, device) for i in casts)
+            flops = sum(work.flops for index in segment.ops for work in graph.ops[index].passes)
+            flops += sum(graph.ops[index].forward.flops for index in again)
+            own = segment_activations(graph, segment)
+            self._known[segment, device] = SegmentCost(forward_s, backward_s, weight_s, flops, own)
         return self._known[segment, device]
+
+    def recomputed_share(self, saved_bytes: Any, least_bytes: Any, room_bytes: Any, recompute: Recompute | None) -> Any:
+        """The share of the forward pass that must run again for the activations to fit. It takes numbers or arrays."""
+        if recompute == "full":
+            return 1.0
+        freed = np.clip((saved_bytes - room_bytes) / (saved_bytes - least_bytes + 1), 0, 1)
+        if recompute == "none" or not np.any(freed):
+            return freed
+        return np.interp(freed, *self.recompute_curve(self.cluster.device(0)))
 
 
 def least_activation_bytes(saved_bytes: Any, checkpointed_bytes: Any, recompute: Recompute | None) -> Any:
-    """What is held if all that may be is recomputed. This and the next take numbers or arrays."""
+    """What is held if all that may be is recomputed. It takes numbers or arrays."""
     return saved_bytes if recompute == "none" else np.minimum(saved_bytes, checkpointed_bytes)
-
-
-def recomputed_share(saved_bytes: Any, least_bytes: Any, room_bytes: Any, recompute: Recompute | None) -> Any:
-    """The share of the forward pass that must run again for the activations to fit."""
-    return 1.0 if recompute == "full" else np.clip((saved_bytes - room_bytes) / (saved_bytes - least_bytes + 1), 0, 1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardwright.core.plan import DeviceEstimate, Estimate
 from shardwright.core.schedule import Action, Compute, Pace, ScheduleName, Transfer
 from shardwright.pipeline.partition_costs import PartitionCosts
-from shardwright.pipeline.recompute_segments import Runs
+from shardwright.pipeline.recompute_segments import Checkpointing
 from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.pipeline.timeline import Clock
 
@@ -17,7 +17,7 @@ class ScheduleSettings(NamedTuple):
     """How the stages of a partition run: the schedule, and each stage's recomputation and in-flight limits."""
 
     schedule: ScheduleName
-    runs: tuple[Runs, ...]
+    checkpointing: tuple[Checkpointing, ...]
     paces: tuple[Pace, ...]
 
 
@@ -41,7 +41,8 @@ def simulate(costs: PartitionCosts, settings: ScheduleSettings) -> Estimate:
                 busy_s=model.microbatches * sum(settings.paces[stage].passes_s for stage in stages) + resident.update_s,
                 ties_s=played.exposed_s[device],
                 update_s=resident.update_s,
-                flops=model.microbatches * sum(costs.of_stage(stage, settings.runs[stage]).flops for stage in stages),
+                flops=model.microbatches
+                * sum(costs.of_stage(stage, settings.checkpointing[stage]).flops for stage in stages),
                 weight_bytes=resident.weight_bytes,
                 gradient_bytes=resident.gradient_bytes,
                 optimizer_bytes=resident.optimizer_bytes,
@@ -96,8 +97,8 @@ def _follow_activations(
     """Each device's peak, and what it holds at the end."""
     placement: Sequence[int] = costs.placement
     effects = []  # of each stage's passes: what one adds at its peak, and what it has added at its end
-    for stage, (runs, pace) in enumerate(zip(settings.runs, settings.paces, strict=True)):
-        own = costs.of_stage(stage, runs).activations
+    for stage, (checkpointing, pace) in enumerate(zip(settings.checkpointing, settings.paces, strict=True)):
+        own = costs.of_stage(stage, checkpointing).activations
         backward_peak, deferred = (own.deferring_peak, own.deferred) if pace.deferred else (own.backward_peak, 0)
         backward = backward_peak - own.held, deferred - own.held
         effects.append({"forward": (own.forward_peak, own.held), "backward": backward, "weight": (0, -deferred)})

@@ -23,9 +23,9 @@ from shardwright.pipeline.performance_model import (
     Recompute,
     Resident,
     least_activation_bytes,
-    recomputed_share,
 )
 from shardwright.pipeline.process_groups import Connections
+from shardwright.pipeline.recompute_segments import Checkpointing
 from shardwright.search.pinned_options import Pins
 
 
@@ -64,7 +64,7 @@ class ClosedFormEstimator:
         self.kinds = Counter((first.passes, last.passes) for first, last in ends)  # layers repeat, so these are few
         self.passes_s, self.state = cache(self._passes_s), cache(self._state)
         models = [PerformanceModel(graph, cluster, workload, 1) for graph in graphs]
-        self.activations = list(map(_activation_bytes, models))
+        self.model, self.activations = models[-1], list(map(_activation_bytes, models))
         self.blocks, self.units = len(models[0].bounds) + 1, len(models[0].cuts) + 1
         flops = [sum(work.flops for work in op.passes) for op in self.graph.ops]
         units = pairwise((0, *models[0].cuts, len(flops)))
@@ -109,7 +109,7 @@ class ClosedFormEstimator:
         if pp > self.blocks:  # a stage that has only part of a block still keeps a whole input
             least = max(least, in_flight * pp * min(saved, kept) / self.blocks)
         room = capacity - resident - passing
-        recomputed = float(recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
+        recomputed = float(self.model.recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
         peak_bytes = resident + max(least + passing, whole.update_scratch_bytes / pp)
         return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room)
 
@@ -142,7 +142,8 @@ def _activation_bytes(model: PerformanceModel) -> tuple[int, int, int]:
     """What a microbatch holds in the whole model, plainly and recomputed, and the most that a pass needs besides."""
     ops, device = tuple(range(len(model.graph.ops))), model.cluster.device(0)
     plain, lean = (
-        model.stage_cost(ops, frozenset(), device, runs).activations for runs in ((), (1,) * len(model.blocks(ops)))
+        model.stage_cost(ops, frozenset(), device, Checkpointing(runs)).activations
+        for runs in ((), (1,) * len(model.blocks(ops)))
     )
     return plain.held, lean.held, lean.backward_peak - lean.held
 

@@ -97,13 +97,15 @@ class Evaluator:
     def _likely(self, costs: PartitionCosts) -> ScheduleChoice:
         choices = self._choices(costs)
         usual = [choice for choice in choices if choice.schedule == choices[0].schedule and choice.slack <= 3]
-        roomy = (choice for choice in reversed(usual) if MemoryFitter(costs, choice, self.pins.runs).has_room())
+        roomy = (
+            choice for choice in reversed(usual) if MemoryFitter(costs, choice, self.pins.checkpointing).has_room()
+        )
         return next(roomy, usual[min(2, len(usual) - 1)])
 
     def _likeliest(self, costs: PartitionCosts, stretch: bool) -> list[ScheduleChoice]:
         """Where memory is short, plain 1F1B often wins. With `stretch`, the next slack is tried too."""
         choices, found = self._choices(costs), [likely := self._likely(costs)]
-        if not MemoryFitter(costs, likely, self.pins.runs).has_room():
+        if not MemoryFitter(costs, likely, self.pins.checkpointing).has_room():
             found += [each for each in choices if each == ("1f1b", SLACKS[0]) and each != likely]
         larger = [each for each in choices if each.schedule == likely.schedule and likely.slack < each.slack <= 3]
         return found + larger[:1] if stretch else found
@@ -126,7 +128,7 @@ class Evaluator:
         to_beat_s: float,
     ) -> list[Candidate]:
         """The best first. Where memory is short, the simulated peaks correct what the fitter expected."""
-        fitter = MemoryFitter(costs, choice, self.pins.runs)
+        fitter = MemoryFitter(costs, choice, self.pins.checkpointing)
         unforeseen_bytes, found = [0] * len(costs.stages_on), []
         for _ in range(3):
             settings, needs = fitter.fit(unforeseen_bytes)
@@ -137,7 +139,7 @@ class Evaluator:
             estimate = simulate(costs, settings)
             found.append(Candidate(costs, layout, choice, settings, estimate))
             self._note(found[-1])
-            if estimate.fits and list(settings.runs) == fitter.least:
+            if estimate.fits and list(settings.checkpointing) == fitter.least:
                 break
             unforeseen_bytes = [peak - need for peak, need in zip(estimate.peak_bytes, needs, strict=True)]
         return sorted(found, key=lambda candidate: candidate.score)

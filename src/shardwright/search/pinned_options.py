@@ -12,7 +12,7 @@ from shardwright.core.sharding_rules import Rules
 from shardwright.core.state_sharding import State
 from shardwright.core.workload import require_choice, require_counts
 from shardwright.pipeline.performance_model import Recompute
-from shardwright.pipeline.recompute_segments import Runs
+from shardwright.pipeline.recompute_segments import Checkpointing
 from shardwright.pipeline.schedules import SCHEDULES, Schedule
 
 SplitName = Literal["mixed", "contiguous", "blocks", "even", "parameters"]
@@ -34,9 +34,9 @@ class Pins:
     shard_degree: int | None = None
 
     @property
-    def runs(self) -> Recompute | tuple[Runs, ...] | None:
+    def checkpointing(self) -> Recompute | tuple[Checkpointing, ...] | None:
         """The stages of a whole plan say for themselves what they recompute."""
-        planned = [piece.recompute for piece in self.stages or () if isinstance(piece, Stage)]
+        planned = [Checkpointing.of(piece) for piece in self.stages or () if isinstance(piece, Stage)]
         return tuple(planned) or self.recompute
 
     @property

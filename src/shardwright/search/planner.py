@@ -55,9 +55,11 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
     tried = [other for kind, other in evaluator.seen.items() if kind != (own.split, own.microbatch, own.schedule)]
     tried.sort(key=lambda other: (not other.fits, other.step_s))
     sources = _sources(graph, costs.split)
-    stale = [costs.schedule(best.settings.schedule).staleness()] * len(placement)
-    columns = zip(
-        placement, modules, costs.parameters, best.settings.runs, sources, best.settings.paces, stale, strict=True
+    staleness, settings = costs.schedule(best.settings.schedule).staleness(), best.settings
+    columns = zip(placement, modules, costs.parameters, settings.checkpointing, sources, settings.paces, strict=True)
+    stages = tuple(
+        Stage(device, calls, parameters, runs, own_sources, pace, staleness, selective=selective)
+        for device, calls, parameters, (runs, selective), own_sources, pace in columns
     )
     return Plan(
         workload=model.workload,
@@ -76,7 +78,7 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
         runners_up=tuple(_runner_up(other) for other in others),
         copied=graph.copied,
         splits=_over_layers(graph),
-        stages=tuple(Stage(*column) for column in columns),
+        stages=stages,
         flows=tuple(_flow(costs, edge) for edge in costs.split.edges),
         cluster=cluster,
         model=record,
@@ -94,7 +96,7 @@ def _runner_up(result: MeshResult) -> RunnerUp:
         sharded=best.model.state_shards > 1,
         microbatch=best.model.microbatch,
         schedule=best.settings.schedule,
-        recomputes=any(best.settings.runs),
+        recomputes=any(best.settings.checkpointing),
         step_s=estimate.step_s,
         tokens_per_s=estimate.tokens_per_s,
         utilisation=estimate.utilisation,

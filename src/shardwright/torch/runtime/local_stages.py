@@ -14,8 +14,9 @@ from shardwright.core.schedule import Phase
 from shardwright.pipeline.block_collectives import WeightUse, match_blocks
 from shardwright.pipeline.cuts import block_bounds
 from shardwright.pipeline.module_assignment import assign
+from shardwright.pipeline.recomputable_ops import RecomputableOps
 from shardwright.pipeline.recompute_instead_of_send import with_copies
-from shardwright.pipeline.recompute_segments import Segment, split_stage, stage_blocks
+from shardwright.pipeline.recompute_segments import Checkpointing, Segment, split_stage, stage_blocks
 from shardwright.pipeline.stage_contents import partition
 from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.ops import Trait, has
@@ -36,7 +37,7 @@ class LocalSegment(NamedTuple):
     function: Function
     received: tuple[int, ...]
     results: tuple[int, ...]
-    recomputed: bool
+    recomputed: bool  # as a whole. A selective segment's function does its own recomputing
     block: int  # of the plan's, under FSDP
 
 
@@ -79,7 +80,10 @@ class LocalPipeline:
         self.updaters: dict[str, int] = {}  # the device that changes each buffer
         self.stages: dict[int, LocalStage] = {}
         self._functions = Functions(program, plan.workload.compile)
-        self._bounds = block_bounds(graph) if any(stage.recompute or stage.blocks for stage in plan.stages) else ()
+        has_blocks = any(Checkpointing.of(stage) or stage.blocks for stage in plan.stages)
+        moves = enumerate(facts(node).redistribute for node in program.nodes)
+        collectives = {index for index, op in moves if op and op.move.collective}
+        self._recomputable = RecomputableOps(graph, block_bounds(graph) if has_blocks else (), collectives)
         self.weight_use = WeightUse()  # under FSDP
         for index, (stage, ops) in enumerate(zip(plan.stages, split.ops, strict=True)):
             held = {name for other in plan.stages if other.device == stage.device for name in other.parameters}
@@ -118,13 +122,13 @@ class LocalPipeline:
         return self._from_batch[node, *given]
 
     def _segments(self, stage: Stage, ops: Sequence[int], results: Collection[int]) -> list[Segment]:
-        blocks = stage_blocks(self._graph, ops, self._bounds if stage.recompute or stage.blocks else ())
-        return split_stage(self._graph, blocks, results, stage.recompute, by_block=bool(stage.blocks))
+        blocks = stage_blocks(self._graph, ops, self._recomputable.bounds)
+        return split_stage(self._recomputable, blocks, results, Checkpointing.of(stage), by_block=bool(stage.blocks))
 
     def _local(self, stage: Stage, segment: Segment, block: int) -> LocalSegment:
         received, made = tuple(sorted(segment.received)), tuple(sorted(segment.results))
-        function = self._functions.build(segment.ops, received, made, stage.pace.deferred > 0)
-        return LocalSegment(function, received, made, segment.recomputed, block)
+        function = self._functions.build(segment.ops, received, made, stage.pace.deferred > 0, segment.selection)
+        return LocalSegment(function, received, made, segment.recomputed_whole, block)
 
     def _crossing(self, op: int) -> Crossing:
         spec = facts(self.program.nodes[op]).spec

@@ -1,18 +1,21 @@
 """Turns ops of a captured program into straight-line Python that drops each tensor after its last use."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import checkpoint
 
+from shardwright.pipeline.recomputable_ops import Selection
 from shardwright.torch.internals import may_return_view
 from shardwright.torch.kernels import matmul, weight_gradients
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.ops.matmul import Linear, linear_layer
 from shardwright.torch.program import Mode, Program, Source, facts
+from shardwright.torch.runtime.selective_checkpointing import checkpoint_selectively
 
 
 class Function(NamedTuple):
@@ -37,27 +40,46 @@ class Functions:
         self.like_torch = any(has(op.kind, jumps) and not op.rematerialized for op in program.graph.ops)
         self._pieces: dict[Any, Callable[..., tuple[Any, ...]]] = {}
 
-    def build(self, ops: Sequence[int], received: Sequence[int], results: Sequence[int], defers: bool) -> Function:
-        nodes, inputs, outputs = ([self.program.nodes[op] for op in group] for group in (ops, received, results))
+    def build(
+        self,
+        ops: Sequence[int],
+        received: Sequence[int],
+        results: Sequence[int],
+        defers: bool,
+        selection: Selection | None = None,
+    ) -> Function:
+        groups = (ops, received, results, *(selection or Selection()))
+        nodes, inputs, outputs, again, casts = ([self.program.nodes[op] for op in group] for group in groups)
         read = dict.fromkeys(value for node in nodes for value in node.all_input_nodes)
         sources = {value: source for value in read if (source := self.program.source(value))}
-        code = _Code([*sources, *inputs], defers, self.like_torch)
+        code = _Code([*sources, *inputs], defers, self.like_torch, set(again), set(casts))
         # Masks and positions are cheap, and their padded sizes would only cause more compilations.
         eager = {node for op, node in zip(ops, nodes, strict=True) if self.program.graph.ops[op].rematerialized}
-        for compiles, group in groupby(nodes, lambda node: self.compiled and node not in eager and _may_compile(node)):
+
+        def kind(node: fx.Node) -> tuple[bool, bool]:
+            return self.compiled and node not in eager and _may_compile(node), node in code.again
+
+        compiled = []
+        for (compiles, replays), group in groupby(nodes, kind):
             piece = list(group)
             if compiles and sum(not facts(node).view for node in piece) > 1:
-                self._add_compiled(code, piece, {*nodes, *outputs}.difference(piece), outputs)
+                others = {*nodes, *outputs}.difference(piece)
+                compiled.append(self._add_compiled(code, piece, others, outputs, replays))
             else:
                 for node in piece:
                     code.add(node)
         updated = {name for node in nodes for name in facts(node).updates}
         changes = [at for at, (_, key) in enumerate(sources.values()) if isinstance(key, str) and key in updated]
-        return Function(code.finish(outputs).forward, tuple(sources.values()), tuple(changes))
+        return Function(code.finish(outputs, compiled, sources).forward, tuple(sources.values()), tuple(changes))
 
     def _add_compiled(
-        self, code: "_Code", piece: list[fx.Node], others: Collection[fx.Node], outputs: Collection[fx.Node]
-    ) -> None:
+        self,
+        code: "_Code",
+        piece: list[fx.Node],
+        others: Collection[fx.Node],
+        outputs: Collection[fx.Node],
+        replays: bool,
+    ) -> fx.Node:
         members = set(piece)
         inputs = list(dict.fromkeys(value for node in piece for value in node.all_input_nodes if value not in members))
         results = [node for node in piece if node in outputs or any(user in others for user in node.users)]
@@ -65,19 +87,32 @@ class Functions:
         for node in piece:
             inner.add(node)
         module = inner.finish(results)
-        key = (module.code, *(node.target for node in piece), *(facts(value).spec for value in inputs))
+        key = (module.code, replays, *(node.target for node in piece), *(facts(value).spec for value in inputs))
         if key not in self._pieces:
+            forward = _saving_only_inputs(module.forward, 1 + len(inputs)) if replays else module.forward
             # torch's own random numbers are the same whichever way a piece is compiled, which a replay relies on.
-            self._pieces[key] = torch.compile(module.forward, options={"fallback_random": True})
+            self._pieces[key] = torch.compile(forward, options={"fallback_random": True})
         compiled = self._pieces[key]
 
         def run_compiled(*args: Any) -> Any:
             return compiled(None, *args)
 
-        call = code.graph.call_function(run_compiled, tuple(code.copies[value] for value in inputs))
+        call = code.call(run_compiled, tuple(code.copies[value] for value in inputs), replays)
         for position, node in enumerate(results):
-            code.copies[node] = code.graph.call_function(operator.getitem, (call, position))
+            code.copies[node] = code.call(operator.getitem, (call, position), replays)
             code.outside.add(node)
+        return call
+
+
+def _saving_only_inputs(function: Callable[..., Any], arguments: int) -> Callable[..., Any]:
+    """It has code of its own, since the compiler allows each piece of code only a few compilations."""
+
+    def checkpointed(*args: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False)
+
+    graph = fx.Graph()
+    graph.output(graph.call_function(checkpointed, tuple(graph.placeholder(f"input_{at}") for at in range(arguments))))
+    return fx.GraphModule(torch.nn.Module(), graph).forward
 
 
 def start_compiler() -> None:
@@ -108,8 +143,20 @@ def _frozen_layer(node: fx.Node) -> Linear | None:
 
 
 class _Code:
-    def __init__(self, inputs: Sequence[fx.Node], defers: bool, like_torch: bool) -> None:
-        """With `like_torch`, the forward pass of a linear layer rounds as the plain model's does."""
+    def __init__(
+        self,
+        inputs: Sequence[fx.Node],
+        defers: bool,
+        like_torch: bool,
+        again: Set[fx.Node] = frozenset(),
+        casts: Set[fx.Node] = frozenset(),
+    ) -> None:
+        """With `like_torch`, the forward pass of a linear layer rounds as the plain model's does.
+
+        The backward pass runs the ops in `again` once more, and casts the inputs of the layers in `casts` once more.
+        """
+        self.again, self.casts = again, casts
+        self.replayed: set[fx.Node] = set()  # the calls that do so
         self.graph, self.defers, self.outside, self.like_torch = fx.Graph(), defers, set(inputs), like_torch
         self.context = self.graph.placeholder("context")
         self.copies = {node: self.graph.placeholder(f"input_{position}") for position, node in enumerate(inputs)}
@@ -120,8 +167,9 @@ class _Code:
         target = known.random_per_rank.with_own_random_numbers(target) if known.random_per_rank else target
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.copies.__getitem__)
-        if known.in_place and not is_spare(node.all_input_nodes[0], self.outside):
-            args = (self.graph.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
+        replays = node in self.again
+        if known.in_place and not self._may_overwrite(node.all_input_nodes[0], replays):
+            args = (self.call(torch.ops.aten.clone.default, args[:1], replays), *args[1:])
         if product and product.kind != "other":
             target = weight_gradients.lookup if product.kind == "lookup" else weight_gradients.linear
             layout = (
@@ -129,8 +177,11 @@ class _Code:
                 if product.kind == "lookup"
                 else (product.kind == "matmul", known.spec and known.spec.dtype, self.like_torch)
             )
-            args, kwargs = (self.context, *fx.map_arg(tuple(product[1:]), self.copies.__getitem__), *layout), {}
-        elif product and self.defers:
+            operand, *weights = fx.map_arg(tuple(product[1:]), self.copies.__getitem__)
+            if node in self.casts and layout:
+                operand = self.call(torch.ops.aten.to.dtype, (operand, layout[1]), replays=True)
+            args, kwargs = (self.context, operand, *weights, *layout), {}
+        elif product and self.defers and self.again.isdisjoint(node.all_input_nodes):  # it would hold on to those
             target, args = weight_gradients.parted(target), (self.context, *args)
         elif layer := _frozen_layer(node):
             target, args, kwargs = (
@@ -140,11 +191,25 @@ class _Code:
             )
         elif known.kernel == "with context":
             args = (self.context, *args)
-        self.copies[node] = self.graph.call_function(target, args, kwargs)
+        self.copies[node] = self.call(target, args, replays, kwargs)
 
-    def finish(self, results: Sequence[fx.Node]) -> fx.GraphModule:
+    def call(self, target: Callable[..., Any], args: tuple[Any, ...], replays: bool, kwargs: Any = None) -> fx.Node:
+        call = self.graph.call_function(target, args, kwargs)
+        if replays:
+            self.replayed.add(call)
+        return call
+
+    def finish(
+        self, results: Sequence[fx.Node], compiled: Collection[fx.Node] = (), sources: Collection[fx.Node] = ()
+    ) -> fx.GraphModule:
         self.graph.output(tuple(self.copies[node] for node in results))
+        if self.replayed:
+            checkpoint_selectively(self.graph, self.replayed, set(compiled), {self.copies[node] for node in sources})
         return fx.GraphModule(torch.nn.Module(), self.graph)
+
+    def _may_overwrite(self, operand: fx.Node, replays: bool) -> bool:
+        """A replay needs its inputs as they were, and what it restores must not have changed since it was made."""
+        return is_spare(operand, self.outside) and replays == (operand in self.again)
 
 
 def is_spare(node: fx.Node, outside: Collection[fx.Node]) -> bool:
