@@ -24,6 +24,7 @@ from shardwright.pipeline.min_cut import best_closure
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.recomputable_ops import CAST, RecomputableOps
 from shardwright.pipeline.recompute_segments import Checkpointing
+from shardwright.report.summary import modules
 from shardwright.torch.runtime import selective_checkpointing
 from shardwright.torch.verify.measure import measure, peak_tensor_bytes
 
@@ -102,6 +103,7 @@ def test_a_plan_file_keeps_the_ops_and_refuses_blocks_that_the_stage_lacks(tmp_p
         "blocks": 5,
         "ops": ["h.*.gelu:gelu"],
     }
+    assert modules(replace(plan.stages[0], recompute=(1,)), 1).endswith("(recomputes 1 block and part of 6 blocks)")
     assert plan_of(mlps(), cluster(1), 1, stages=plan.stages).estimate.step_s == plan.estimate.step_s
     with pytest.raises(InputError, match="recompute 9 blocks"):
         plan_of(mlps(), cluster(1), 1, stages=(replace(plan.stages[0], selective=(SelectiveRun(8, 1, ("x",)),)),))

@@ -92,7 +92,7 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
         **choices_of(plan),
         "lora": plan.model.lora,
         "split": plan.split,
-        "recompute": "full" if any(s.recompute for s in plan.stages) else "none",
+        "recompute": _recomputation(plan, flags.recompute),
         "profile": plan.costs == "profiled",
         "stages_per_device": len(plan.stages) / plan.pp,
     }
@@ -101,6 +101,13 @@ def _require_agreement(flags: Flags, plan: Plan) -> None:
     for name, value in asdict(flags).items():
         if name != "devices" and value is not None and value != planned.get(name):
             raise InputError(f"--{name.replace('_', '-')} {value} differs from the plan. Leave it out, or plan again.")
+
+
+def _recomputation(plan: Plan, asked: str | None) -> str:
+    """`selective` recomputes as much as memory needs, so any plan may have come from it."""
+    if asked != "selective" and any(stage.recompute for stage in plan.stages):
+        return "full"
+    return "selective" if asked == "selective" or any(stage.selective for stage in plan.stages) else "none"
 
 
 def _has_planned_lengths(file: Path, flags: Flags, work: Workload) -> bool:

@@ -181,7 +181,11 @@ def modules(stage: Stage, most: int) -> str:
     """A stage's modules, folded. If those are more than `most`, only the first and the last."""
     folded = fold(stage.modules)
     span = ", ".join(folded) if len(folded) <= most else f"{stage.modules[0]} ... {stage.modules[-1]}"
-    return span + (f" (recomputes {counted(sum(stage.recompute), 'block')})" if stage.recompute else "")
+    whole = sum(stage.recompute)
+    partly = sum(max(run.first + run.blocks - max(run.first, whole), 0) for run in stage.selective)
+    parts = [counted(whole, "block")] if whole else []
+    parts += [f"part of {counted(partly, 'block')}"] if partly else []
+    return span + (f" (recomputes {' and '.join(parts)})" if parts else "")
 
 
 def split_name(other: Alternative) -> str:

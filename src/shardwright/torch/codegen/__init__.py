@@ -46,7 +46,7 @@ def _resource(name: str) -> str:
 
 
 def _stage_class(plan: Plan, index: int, training: Cut, evaluation: Cut, literals: Literals) -> list[str]:
-    stage = replace(plan.stages[index], recompute=())
+    stage = replace(plan.stages[index], recompute=(), selective=())
     names = list(training.inputs[index])
     signature = ", ".join(["self", *names])
     lines = [
