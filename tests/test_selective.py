@@ -116,13 +116,13 @@ def choose(monkeypatch):
 
 
 def choosing(monkeypatch, chance):
-    draw, replays, select, run = random.Random(0), [], RecomputableOps.select, selective_checkpointing._Replay.run
+    draw, replays, select, run = random.Random(0), [], RecomputableOps._select, selective_checkpointing._Replay.run
 
     def at_random(self, block, names, ops):
         names = [name + end for name in self.groups(block) for end in ("", CAST) if draw.random() < chance]
         return select(self, block, names, ops)
 
-    monkeypatch.setattr(RecomputableOps, "select", at_random)
+    monkeypatch.setattr(RecomputableOps, "_select", at_random)
     monkeypatch.setattr(selective_checkpointing._Replay, "run", lambda self: replays.append(run(self)))
     return replays
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardwright.core.graph import Graph
 from shardwright.core.names import starred
-from shardwright.pipeline.stage_contents import with_rematerialized
+from shardwright.pipeline.stage_contents import operands, with_rematerialized
 
 REMATERIALIZED = "masks and positions"  # all that a block makes of the batch alone, which varies most between captures
 CAST = " input"  # after a linear layer's name: the copy of its input that autocast makes
@@ -26,11 +26,12 @@ class Selection(NamedTuple):
 
 
 class RecomputableOps:
-    """`collectives` are the ops that talk to other ranks, which never run again."""
+    """`collectives` are the ops that talk to other ranks, which never run again. A search repeats its questions."""
 
     def __init__(self, graph: Graph, bounds: Sequence[int], collectives: Collection[int]) -> None:
         self.graph, self.bounds, self._collectives = graph, bounds, collectives
         self.groups, self._starred = cache(self._groups), cache(starred)
+        self.select, self.with_operands = cache(self._select), cache(self._with_operands)
 
     def block_of(self, op: int) -> int:
         return bisect_right(self.bounds, op)
@@ -41,7 +42,12 @@ class RecomputableOps:
             self.graph, [at for at in range(start, stop) if not self.graph.ops[at].rematerialized]
         )
 
-    def select(self, block: int, names: Collection[str], ops: Collection[int]) -> Selection:
+    def _with_operands(self, own: tuple[int, ...]) -> tuple[tuple[int, ...], frozenset[int]]:
+        """The ops with the rematerialized ones that they need, and what they all need from others."""
+        ops = with_rematerialized(self.graph, own)
+        return ops, frozenset(operands(self.graph, ops))
+
+    def _select(self, block: int, names: tuple[str, ...], ops: tuple[int, ...]) -> Selection:
         """Among these of the block's `ops`. A name that this capture lacks is ignored."""
         groups = self.groups(block)
         again = frozenset(index for name in names for index in groups.get(name, ())).intersection(ops)

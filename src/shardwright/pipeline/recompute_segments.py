@@ -2,13 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from shardwright.core.graph import Graph
 from shardwright.core.plan import SelectiveRun, Stage
 from shardwright.pipeline.recomputable_ops import RecomputableOps, Selection
-from shardwright.pipeline.stage_contents import operands, with_rematerialized
 
 Runs = tuple[int, ...]
 """The number of blocks in each segment that is recomputed whole, from the start of a stage."""
@@ -69,11 +68,11 @@ def split_stage(
 
     A selective block is a segment of its own. With `by_block` so is a plain one, as FSDP needs.
     """
-    graph, segments, wanted = recomputable.graph, [], set(results)
+    segments, wanted = [], set(results)
     for start, stop, whole in reversed(list(_spans(len(blocks), checkpointing, by_block))):
-        own = [index for block in blocks[start:stop] for index in block]
-        ops = with_rematerialized(graph, own)
-        segment = Segment(ops, frozenset(operands(graph, ops)), frozenset(wanted.intersection(own)), whole)
+        own = tuple(chain.from_iterable(blocks[start:stop]))
+        ops, received = recomputable.with_operands(own)
+        segment = Segment(ops, received, frozenset(wanted.intersection(own)), whole)
         if not whole and (names := checkpointing.names_at(start)):
             selection = recomputable.select(recomputable.block_of(own[0]), names, ops)
             segment = segment._replace(recomputed=True, selection=selection) if any(selection) else segment
