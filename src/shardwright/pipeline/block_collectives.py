@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from shardwright.core.graph import Graph
-from shardwright.core.schedule import Action, Collective, Compute, Phase
+from shardwright.core.schedule import Collective, Phase
 from shardwright.core.state_sharding import ShardedBlock
 from shardwright.pipeline.recompute_segments import Segment
 
@@ -85,8 +85,8 @@ class BlockCollectives:
 
         A block is gathered while the one before it runs, and reduced while the one after it does.
         """
-        count, found = len(self.blocks), []
-        for position, number in enumerate(block_order(count, phase)):
+        found = []
+        for position, number in enumerate(block_order(len(self.blocks), phase)):
             block = self.blocks[number]
             gathers = is_first if block.keeps_weights else phase != "weight"
             reduces = phase != "forward" and (is_last or not block.keeps_gradients)
@@ -96,7 +96,7 @@ class BlockCollectives:
             total = scatter._replace(kind="all-reduce", axis="dp_replicate", parameters=self.replicated[number])
             found += [gather] if gathers else []
             found += [scatter] if reduces else []
-            found += [total._replace(starts_after=min(position + 2, count))] if reduces and is_last else []
+            found += [total._replace(starts_after=position + 2)] if reduces and is_last else []
         # A gather holds up the next block, so it goes before a reduction that starts at the same point.
         found.sort(key=lambda each: (each.starts_after, each.kind != "all-gather"))
         return [each for each in found if each.parameters]
@@ -104,16 +104,3 @@ class BlockCollectives:
 
 def block_order(blocks: int, phase: Phase) -> range:
     return range(blocks) if phase == "forward" else range(blocks - 1, -1, -1)
-
-
-def with_block_collectives(actions: Sequence[Action], stages: Sequence[BlockCollectives]) -> list[Action]:
-    """Each pass is followed by the collectives that start within it."""
-    passes = [action for action in actions if isinstance(action, Compute)]
-    first, last = ({action.stage: action for action in order} for order in (passes[::-1], passes))
-    merged: list[Action] = []
-    for action in actions:
-        merged.append(action)
-        if isinstance(action, Compute):
-            stage = action.stage
-            merged += stages[stage].within(action.phase, action == first[stage], action == last[stage])
-    return merged

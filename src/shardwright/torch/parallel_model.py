@@ -73,6 +73,7 @@ class Split:
         with ranks.connected():
             ranks.connect(Connections.planned(plan))
             sources = weights.find_sources()
+            weights.lay_out(device)
         with ranks.all_or_none():
             read = self._fill(model, weights, [name for name in slots if name not in sources], source, device)
         with ranks.connected():

@@ -4,7 +4,7 @@ A matrix's or a table's gradient is also added straight into `.grad`. Autograd w
 size for each microbatch, which takes as long as the product itself when microbatches are small.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -41,7 +41,6 @@ def linear(
 ) -> Tensor:
     """`weight` has a row for each output, or for each input if it is `transposed`. Autocast has chosen `dtype`."""
     if adds_own_gradient(weight, bias):
-        cast_for_step(context, weight, dtype)
         return _Linear.apply(x.to(dtype), context.anchor, (context, weight, bias, transposed, like_torch))
     return matmul.frozen_linear(x, weight, bias, transposed, like_torch)
 
@@ -86,6 +85,17 @@ def cast_for_step(context: Context, weight: Tensor, dtype: torch.dtype) -> Tenso
     """The weight's values in that dtype. The copy of one that is being trained is kept until the step ends."""
     if not _is_ours(weight):
         return weight.detach().to(dtype)
+    return _kept_cast(context, weight, dtype)
+
+
+def forget_casts(context: Context, weights: Iterable[Tensor]) -> None:
+    """Of weights that are being freed. A backward pass casts them again."""
+    freed = set(map(id, weights))
+    for key in [key for key in context.casts if key[0] in freed]:
+        del context.casts[key]
+
+
+def _kept_cast(context: Context, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if (id(weight), dtype) not in context.casts:
         context.casts[id(weight), dtype] = weight.detach().to(dtype)
     return context.casts[id(weight), dtype]
@@ -130,7 +140,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, anchor: Tensor, rest: Any) -> Tensor:
         context, weight, bias, transposed, like_torch = ctx.rest = rest
         ctx.save_for_backward(x)
-        matrix = context.casts[id(weight), x.dtype]
+        matrix = _kept_cast(context, weight, x.dtype)
         return matmul.linear(x, matrix.t() if transposed else matrix, bias, like_torch)
 
     @staticmethod
@@ -145,7 +155,7 @@ class _Linear(torch.autograd.Function):
         context.postpone(add_to_weights)
         if not ctx.needs_input_grad[0]:
             return None, None, None
-        matrix = context.casts[id(weight), x.dtype]
+        matrix = _kept_cast(context, weight, x.dtype)
         return matmul.linear(rows, matrix if transposed else matrix.t()).view(x.shape), None, None
 
 

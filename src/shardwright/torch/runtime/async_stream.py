@@ -112,7 +112,7 @@ class Stream:
         oldest.executor.settle()
         with collectives:
             version.add_gradients()
-            buckets = stepper.weights.buckets(oldest.trained, overlap=False)
+            buckets = stepper.weights.collectives(oldest.trained, overlap=False).buckets
             oldest.executor.run(actions_on(device, buckets.after, placement), span, collectives)
             return stepper.conclude(oldest, collectives)
 

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.core.errors import InputError
 from shardwright.core.schedule import Edge
+from shardwright.pipeline.block_collectives import WeightUse
 from shardwright.torch.batch import Batch, has_examples
 from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.runtime.batch_sharding import BatchSharder
@@ -90,10 +91,13 @@ class Agreement:
         ranks, plan, batch = self.ranks, microbatcher.plan, cut.whole.batch
         assert plan.unpadding is not None
         shares, batched = ranks.mesh.along("dp", every), cut.whole.pipeline.program.signature.batched
-        moves = moves_between([share.row_times_s for share in shares], plan.unpadding.microbatch_s)
+        # Blocks that are gathered or reduced for each microbatch keep the replicas in step, microbatch by microbatch.
+        # Moved rows are a microbatch of their own, for which all the others would wait.
+        in_step = not all(block.keeps_gradients for stage in plan.stages for block in stage.blocks)
+        moves = [] if in_step else moves_between([share.row_times_s for share in shares], plan.unpadding.microbatch_s)
         # A GPU sums gradients behind its last pass only if all replicas have as many microbatches.
         counts = [share.microbatches + any(move.target == at for move in moves) for at, share in enumerate(shares)]
-        fewest = 1 if self.device.type == "cpu" else max(counts)
+        fewest = 1 if self.device.type == "cpu" and not in_step else max(counts)
         if not moves and min(counts) >= fewest:
             return cut, every
         rows, received = list(range(batch.rows)), None
@@ -144,7 +148,7 @@ class Agreement:
             for name, device in pipeline.updaters.items():
                 updated.setdefault(device, set()).add(name)
         random = any(pipeline.program.random for pipeline in pipelines)
-        return StepMetadata(
+        metadata = StepMetadata(
             batch.digest(SAMPLED_VALUES),
             sum(pipeline.digest for pipeline in pipelines),
             batch.rows,
@@ -160,6 +164,11 @@ class Agreement:
             cut.row_times_s,
             cut.whole.digest_of_settings() if cut.row_times_s else None,
         )
+        if not self.weights.plan.fully_sharded:
+            return metadata
+        use = WeightUse.union(pipeline.weight_use for pipeline in pipelines)
+        edges = tuple((*edge,) for pipeline in pipelines for edge in pipeline.edges)
+        return metadata._replace(weight_use=tuple(as_bits(names, slots) for names in use), edges=edges)
 
     def _join(self, cut: CutBatch | None, every: tuple[StepMetadata, ...]) -> Agreed:
         ranks = self.ranks
@@ -169,14 +178,14 @@ class Agreement:
             raise InputError("The batch is empty on every replica.")
         if any(share.seed is not None for share in shares):
             _draw_seed(torch.default_generator)  # on every rank alike, so that their data loaders stay in step
+        edges = [Edge(*edge) for share in shares for edge in share.edges]
+        edges += [edge for pipeline in (cut.pipelines if cut else ()) for edge in pipeline.edges]
+        distinct = tuple({edge[:2]: edge for edge in sorted(edges)}.values())
         if cut is None:
-            return Agreed([], (), shares, None)
+            return Agreed([], distinct, shares, None)
         microbatches = cut.weighed(rows, sum(share.labels for share in shares), pooled(shares))
-        edges = sorted(edge for pipeline in cut.pipelines for edge in pipeline.edges)
         # A tensor-parallel group must drop the same entries of a whole tensor, so it takes its first rank's seed.
-        return Agreed(
-            microbatches, tuple({edge[:2]: edge for edge in edges}.values()), shares, every[ranks.tp_ranks[0]].seed
-        )
+        return Agreed(microbatches, distinct, shares, every[ranks.tp_ranks[0]].seed)
 
 
 def _draw_seed(generator: torch.Generator) -> int:

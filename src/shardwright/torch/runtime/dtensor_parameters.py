@@ -1,16 +1,16 @@
-"""Parameters that the user sees as DTensors: sharded by tensor parallelism, by ZeRO-1, or by both.
+"""Parameters that the user sees as DTensors: sharded by tensor parallelism, over the replicas, or both.
 
-Stages compute with plain tensors, which hold the tensor-parallel rank's part. A pipeline needs those for all of a
-step, so a ZeRO-1 shard is a view of one, and takes no memory of its own.
+Stages compute with plain tensors, which hold the tensor-parallel rank's part. Without FSDP those always exist, so a
+ZeRO-1 shard is a view of one, and takes no memory of its own.
 """
 
 from functools import cache
+from itertools import product
 
 import torch
 from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardwright.core.errors import InputError
@@ -26,14 +26,15 @@ def make_device_mesh(ranks: Ranks, sharded: bool, device: torch.device) -> Devic
     """The groups' names keep DTensor's caches from answering with an earlier split's mesh."""
     if device.type != ranks.wire.type:  # ranks share a card
         gather_through_host(device.type)
-    axes = {"tp": ranks.tp_ranks} if ranks.mesh.tp > 1 else {}
-    axes |= {"dp": ranks.dp_ranks} if sharded else {}
-    groups = [ranks.group(members) for members in axes.values()]
+    mesh, wanted = ranks.connections.mesh, ("tp", "dp_replicate", "dp_shard") if sharded else ("tp",)
+    axes = [axis for axis in wanted if mesh[axis] > 1]
+    groups = [ranks.group(mesh.group(ranks.rank, axis)) for axis in axes]
     names = tuple(f"{axis}-{group.group_name}" for axis, group in zip(axes, groups, strict=True))
     if len(groups) == 1:
         return DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=names)
-    grid = [ranks.mesh.group(rank, "dp") for rank in ranks.tp_ranks]
-    return DeviceMesh.from_group(groups, device.type, torch.tensor(grid, device="cpu"), mesh_dim_names=names)
+    places = product(*(range(mesh[axis]) for axis in axes))
+    grid = torch.tensor([mesh.moved(ranks.rank, **dict(zip(axes, at, strict=True))) for at in places], device="cpu")
+    return DeviceMesh.from_group(groups, device.type, grid.view([mesh[axis] for axis in axes]), mesh_dim_names=names)
 
 
 @cache
@@ -61,64 +62,86 @@ class DTensorParameter:
     ) -> None:
         self.slot, self.shape, self.tp, self.dp, self.mesh, self.ranks = slot, shape, tp, dp, mesh, ranks
         before = slot.get()
-        self.working = nn.Parameter(before.detach().contiguous(), before.requires_grad)
         # No DTensor has segments of different lengths, and torch 2.11 cannot gather equal ones.
         # The user then has a plain shard, in other memory.
         self.user_tp = tp
         if isinstance(tp, Shard) and not (len(tp.segments) == 1 and GATHERS_SEGMENTS):
             self.user_tp = Shard(tp.dim, (shape[tp.dim],))
         self.placements = [_as_dtensor_placement(self.user_tp, shape)] if ranks.mesh.tp > 1 else []
-        if mesh.ndim > len(self.placements):
+        if over_replicas := mesh.ndim - len(self.placements):
+            self.placements += [dtensor.Replicate()] * (over_replicas - 1)
             self.placements.append(dtensor.Shard(dp.dim) if isinstance(dp, Shard) else dtensor.Replicate())
-        self.gathered = self._moved(self.working.detach(), tp, self.user_tp)  # all the replicas' shards
-        self.own = self._own_shard(self.gathered)
-        slot.set(user := nn.Parameter(self._distributed(self.gathered), before.requires_grad))
+        self.own = self._hold(before.detach().contiguous())
+        slot.set(user := nn.Parameter(distributed(self.own, shape, mesh, self.placements), before.requires_grad))
         self.storage = user.untyped_storage()
         user.ranks = ranks  # type: ignore[attr-defined]  # its groups must outlast the split
         _watch_optimizers()
 
-    def begin_step(self, name: str, takes_gradient: bool) -> None:
+    def _hold(self, part: torch.Tensor) -> torch.Tensor:
+        """Makes the working tensor, and returns the values that this rank's optimizer updates."""
+        self.working = nn.Parameter(part, requires_grad=False)
+        self._gathered = self._moved(part, self.tp, self.user_tp)  # all the replicas' shards
+        return self.own_shard(self._gathered)
+
+    def begin_step(self, name: str, takes_gradient: bool, brings_gradient: bool) -> None:
         """Brings in the flag that the user has set, and the user's gradient as the start of the replicas' sum."""
+        start = self._take_from_user(name, takes_gradient, brings_gradient)
+        if start is not None and self.dp != REPLICATE:
+            self.working.grad = torch.zeros_like(self.working)
+            self.own_shard(self.working.grad).copy_(start)
+        elif start is not None:
+            self.working.grad = start
+
+    def to_gather(self) -> torch.Tensor:
+        """With this rank's shard in its place, for an all-gather to fill in the others."""
+        return self._gathered
+
+    def update_working(self) -> None:
+        if self.user_tp != self.tp:
+            self.working.detach().copy_(self._moved(self._gathered, self.user_tp, self.tp))
+
+    def own_gradient(self) -> torch.Tensor | None:
+        """Once it has been reduce-scattered."""
+        return None if self.working.grad is None else self.own_shard(self.working.grad)
+
+    def give_gradient(self) -> None:
+        gradient, self.working.grad = self.working.grad, None
+        if gradient is not None:
+            self._give_to_user(self.own_shard(gradient.to_dense()))
+
+    def full(self) -> torch.Tensor:
+        """In its original layout. The whole tensor-parallel group must ask."""
+        return self._moved(self.working.detach(), self.tp, REPLICATE)
+
+    def own_shard(self, tensor: torch.Tensor) -> torch.Tensor:
+        return replica_shard(tensor, self.dp, self.ranks)
+
+    def _take_from_user(self, name: str, takes_gradient: bool, brings_gradient: bool) -> torch.Tensor | None:
         user = self.slot.get()
         self.working.requires_grad_(user.requires_grad)
         if user.untyped_storage() is not self.storage:  # a DTensor ignores an assignment to .data
             raise InputError(f"{name} is sharded, and has been given new memory. Change it in place.")
         if not takes_gradient or user.grad is None:
-            return
+            return None
         start, user.grad = local_part(user.grad), None
-        if self.dp != REPLICATE:
-            start, own = torch.zeros_like(self.gathered), start
-            self._own_shard(start).copy_(own)
-        elif self.ranks.dp_rank:
-            return
-        self.working.grad = self._moved(start, self.user_tp, self.tp)
+        return self._moved(start, self.user_tp, self.tp) if brings_gradient else None
 
-    def update_working(self) -> None:
-        if self.user_tp != self.tp:
-            self.working.detach().copy_(self._moved(self.gathered, self.user_tp, self.tp))
-
-    def give_gradient(self) -> None:
-        gradient, self.working.grad = self.working.grad, None
-        if gradient is not None:
-            self.slot.get().grad = self._distributed(self._moved(gradient.to_dense(), self.tp, self.user_tp))
-
-    def full(self) -> torch.Tensor:
-        """In its original layout. The whole tensor-parallel group must ask."""
-        return self._moved(self.working.detach(), self.tp, REPLICATE)
+    def _give_to_user(self, own_gradient: torch.Tensor) -> None:
+        part = self._moved(own_gradient, self.tp, self.user_tp)
+        self.slot.get().grad = distributed(part, self.shape, self.mesh, self.placements)
 
     def _moved(self, part: torch.Tensor, source: Placement, target: Placement) -> torch.Tensor:
         if source == target or not isinstance(source, Shard):
             return part
         return self.ranks.tp_group.redistribute(part, source, target, self.shape[source.dim])
 
-    def _own_shard(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(self.dp, Shard):
-            return tensor
-        [span] = self.dp.spans(tensor.shape[self.dp.dim], self.ranks.dp_rank, self.ranks.mesh.dp)
-        return tensor.narrow(self.dp.dim, span.start, len(span))
 
-    def _distributed(self, gathered: torch.Tensor) -> DTensor:
-        return distributed(self._own_shard(gathered), self.shape, self.mesh, self.placements)
+def replica_shard(tensor: torch.Tensor, dp: Placement, ranks: Ranks) -> torch.Tensor:
+    """A view of this rank's shard along `dp`."""
+    if not isinstance(dp, Shard):
+        return tensor
+    [span] = dp.spans(tensor.shape[dp.dim], ranks.coordinate("dp_shard"), ranks.connections.mesh["dp_shard"])
+    return tensor.narrow(dp.dim, span.start, len(span))
 
 
 def _as_dtensor_placement(placement: Placement, shape: torch.Size) -> dtensor.Placement:

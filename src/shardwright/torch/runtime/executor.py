@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +16,7 @@ from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
 from shardwright.core.schedule import Action, Collective, Compute, Transfer
 from shardwright.torch.kernels.weight_gradients import Context
+from shardwright.torch.runtime.block_gathering import gathered_blocks
 from shardwright.torch.runtime.failure_diagnosis import LostPeerError, cause, is_lost_touch
 from shardwright.torch.runtime.gradient_memory_pool import GradientBuffers
 from shardwright.torch.runtime.local_stages import Crossing
@@ -66,6 +67,8 @@ class Executor:
         self.sending: list[_Posted] = []
         self.in_flight: dict[tuple[int, int], StagePasses] = {}  # by stage and microbatch
         self.overlapping: dict[Compute, list[Collective]] = defaultdict(list)  # by the pass that they start in
+        self.by_block: dict[Compute, list[Collective]] = defaultdict(list)  # and likewise FSDP's
+        self.last_passes: dict[int, Compute] = {}  # of each stage
         self.losses: list[torch.Tensor] = []
         self.outputs: dict[tuple[int, int], torch.Tensor] = {}  # by microbatch and op
 
@@ -74,16 +77,16 @@ class Executor:
         self.collectives = collectives
         for action in actions:
             if isinstance(action, Compute):
-                latest = action
+                latest = self.last_passes[action.stage] = action
             elif isinstance(action, Collective) and action.overlaps:
-                self.overlapping[latest].append(action)
+                (self.overlapping if action.block is None else self.by_block)[latest].append(action)
         with torch.autocast(self.device.type, enabled=False), self._keeping_generators():
             for action in actions:
                 if isinstance(action, Collective):
                     self._collective(action, span)
                 elif isinstance(action, Compute):
                     self._pass(action, span)
-                elif action.phase == "forward" or self._trains(action.microbatch):
+                elif self._runs(action):
                     with self._blaming(action):
                         self._transfer(action)
 
@@ -110,12 +113,26 @@ class Executor:
         arrivals = self._arrivals(action)
         self.collectives.require_weights()
         self.collectives.expect(self.overlapping.get(action, ()))
-        if action.phase == "forward" or self._trains(action.microbatch):
-            run = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[action.phase]
-            with span(*action), self._noticing_autograd(action):
-                self.produced = run(action, arrivals, [0])
-            arrivals.clear()
-            self._finish_sends()
+        blocks = self._blocks(action)
+        if not self._runs(action):
+            deque(blocks, maxlen=0)  # the other replicas need this rank's shards, and their sums
+            return
+        run = {"forward": self._forward, "backward": self._backward, "weight": self._weight}[action.phase]
+        with span(*action), self._noticing_autograd(action):
+            self.produced = run(action, arrivals, blocks)
+        arrivals.clear()
+        self._finish_sends()
+
+    def _blocks(self, action: Compute) -> Iterable[int]:
+        if not (blocks := self.stages[action.stage].blocks):
+            return [0]
+        is_last = action == self.last_passes[action.stage]
+        return gathered_blocks(blocks, action.phase, is_last, self.by_block[action], self.collectives, self.context)
+
+    def _runs(self, action: Compute | Transfer) -> bool:
+        """Under FSDP, a replica's actions are those for as many microbatches as any replica has."""
+        exists = action.microbatch < len(self.microbatches)
+        return exists and (action.phase == "forward" or self._trains(action.microbatch))
 
     def _watched(self, action: Compute) -> list[torch.Tensor]:
         """The weights whose reductions may start early, and which are finished once this microbatch adds to them."""

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
-from shardwright.core.placement import REPLICATE
 from shardwright.torch.internals import intercept_gradient_norms
 from shardwright.torch.runtime.broadcasts import gather_numbers
 from shardwright.torch.runtime.dtensor_shards import local_part
@@ -54,8 +53,7 @@ class Clipper:
         counted = [
             local_part(gradient)
             for name, gradient in self.gradients().items()
-            if weights.is_first_holder(name) and (ranks.tp_rank == 0 or name in weights.shards)
-            if ranks.dp_rank == 0 or weights.layouts[name].dp != REPLICATE
+            if weights.is_first_replica(name) and (ranks.tp_rank == 0 or name in weights.shards)
         ]
         parts = [part for part in counted if part.numel()]
         neutral = torch.full((), math.inf if norm_type < 0 else 0.0, device=self.device)

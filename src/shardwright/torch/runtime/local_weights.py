@@ -14,19 +14,23 @@ from shardwright.core.mesh import Group
 from shardwright.core.names import abridge
 from shardwright.core.placement import REPLICATE
 from shardwright.core.plan import Plan
-from shardwright.pipeline.collective_buckets import Buckets, ParameterLayout
+from shardwright.core.state_sharding import ShardedBlock
+from shardwright.pipeline.block_collectives import WeightUse
+from shardwright.pipeline.collective_buckets import ParameterLayout
+from shardwright.pipeline.step_collectives import StepCollectives, outside_blocks
 from shardwright.torch.internals import has_gradient_hooks
 from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import release
 from shardwright.torch.runtime.broadcasts import broadcast, broadcast_to_replicas, copy_on_host, relay
-from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh
+from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh, replica_shard
+from shardwright.torch.runtime.fully_sharded_parameters import FullyShardedParameter
 from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
 
 
 class Weights:
     def __init__(self, slots: Mapping[str, Slot], plan: Plan, ranks: Ranks) -> None:
-        self.slots, self.plan, self.ranks, self.sharded = slots, plan, ranks, plan.sharded
+        self.slots, self.plan, self.ranks = slots, plan, ranks
         devices: dict[str, set[int]] = {name: set() for name, slot in slots.items() if slot.kind == "parameter"}
         for stage in plan.stages:
             for name in stage.parameters:
@@ -46,7 +50,11 @@ class Weights:
         self.local = [name for name, group in self.holders.items() if ranks.rank in group]
         self.own = [name for name in slots if ranks.rank in self.holders.get(name, ranks.everyone)]  # with the buffers
         self.dtensors: dict[str, DTensorParameter] = {}
-        self.layouts: dict[str, ParameterLayout] = {}  # of all the parameters, once they are distributed
+        self.fully_sharded: dict[str, FullyShardedParameter] = {}  # those of the DTensors that FSDP gathers
+        self.layouts: dict[str, ParameterLayout] = {}  # of all the parameters, once they are laid out
+        self._stages = [(stage.device, stage.parameters, stage.blocks) for stage in plan.stages]
+        self.outside_blocks = outside_blocks(self._stages)
+        self._by_block: Collection[str] = ()  # in this step
 
     def working(self, name: str) -> torch.Tensor:
         """The plain tensor that the stages compute with."""
@@ -61,20 +69,50 @@ class Weights:
         ranks = self.ranks
         holders = self.holders[name] if name in self.shards else self._everywhere(name)
         if self.layouts[name].dp != REPLICATE:
-            return tuple(rank for rank in holders if ranks.mesh.coordinate(rank, "dp") == ranks.dp_rank)
+            mesh, own = ranks.connections.mesh, ranks.coordinate("dp_shard")
+            return tuple(rank for rank in holders if mesh.coordinate(rank, "dp_shard") == own)
         return holders
 
     def full(self, name: str) -> torch.Tensor:
-        """All of a tensor that this rank holds part of. The whole tensor-parallel group must ask."""
+        """All of a tensor that this rank holds part of. All the ranks that hold its other parts must ask."""
         return self.dtensors[name].full() if name in self.dtensors else self.slots[name].get().detach()
 
-    def part_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        """What this rank keeps of a whole tensor."""
-        return self.ranks.tp_group.redistribute(value, REPLICATE, self.shards[name]) if name in self.shards else value
+    def is_cut(self, name: str) -> bool:
+        """Whether a rank keeps only a part of the tensor."""
+        return name in self.shards or self._is_fully_sharded(name)
 
-    def buckets(self, trained: Collection[str], overlap: bool) -> Buckets:
-        parameters = [stage.parameters for stage in self.plan.stages]
-        return Buckets(self.layouts, trained, parameters, self.plan.placement, self.ranks.connections.mesh, overlap)
+    def part_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """What this rank keeps of a whole tensor. A part has memory of its own."""
+        if name in self.shards:
+            value = self.ranks.tp_group.redistribute(value, REPLICATE, self.shards[name])
+        if self._is_fully_sharded(name):
+            shard = replica_shard(value.detach(), self.layouts[name].dp, self.ranks)
+            value = shard.clone(memory_format=torch.contiguous_format)
+        return value
+
+    def _is_fully_sharded(self, name: str) -> bool:
+        return self.plan.fully_sharded and name in self.layouts and self.layouts[name].dp != REPLICATE
+
+    def collectives(self, trained: Collection[str], overlap: bool, use: WeightUse | None = None) -> StepCollectives:
+        """`use` is that of a step under FSDP."""
+        return StepCollectives(self.layouts, trained, self._stages, self.ranks.connections.mesh, overlap, use)
+
+    def begin_gathering(self, use: WeightUse) -> None:
+        """Before a step under FSDP."""
+        self._by_block = use.forward - use.outside_block
+        for name, parameter in self.fully_sharded.items():
+            parameter.compute_in(
+                parameter.own.dtype if name in use.own_dtype or name not in use.forward else torch.bfloat16
+            )
+
+    def free_block(self, block: ShardedBlock) -> list[torch.Tensor]:
+        """Returns the working tensors that it has freed."""
+        names = (name for name in block.parameters if name in self._by_block and name in self.fully_sharded)
+        return [self.fully_sharded[name].free() for name in names]
+
+    def free_gathered(self) -> None:
+        for parameter in self.fully_sharded.values():
+            parameter.free()
 
     def require_no_lost_hooks(self) -> None:
         """Autograd sees the working tensors, and never the user's DTensors."""
@@ -87,6 +125,13 @@ class Weights:
     def is_first_holder(self, name: str) -> bool:
         """Of the devices along the pipeline that have the tensor. Every rank has the buffers."""
         return self.ranks.pp_rank == min(self.devices.get(name, (0,)))
+
+    def is_first_replica(self, name: str) -> bool:
+        """Of the ranks along `pp` and `dp` that hold the same values as this one."""
+        is_shard = self.layouts[name].dp != REPLICATE
+        return self.is_first_holder(name) and not (
+            self.ranks.coordinate("dp_replicate") if is_shard else self.ranks.dp_rank
+        )
 
     def _require_own_memory(self) -> None:
         first: dict[int, str] = {}
@@ -120,7 +165,7 @@ class Weights:
         """
         ranks = self.ranks
         for name, slot in self.slots.items():
-            cut = name in self.shards and (name in alike or name not in sources)
+            cut = self.is_cut(name) and (name in alike or name not in sources)
             tensor, holders = slot.get(), self.holders[name] if cut else self._everywhere(name)
             if ranks.rank in holders and slot.kind == "parameter":
                 if tensor.is_meta:
@@ -130,33 +175,42 @@ class Weights:
                     tensor.grad = None if tensor.grad is None else tensor.grad.to(device)
             elif slot.kind == "buffer" or (slot.kind == "attribute" and tensor.ndim):
                 slot.set(tensor.to(device))
-            if name not in alike:
+            if cut and self._is_fully_sharded(name):
+                copies = ranks.connections.mesh.group(ranks.rank, "dp_replicate", pp=self.devices[name])
+                broadcast(ranks, slot.get(), copies[0], () if name in alike else copies)
+            elif name not in alike:
                 copy_on_host(ranks, slot.get(), sources.get(name, holders[0]), holders[0])
                 if not cut and ranks.tp_ranks[0] == holders[0]:
                     broadcast(ranks, slot.get(), holders[0], ranks.tp_ranks)
                 self.spread(name, min(self.devices.get(name, (0,))), 0)
             if ranks.rank not in holders:
                 release(slot, name, holders, device)
-            elif name in self.shards and not cut:
+            elif self.is_cut(name) and not cut:
                 slot.get().grad, slot.get().data = None, self.part_of(name, slot.get())
-        self._lay_out(device)
+        if self.plan.sharded or ranks.mesh.tp > 1:  # all of them, since an optimizer cannot update a mixture at once
+            self._make_dtensors(device)
 
-    def _lay_out(self, device: torch.device) -> None:
+    def lay_out(self, device: torch.device) -> None:
         """A frozen parameter has no update for ZeRO-1 to shard. Whole, it need not be gathered at every step."""
         ranks, mesh = self.ranks, self.ranks.connections.mesh
-        zero1 = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots)) if self.sharded else ()
+        sharded: Collection[str] = self.shapes if self.plan.fully_sharded else ()
+        if self.plan.state == "sharded":
+            sharded = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots))
         for name, whole in self.shapes.items():
             tp = self.shards.get(name)
             shape = tp.local_shape(whole, 0, mesh.tp) if tp else whole
             size_bytes = prod(shape) * self.slots[name].get().itemsize
-            self.layouts[name] = ParameterLayout.of(name, shape, size_bytes, tp, name in zero1, mesh, device.type)
-        if self.sharded or mesh.tp > 1:  # all become DTensors, since an optimizer cannot update a mixture at once
-            device_mesh = make_device_mesh(ranks, self.sharded, device)
-            for name in self.local:
-                placements = self.shards.get(name, REPLICATE), self.layouts[name].dp
-                self.dtensors[name] = DTensorParameter(
-                    self.slots[name], self.shapes[name], *placements, device_mesh, ranks
-                )
+            self.layouts[name] = ParameterLayout.of(name, shape, size_bytes, tp, name in sharded, mesh, device.type)
+
+    def _make_dtensors(self, device: torch.device) -> None:
+        device_mesh = make_device_mesh(self.ranks, self.plan.sharded, device)
+        for name in self.local:
+            placements = self.shards.get(name, REPLICATE), self.layouts[name].dp
+            arguments = self.slots[name], self.shapes[name], *placements, device_mesh, self.ranks
+            if self._is_fully_sharded(name):
+                self.dtensors[name] = self.fully_sharded[name] = FullyShardedParameter(*arguments)
+            else:
+                self.dtensors[name] = DTensorParameter(*arguments)
 
     def spread(self, name: str, device: int, replica: int) -> None:
         """Copies a tensor from one device of one replica to the other ranks that hold the same part of it."""
@@ -165,6 +219,8 @@ class Weights:
         broadcast_to_replicas(ranks, tensor, source, self.devices.get(name, (device,)))
         if name not in self.holders:
             relay(ranks, tensor, device)
+        elif name in self.fully_sharded:
+            self.fully_sharded[name].keep_changes()
 
     def _everywhere(self, name: str) -> Group:
         """The ranks that hold any part of a tensor."""

@@ -1,25 +1,23 @@
 """Runs a schedule's collectives: the all-gathers of weights, and the reductions of gradients."""
 
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
-from typing import Any, Self
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from shardwright.core.placement import Shard
-from shardwright.core.schedule import Collective
+from shardwright.core.schedule import Action, Collective
 from shardwright.torch.collectives import Finish
 from shardwright.torch.kernels.fp32_accumulation import keep_gradient_in, summing_dtype
-from shardwright.torch.runtime.broadcasts import broadcast
+from shardwright.torch.runtime.bucket_messages import start_messages
 from shardwright.torch.runtime.local_weights import Weights
 
 
 class ParameterCollectives:
     """One step's. Within its `with` block, the gradients of 16-bit weights are in fp32."""
 
-    def __init__(self, weights: Weights, trained: Collection[str] = ()) -> None:
+    def __init__(self, weights: Weights, trained: Collection[str] = (), actions: Iterable[Action] = ()) -> None:
         self.weights, self.ranks = weights, weights.ranks
         self.trained = {name: weights.working(name) for name in weights.local if name in trained}
         self.expected: deque[Collective] = deque()  # those that overlap the current pass, and have not started
@@ -27,22 +25,26 @@ class ParameterCollectives:
         self.running: list[Finish] = []
         self.widened: list[Tensor] = []
         self.has_weights = False
+        on_gradients = (each for each in actions if isinstance(each, Collective) and each.kind != "all-gather")
+        self.remaining = Counter(name for each in on_gradients for name in each.parameters)
 
     def __enter__(self) -> Self:
         weights = self.weights
+        # What is there already is a sum, so only one of the ranks that have it brings it along.
         for name, dtensor in weights.dtensors.items():
-            dtensor.begin_step(name, takes_gradient=name in self.trained)
+            dtensor.begin_step(name, name in self.trained, brings_gradient=weights.is_first_replica(name))
         for name, weight in self.trained.items():
-            # What is there already is a sum, so only one holder brings it along.
-            if not (weights.is_first_holder(name) and (weights.sharded or self.ranks.dp_rank == 0)):
+            if not weights.is_first_replica(name):
                 weight.grad = None
             if weight.grad_dtype != summing_dtype(weight):
                 self.widened.append(weight)
                 keep_gradient_in(weight, summing_dtype(weight))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self._narrow()
+        if failure is None:  # or a collective may still be writing there
+            self.weights.free_gathered()
 
     def require_weights(self) -> None:
         """Before a pass, once the all-gathers have run."""
@@ -65,10 +67,28 @@ class ParameterCollectives:
         """At its place in the schedule. One that overlaps may have started already, and is not waited for."""
         if not collective.overlaps:
             self._wait()  # over NCCL, calls in different groups must not overtake each other
-            self._start(collective)
-            self._wait()
+            self.start(collective)()
         elif self.expected and self.expected[0] == collective:
-            self._start(self.expected.popleft())
+            self.running.append(self.start(self.expected.popleft()))
+
+    def start(self, collective: Collective) -> Finish:
+        found = ((name, self._subject(collective, name)) for name in collective.parameters)
+        tensors = {name: tensor for name, tensor in found if tensor is not None}
+        messages: list[Finish] = []
+        for message in start_messages(self.ranks, collective, tensors, self.weights.layouts):
+            if collective.kind == "reduce-scatter" and not collective.overlaps:  # so that only one has a copy at a time
+                message()
+            else:
+                messages.append(message)
+            del message
+
+        def finish() -> None:
+            while messages:
+                messages.pop(0)()
+            if collective.kind != "all-gather":
+                self._after_reduction(collective)
+
+        return finish
 
     def complete(self) -> None:
         """Gives the user's parameters their gradients."""
@@ -81,70 +101,36 @@ class ParameterCollectives:
 
     def _start_ready(self) -> None:
         while self.expected and all(id(self.trained[name]) in self.finished for name in self.expected[0].parameters):
-            self._start(self.expected.popleft())
-
-    def _start(self, collective: Collective) -> None:
-        """A large tensor is a message of its own, and the small ones of each dtype share one."""
-        messages: dict[Any, list[tuple[Tensor, int]]] = defaultdict(list)
-        for name in collective.parameters:
-            if (tensor := self._subject(collective, name)) is not None and tensor.numel():
-                layout = self.weights.layouts[name]
-                dim = layout.dp.dim if isinstance(layout.dp, Shard) else 0
-                messages[name if layout.block else tensor.dtype].append((tensor, dim))
-        for message in messages.values():
-            self._send(collective, message)
-            if collective.kind == "reduce-scatter" and not collective.overlaps:  # so that only one has a copy at a time
-                self._wait()
+            self.running.append(self.start(self.expected.popleft()))
 
     def _subject(self, collective: Collective, name: str) -> Tensor | None:
-        if collective.kind == "all-gather":
-            return self.weights.dtensors[name].gathered
+        dtensor = self.weights.dtensors.get(name)
+        if dtensor and collective.kind == "all-gather":
+            return dtensor.to_gather()
         weight = self.trained[name]
+        if dtensor and collective.axis != "dp_shard" and self.weights.plan.sharded:
+            return dtensor.own_gradient()
         if weight.grad is not None:
             weight.grad = weight.grad.to_dense()
         elif collective.kind != "broadcast":
             weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-        if weight.grad is None or collective.axis == "dp_shard" or name not in self.weights.dtensors:
-            return weight.grad
-        return self.weights.dtensors[name]._own_shard(weight.grad)
+        return weight.grad
 
-    def _send(self, collective: Collective, message: Sequence[tuple[Tensor, int]]) -> None:
-        """In place, if the message is one contiguous tensor that needs no padding."""
-        ranks, by_shard = self.ranks, collective.kind in ("all-gather", "reduce-scatter")
-        members, group = ranks.along(collective.axis, collective.devices)
-        views = [_sharded_first(tensor, dim if by_shard else 0) for tensor, dim in message]
-        parts = [_as_rows(view, group.size if by_shard else 1) for view in views]
-        rows = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).contiguous().to(ranks.wire)
-        if collective.kind == "broadcast":
-            broadcast(ranks, rows, members[0], members)
-        else:
-            self.running.append(group.start(collective.kind, rows))
-        if rows.untyped_storage() is not views[0].untyped_storage():
-            self.running.append(partial(_copy_back, rows.split([part.shape[1] for part in parts], 1), views))
+    def _after_reduction(self, collective: Collective) -> None:
+        """A shard of a 16-bit weight's gradient leaves fp32 as soon as it is final."""
+        self.remaining.subtract(collective.parameters)
+        for name in collective.parameters:
+            if parameter := self.weights.fully_sharded.get(name):
+                if collective.kind == "reduce-scatter":
+                    parameter.after_reduce_scatter()
+                if not self.remaining[name]:
+                    parameter.give_gradient()
 
     def _wait(self) -> None:
-        for finish in self.running:
-            finish()
-        self.running.clear()
+        while self.running:
+            self.running.pop(0)()
 
     def _narrow(self) -> None:
         while self.widened:
             weight = self.widened.pop()
             keep_gradient_in(weight, weight.dtype)
-
-
-def _sharded_first(tensor: Tensor, dim: int) -> Tensor:
-    """A real view, since NCCL has no complex numbers."""
-    return torch.atleast_1d(torch.view_as_real(tensor) if tensor.is_complex() else tensor).movedim(dim, 0)
-
-
-def _as_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Each rank's shard as a row. As in `torch.chunk`, the last ones may be short or empty, and are padded."""
-    if missing := -len(tensor) % rows:
-        tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
-    return tensor.reshape(rows, -1)
-
-
-def _copy_back(parts: Sequence[Tensor], views: Sequence[Tensor]) -> None:
-    for part, view in zip(parts, views, strict=True):
-        view.copy_(part.reshape(-1, *view.shape[1:])[: len(view)])

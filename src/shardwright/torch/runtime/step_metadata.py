@@ -29,6 +29,8 @@ class StepMetadata(NamedTuple):
     needs_all_rows: bool = False  # it was cut for an assumed number of rows on all the replicas
     row_times_s: tuple[float, ...] = ()  # predicted, if its rows may go to another replica
     settings: int | None = None  # a digest of all that the other replica must have alike
+    weight_use: tuple[int, ...] = ()  # under FSDP: each field of a `WeightUse`, as a bit for each slot
+    edges: tuple[tuple[int, int, bool], ...] = ()  # under FSDP, where all replicas take one schedule
 
 
 def as_bits(chosen: Collection[str], names: Iterable[str]) -> int:

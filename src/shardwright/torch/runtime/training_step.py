@@ -11,6 +11,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.mesh import Mesh
 from shardwright.core.plan import Plan
 from shardwright.core.schedule import Action, Edge, actions_on
+from shardwright.pipeline.block_collectives import WeightUse
 from shardwright.pipeline.deadlock import require_complete, require_no_deadlock
 from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.torch.model_state import mixed_precision
@@ -51,18 +52,24 @@ class Stepper:
         step = self.prepare(request)
         assert step is not None
         with self.ranks.connected():
-            counts = (len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares}))
-            counts = tuple(dict.fromkeys(counts))
-            actions = self._actions(step.edges, counts, request.backward, step.trained, take_same_actions(step.shares))
-            with ParameterCollectives(self.weights, step.trained) as collectives:
+            counts = [len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares})]
+            overlap, use = take_same_actions(step.shares), None
+            if self.plan.fully_sharded:  # a replica with fewer microbatches still takes part in each one's collectives
+                counts, use = [max(counts)], self._weight_use(step.shares)
+                self.weights.begin_gathering(use)
+            kind = tuple(dict.fromkeys(counts)), request.backward, step.trained, overlap, use
+            actions = self._actions(step.edges, *kind)
+            with ParameterCollectives(self.weights, step.trained, actions) as collectives:
                 self._execute(step.executor, actions, self.spanning(), collectives)
                 outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
                 return self.conclude(step, collectives), outputs
 
     def gather_weights(self) -> None:
-        """Outside a step."""
+        """Outside a step, those that ZeRO-1 keeps whole."""
         with ParameterCollectives(self.weights) as collectives:
-            for gather in self.weights.buckets((), overlap=False).before:
+            for gather in self.weights.collectives(
+                (), False, WeightUse() if self.plan.fully_sharded else None
+            ).buckets.before:
                 if self.ranks.pp_rank in gather.devices:
                     collectives.run(gather)
             collectives.complete()
@@ -98,6 +105,11 @@ class Stepper:
         losses = gather_numbers(ranks, step.executor.loss())
         return losses[:: ranks.mesh.tp].sum().to(self.device, shares[first].loss_dtype)
 
+    def _weight_use(self, shares: Sequence[StepMetadata]) -> WeightUse:
+        fields = zip(*(share.weight_use for share in shares if share.rows), strict=True)
+        use = WeightUse(*(frozenset(from_bits(reduce(or_, bits), self.weights.slots)) for bits in fields))
+        return use._replace(outside_block=use.outside_block | self.weights.outside_blocks)
+
     def _execute(
         self, executor: Executor, actions: Sequence[Action], span: Spanning, collectives: ParameterCollectives
     ) -> None:
@@ -129,13 +141,15 @@ def _checked_actions(
     backward: bool,
     trained: frozenset[str],
     overlap: bool,
+    use: WeightUse | None,
 ) -> list[Action]:
     """This rank's. `counts` has each distinct number of microbatches among the replicas, and this one's first."""
     plan, paces = weights.plan, [stage.pace for stage in weights.plan.stages]
-    buckets, replicas = weights.buckets(trained, overlap), []
+    collectives, replicas = weights.collectives(trained, overlap, use), []
     for count in counts:
         schedule = SCHEDULES[plan.schedule](plan.placement, edges, count)
-        require_complete(actions := buckets.around(schedule.one_batch(paces, backward)), schedule, paces, backward)
+        actions = collectives.around(schedule.one_batch(paces, backward))
+        require_complete(actions, schedule, paces, backward)
         replicas.append([actions_on(device, actions, schedule.placement) for device in range(plan.pp)])
     mesh = Mesh(pp=plan.pp, dp=len(counts), tp=min(plan.tp, 2))  # further ranks would only repeat these
     orders = [replicas[mesh.coordinate(rank, "dp")][mesh.coordinate(rank, "pp")] for rank in range(mesh.size)]

@@ -19,6 +19,7 @@ from shardwright.report.progress import announcing
 from shardwright.torch.model_state import checksum
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
+from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.storage.distributed_writer import staging, writing_safetensors
 from shardwright.torch.storage.peft_adapters import adapter_names, adapters_of, save_adapters
 from shardwright.torch.storage.stored_tensors import saved_names
@@ -43,16 +44,21 @@ def save_pretrained(path: Path, model: Any, weights: Weights) -> None:
 
 
 def _own_names(model: Any, weights: Weights) -> dict[str, str]:
-    """The names that this rank's tensor-parallel group saves, each with the name of its slot.
+    """The names that this rank saves or has a part of, each with the name of its slot.
 
     transformers ties weights again as it loads, and takes one name. For any other model, all names are saved.
     """
     names: dict[str, str] = {}
     followers = tied_on_loading(model)
+    gathering = weights.plan.state_sharding.degree if weights.plan.fully_sharded else 1
     for name, paths in saved_names(model, weights.slots).items():
-        if weights.ranks.dp_rank == 0 and weights.is_first_holder(name):
+        if weights.ranks.dp_rank < gathering and weights.is_first_holder(name):
             names |= dict.fromkeys([p for p in paths if p not in followers] or paths[:1], name)
     return names
+
+
+def _writes(ranks: Ranks) -> bool:
+    return ranks.tp_rank == ranks.dp_rank == 0
 
 
 def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weights) -> None:
@@ -62,7 +68,9 @@ def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weig
         wanted = sorted(adapter_names(model).intersection(names))
     with ranks.connected():
         own = {name: weights.full(names[name]).cpu() for name in wanted}
-        adapters = {name: tensor for part in ranks.share({} if ranks.tp_rank else own) for name, tensor in part.items()}
+        adapters = {
+            name: tensor for part in ranks.share(own if _writes(ranks) else {}) for name, tensor in part.items()
+        }
     with ranks.all_or_none(), writing_safetensors(work.parent):
         if ranks.rank == 0:
             with suppress(FileNotFoundError):  # peft adds to the user's card
@@ -74,20 +82,20 @@ def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weig
 
 
 def _write_shards(work: Path, model: Any, names: dict[str, str], weights: Weights, stem: str, tag: str) -> None:
-    """Each tensor-parallel group gathers one file's tensors at a time, and its first rank writes them."""
+    """The ranks that share a file's tensors gather them, one file at a time, and the first of those ranks writes it."""
     ranks, files = weights.ranks, list(_files({path: weights.slots[name].get() for path, name in names.items()}))
     with ranks.all_or_none(), writing(work):  # first, since transformers may refuse a config
         if ranks.rank == 0:
             save_configs(model, work)
     with ranks.connected():
-        counts = ranks.share(0 if ranks.tp_rank else len(files))
+        counts = ranks.share(len(files) if _writes(ranks) else 0)
     where: dict[str, str] = {}
     size_bytes, follows = 0, latest_save(work.parent)
     for number, paths in enumerate(files + [[]] * (max(counts) - len(files)), 1 + sum(counts[: ranks.rank])):
         with ranks.connected():
             tensors = {path: weights.full(names[path]) for path in paths}
         with ranks.all_or_none(), writing_safetensors(work.parent):
-            if tensors and not ranks.tp_rank:
+            if tensors and _writes(ranks):
                 file = work / f"{stem}{tag}-{number:05}-of-{sum(counts):05}.safetensors"
                 stored = in_stored_form(model, tensors)
                 _write_file(stored, file, follows)

@@ -15,12 +15,13 @@ from shardwright.torch.storage.transformers_weights import initialisers
 
 
 def initialise_parts(model: nn.Module, weights: Weights, names: Sequence[str], device: torch.device) -> None:
-    """Initialisers need whole tensors, so a tensor-parallel rank makes a few at a time and keeps its shard of each."""
-    ranks, rounds = weights.ranks, 2 * weights.ranks.mesh.tp - 1
+    """Initialisers need whole tensors, so a rank that holds parts makes a few at a time and keeps its part of each."""
+    plan = weights.plan
+    rounds = 2 * plan.tp * (plan.state_sharding.degree if plan.fully_sharded else 1) - 1
     for number in range(rounds):
         some = names[len(names) * number // rounds : len(names) * (number + 1) // rounds]
-        _initialise(model, weights, some, ranks.pp_rank * rounds + number, device)
-        for name in weights.shards.keys() & some:
+        _initialise(model, weights, some, weights.ranks.pp_rank * rounds + number, device)
+        for name in filter(weights.is_cut, some):
             set_tensor(weights.slots[name], weights.part_of(name, weights.slots[name].get()))
 
 

@@ -106,7 +106,7 @@ class _Loader:
             raise InputError(f"{name} is {tensor.dtype} in the model, but {value.dtype} in {source}. Is it quantized?")
         if tensor.is_meta:
             set_tensor(self.slots[name], self.weights.part_of(name, value).to(self.device, tensor.dtype).contiguous())
-        elif name in self.weights.shards:
+        elif self.weights.is_cut(name):
             tensor.data = self.weights.part_of(name, value).to(tensor)
         else:
             tensor.detach().copy_(value)
