@@ -31,7 +31,7 @@ def local(whole, placement):
 
 
 def as_backend(name):
-    """Gloo has NCCL's calls too, though we use its all-to-all to reduce-scatter."""
+    """Gloo has NCCL's calls too, though we gather and reduce-scatter pair by pair there."""
     return mock.patch.object(dist, "get_backend", return_value=name)
 
 
@@ -41,7 +41,6 @@ def every_move(backend):
     whole, gradient = torch.randn(2, *SHAPE, dtype=torch.float64)
     moves = [Redistribution(*pair) for pair in product((REPLICATE, PARTIAL, *SHARDS), (REPLICATE, *SHARDS))]
     moves += [Redistribution(source, REPLICATE, partial_gradient=True) for source in (REPLICATE, *SHARDS)]
-    reduce_scatter = "all_to_all_single" if backend == "gloo" else REDUCE_SCATTERS
     names = {"all-reduce": "all_reduce", "all-gather": GATHERS, "all-to-all": "all_to_all_single"}
     for move in moves:
         leaf = local(whole, move.source).requires_grad_()
@@ -52,7 +51,7 @@ def every_move(backend):
         assert_close(result, local(whole, move.target), msg=str(move))
         assert_close(leaf.grad, local(gradient, move.backward.target), msg=str(move))
         kinds = [kind for kind in (move.collective, move.backward.collective) if kind]
-        assert all(call[1] in names.get(kind, reduce_scatter) for call, kind in zip(calls, kinds, strict=True))
+        assert all(call[1] in names.get(kind, REDUCE_SCATTERS) for call, kind in zip(calls, kinds, strict=True))
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])

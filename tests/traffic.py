@@ -55,8 +55,16 @@ def note_calls():
     note("recv_object_list", lambda name, arguments: ([arguments["src"], dist.get_rank()], "objects"))
     note("new_group", lambda name, arguments: (list(range(dist.get_world_size())), name, arguments.get("ranks")))
 
+    from shardwright.torch.collectives import AxisGroup
     from shardwright.torch.runtime.process_groups import Groups
 
+    pairwise = AxisGroup._start_pairwise  # how gloo does what would be one call over NCCL
+
+    def noting_pairwise(axis, kind, rows):
+        calls.append(collective(f"{kind.replace('-', '_')}_single", {"group": axis.group, "rows": rows}))
+        return pairwise(axis, kind, rows)
+
+    AxisGroup._start_pairwise = noting_pairwise
     hang_up = Groups.hang_up
     Groups.hang_up = lambda groups: calls.append(None) or hang_up(groups)
     return calls

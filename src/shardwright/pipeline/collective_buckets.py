@@ -22,7 +22,8 @@ class ParameterLayout(NamedTuple):
     block: str | None  # the path of its numbered layer, or else of its module. None if it is small
     size_bytes: int
     dp: Placement  # of the values that the optimizer updates, within the tensor-parallel rank's own
-    staging_copies: int  # that a reduction of its gradient makes
+    is_copied: bool  # to be padded or permuted for a message
+    staging_copies: float  # that a reduction of its gradient makes
     needs_tp_broadcast: bool
 
     @staticmethod
@@ -33,17 +34,17 @@ class ParameterLayout(NamedTuple):
         # DTensor can shard one dimension twice only if the first shards are plain and even.
         dims = [dim for dim, size in enumerate(shape) if not tp or tp.dim != dim or tp.segments == (size * mesh.tp,)]
         dp: Placement = REPLICATE
-        copies = 0
+        is_copied, copies = False, 0.0
         if sharded and dims and size_bytes:
-            dp = Shard(dims[0], (shape[dims[0]],))
-            # To permute and to pad it. Gloo also needs a copy to receive into, and may free the last one late.
-            copies = sum((dp.dim > 0, shape[dp.dim] % mesh["dp_shard"] > 0)) + (2 if platform == "cpu" else 0)
+            dp, shards = Shard(dims[0], (shape[dims[0]],)), mesh["dp_shard"]
+            is_copied = dp.dim > 0 or shape[dp.dim] % shards > 0
+            copies = int(is_copied) + (1 - 1 / shards if platform == "cpu" else 0)  # gloo receives all the terms first
         # Each rank of a tensor-parallel group computes the gradient of a replicated weight. Where kernels may round
         # differently from run to run the copies would drift, so all take the first rank's.
         drifts = mesh.tp > 1 and tp is None and platform not in DETERMINISTIC_PLATFORMS
         layer = re.match(r"(?:.*?\.)??\d+(?=\.)", name)
         block = layer[0] if layer else name.rpartition(".")[0] or name
-        return ParameterLayout(None if size_bytes < SMALL_BYTES else block, size_bytes, dp, copies, drifts)
+        return ParameterLayout(None if size_bytes < SMALL_BYTES else block, size_bytes, dp, is_copied, copies, drifts)
 
 
 class Buckets:

@@ -71,16 +71,31 @@ class AxisGroup:
             return lambda: None
         if kind == "all-reduce":
             return dist.all_reduce(rows, group=self.group, async_op=True).wait
+        if dist.get_backend(self.group) == "gloo":
+            return self._start_pairwise(kind, rows.view(self.size, -1))
         whole, own = rows.view(-1), rows[self.rank].view(-1)
         if kind == "all-gather":
             return getattr(dist, _ALL_GATHER)(whole, own, group=self.group, async_op=True).wait
         assert kind == "reduce-scatter"
-        if dist.get_backend(self.group) != "gloo":
-            return getattr(dist, _REDUCE_SCATTER)(own, whole, group=self.group, async_op=True).wait
-        # Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
-        terms = whole.new_empty(self.size, len(own))
-        request = dist.all_to_all_single(terms.view(-1), whole, group=self.group, async_op=True)
-        return lambda: (request.wait(), torch.sum(terms, 0, out=own))
+        return getattr(dist, _REDUCE_SCATTER)(own, whole, group=self.group, async_op=True).wait
+
+    def _start_pairwise(self, kind: CollectiveKind, rows: Tensor) -> Finish:
+        """Gloo's own all-gather goes through a copy of all the rows, and its reduce-scatter is an all-reduce."""
+        own, gathers = rows[self.rank], kind == "all-gather"
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        incoming = [rows[peer] if gathers else torch.empty_like(own) for peer in peers]
+        requests: list[Any] = []
+        for peer, buffer in zip(peers, incoming, strict=True):
+            requests.append(dist.irecv(buffer, group=self.group, group_src=peer))
+            requests.append(dist.isend(own if gathers else rows[peer], group=self.group, group_dst=peer))
+
+        def finish() -> None:
+            for request in requests:
+                request.wait()
+            for term in () if gathers else incoming:
+                own.add_(term)
+
+        return finish
 
     def with_own_random_numbers(self, op: Callable[..., Any]) -> Callable[..., Any]:
         """A random op on a shard must not repeat the other ranks' draws. The ranks' generators stay in step."""

@@ -212,6 +212,10 @@ class Split:
     def eval(self) -> "Split":
         return self.train(False)
 
+    def _working_tensors(self) -> list[torch.Tensor]:
+        """For our own checks: what the stages compute with."""
+        return [self._weights.working(name) for name in self._weights.local]
+
     def _expect_shares(self) -> None:
         """For our own checks, whose shares are often equal."""
         self._batch_sharder.enabled = False

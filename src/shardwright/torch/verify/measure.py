@@ -63,12 +63,14 @@ def _steps(split: Split, batch: dict[str, Any], optimizer: torch.optim.Optimizer
 
 def resident_tensors(split: Split, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -> list[Any]:
     """The tensors that a rank holds between steps."""
-    return [*split.parameters(), *split.model.buffers(), *tree_leaves([list(optimizer.state.values()), batch])]
+    weights = [*split.parameters(), *split._working_tensors()]
+    return [*weights, *split.model.buffers(), *tree_leaves([list(optimizer.state.values()), batch])]
 
 
 def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignored: Sequence[torch.Tensor] = ()) -> int:
     """Finds the peak by following each storage that a kernel returns, since the CPU allocator keeps no count."""
     sizes = {id(tensor.untyped_storage()): 0 for tensor in ignored}
+    gathered: dict[int, torch.UntypedStorage] = {}  # FSDP frees these by resizing them, which calls no kernel
     live = peak = 0
 
     def release(key: int) -> None:
@@ -80,12 +82,24 @@ def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignor
         tensors = (local_part(v) if isinstance(v, DTensor) else v for v in values if torch.is_tensor(v))
         for storage in (t.untyped_storage() for t in tensors if t.layout == torch.strided and not t.is_meta):
             if id(storage) not in sizes:
-                sizes[id(storage)] = storage.nbytes()
-                live += storage.nbytes()
                 weakref.finalize(storage, release, id(storage))
+            elif id(storage) not in resizable or sizes[id(storage)]:
+                continue
+            sizes[id(storage)] = storage.nbytes()
+            live += storage.nbytes()
+            gathered.update({id(storage): storage} if id(storage) in resizable and storage.nbytes() else {})
+        for key in [key for key, storage in gathered.items() if not storage.nbytes()] if live > peak else ():
+            live, sizes[key] = live - sizes[key], 0
+            del gathered[key]
         peak = max(peak, live)
 
+    resident = list(filter(torch.is_tensor, resident))
+    resizable = {id(each.untyped_storage()) for each in resident if _is_freed(each)}
     count(resident)
     with KernelObserver(lambda op, args, kwargs, result: count(tree_leaves(result))):
         work()
     return peak
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta and not tensor.untyped_storage().nbytes()
