@@ -50,6 +50,9 @@ class Flags:
     state: Annotated[
         str | None, Option(help="replicated (DDP), sharded (ZeRO-1) or fully-sharded (FSDP). Searched if left out.")
     ] = None
+    shard_degree: Annotated[
+        int | None, Option(help="Replicas that share one copy of sharded state (HSDP). Searched if left out.")
+    ] = None
     microbatch: Annotated[int | None, Option(help="Examples per microbatch. Searched if left out.")] = None
     schedule: Annotated[
         str | None,
@@ -140,7 +143,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
 
 def choices_of(plan: Plan) -> dict[str, Any]:
     """The flags that fix a plan's mesh and schedule, with its values for them."""
-    return {name: getattr(plan, name) for name in ("pp", "tp", "dp", "microbatch", "schedule", "state")}
+    choices = {name: getattr(plan, name) for name in ("pp", "tp", "dp", "microbatch", "schedule", "state")}
+    return choices | {"shard_degree": plan.state_sharding.degree}
 
 
 def load_current(path: str, model: str | None, progress: Callable[[str], None]) -> Plan:

@@ -53,7 +53,7 @@ class Op:
     sendable: bool = True  # a tensor whose shape every rank can work out from the batch
     differentiable: bool = False
     defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
-    saves_parameters: bool = False  # its backward pass may read their values
+    lookup: bool = False  # it copies rows of a trained table, which its backward pass does not read
     reads_batch: bool = False
     fused_loss: bool = False  # a linear layer and its loss, whose first input is the layer's
     fusible: bool = False  # elementwise, a reduction or a view

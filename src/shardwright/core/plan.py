@@ -218,6 +218,11 @@ class Plan:
         return StateSharding(self.state, self.shard_degree or self.dp) if self.sharded else REPLICATED
 
     @property
+    def keeps_gradients(self) -> bool:
+        """Whether they are all reduced just once a step, as they are without FSDP."""
+        return all(block.keeps_gradients for stage in self.stages for block in stage.blocks)
+
+    @property
     def placement(self) -> list[int]:
         """The device of each stage."""
         return [stage.device for stage in self.stages]

@@ -32,9 +32,11 @@ def parameters_of(graph: Graph, segment: Segment) -> list[str]:
 
 
 def read_by_backward(graph: Graph, segment: Segment) -> frozenset[str]:
+    """Any op's result may be a view of its parameter, which a later op saves."""
     ops = [graph.ops[index] for index in segment.ops]
-    replays = segment.recomputed and any(op.differentiable for op in ops)
-    return frozenset(name for op in ops if replays or op.saves_parameters for name in op.parameters)
+    if not any(op.differentiable for op in ops):
+        return frozenset()
+    return frozenset(name for op in ops if segment.recomputed or not op.lookup for name in op.parameters)
 
 
 def match_blocks(

@@ -7,7 +7,7 @@ which goes from ZeRO-3 through ZeRO-2 to ZeRO-1.
 """
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -45,9 +45,12 @@ class BlockCosts:
         self._blocks = [_Block(range(bounds[n], bounds[n + 1]), sizes[at]) for n, at in enumerate(starts)]
         self.count = len(self._blocks)
         self.most_kept = 2 * self.count
+        self.memory, self.waits = cache(self._memory), cache(self._waits)
 
     def blocks(self, kept: int) -> tuple[ShardedBlock, ...]:
-        return tuple(ShardedBlock(block.sizes.parameters, *self._keeps(at, kept)) for at, block in enumerate(self._blocks))
+        return tuple(
+            ShardedBlock(block.sizes.parameters, *self._keeps(at, kept)) for at, block in enumerate(self._blocks)
+        )
 
     def _keeps(self, block: int, kept: int) -> tuple[bool, bool]:
         return kept >= self.count - block, kept >= 2 * self.count - block
@@ -58,7 +61,7 @@ class BlockCosts:
             return self.most_kept
         return max((self.count - at for at, block in enumerate(self._blocks) if block.sizes.backward_bytes), default=0)
 
-    def memory(self, kept: int) -> BlockMemory:
+    def _memory(self, kept: int) -> BlockMemory:
         if not self._blocks:
             return BlockMemory(self.cost.activations)
         sizes, keeps = [block.sizes for block in self._blocks], [self._keeps(at, kept) for at in range(self.count)]
@@ -91,12 +94,20 @@ class BlockCosts:
             # As a block's activations go, its gradients come. The first block's are reduced after all the others.
             end = before + own.gradient_bytes + backward + own.scratch_bytes
             end = end if at else max(end, own.gradient_bytes + own.reducing_bytes)
-            for forward_peak, held, *peaks, deferred in (by_segment[index] for index in block.segments):
-                backward_peaks = (max(peak + backward + own.early_gradient_bytes, end) for peak in peaks)
-                found.append(Activations(forward_peak + forward, held + kept_bytes[at], *backward_peaks, deferred))
+            backward += own.early_gradient_bytes
+            found += [
+                Activations(
+                    each.forward_peak + forward,
+                    each.held + kept_bytes[at],
+                    max(each.backward_peak + backward, end),
+                    max(each.deferring_peak + backward, end),
+                    each.deferred,
+                )
+                for each in (by_segment[index] for index in block.segments)
+            ]
         return stage_activations(found)
 
-    def waits(self, kept: int, defers: bool) -> dict[Phase, PassWaits]:
+    def _waits(self, kept: int, defers: bool) -> dict[Phase, PassWaits]:
         """How long the stage's passes wait for their collectives."""
         if not self._blocks:
             return {}

@@ -1,4 +1,4 @@
-"""Fits a schedule to memory: how far each stage runs ahead, what it recomputes, and what it defers."""
+"""Fits a schedule to memory: how far each stage runs ahead, what it recomputes, keeps gathered and defers."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,8 @@ from shardwright.pipeline.simulator import ScheduleSettings
 
 # What only buys speed may fill this share of a device. An allocator cannot use the very last bytes.
 SPARE_SHARE = 0.9
+# Single ops could be recomputed until just the last byte fits. This leaves room for the prediction's own error.
+RECOMPUTING_SHARE = 0.95
 
 Names = tuple[str, ...]
 """The ops that one block runs again."""
@@ -24,16 +26,17 @@ class ScheduleChoice(NamedTuple):
 
     schedule: ScheduleName
     slack: float = 1.0
+    least_kept: int = 0  # under FSDP, 1 keeps all weights and 2 all gradients too, by recomputing if need be
 
 
 class MemoryFitter:
-    """Recomputes as little, and defers as many weight gradients, as each device's memory allows."""
+    """Recomputes as little, and keeps as many blocks and defers as many weight gradients, as each device's memory allows."""
 
     def __init__(
         self, costs: PartitionCosts, choice: ScheduleChoice, recompute: Recompute | tuple[Checkpointing, ...] | None
     ) -> None:
         self.costs, self.name, self.schedule = costs, choice.schedule, costs.schedule(choice.schedule)
-        model, split = costs.model, costs.split
+        model, split, self.least_kept = costs.model, costs.split, choice.least_kept
         self.blocks = [len(model.blocks(ops)) for ops in split.ops]
         self.may_recompute = recompute in (None, "selective", "full")
         self.may_select = recompute in (None, "selective")
@@ -48,7 +51,7 @@ class MemoryFitter:
             counts = (blocks - 1 if model.graph.loss in ops[-1:] else blocks for blocks, ops in own)
             self.least = [Checkpointing((1,) * count) for count in counts]
         self.resident_bytes = [
-            own.size_bytes + (0 if self.schedule.drains else own.update_scratch_bytes)
+            own.size_bytes + sum(own.gathered_bytes) + (0 if self.schedule.drains else own.update_scratch_bytes)
             for own in costs.residents(self.name)
         ]
         for stage, ((runs, selective), blocks) in enumerate(zip(self.least, self.blocks, strict=True)):
@@ -60,20 +63,31 @@ class MemoryFitter:
         """The settings, and the peak that they are expected to have on each device, without `unforeseen_bytes`."""
         costs = self.costs
         chosen = list(self.least)
-        deferred = [0] * len(chosen)
+        deferred, kept = [0] * len(chosen), [0] * len(chosen)
         for device, stages in enumerate(costs.stages_on):
             capacity = costs.model.cluster.device(device).memory_bytes
+            spare_bytes = SPARE_SHARE * capacity - unforeseen_bytes[device]
             if self.may_recompute:
-                self._recompute(device, chosen, capacity - unforeseen_bytes[device])
-            for stage in stages:
-                deferred[stage] = self.deferrable[stage]
-            while any(deferred[stage] for stage in stages) and (
-                self.need_bytes(device, chosen, deferred) > SPARE_SHARE * capacity - unforeseen_bytes[device]
-            ):
+                shares = (SPARE_SHARE, SPARE_SHARE) if self.least_kept else (RECOMPUTING_SHARE, 1.0)
+                self._make_room(device, chosen, *(share * capacity - unforeseen_bytes[device] for share in shares))
+            self._keep(device, chosen, kept, spare_bytes)
+            for stage in stages:  # a weight pass would need the block's gradient for longer than its backward pass
+                keeps_all = kept[stage] == costs.of_blocks(stage, chosen[stage]).most_kept
+                deferred[stage] = self.deferrable[stage] if keeps_all else 0
+            while any(deferred[at] for at in stages) and self.need_bytes(device, chosen, deferred, kept) > spare_bytes:
                 deferred[max(stages, key=deferred.__getitem__)] -= 1
+        needs = [self.need_bytes(device, chosen, deferred, kept) for device in range(len(costs.stages_on))]
+        return self._settings(chosen, deferred, kept), needs
+
+    def unfitted(self, kept: int) -> ScheduleSettings:
+        """With just the recomputation that was asked for, whatever the memory."""
+        return self._settings(self.least, [0] * len(self.least), [kept] * len(self.least))
+
+    def _settings(
+        self, chosen: Sequence[Checkpointing], deferred: Sequence[int], kept: Sequence[int]
+    ) -> ScheduleSettings:
         paces = tuple(self._pace(stage, chosen[stage], deferred[stage]) for stage in range(len(chosen)))
-        needs = [self.need_bytes(device, chosen, deferred) for device in range(len(costs.stages_on))]
-        return ScheduleSettings(self.name, tuple(chosen), paces), needs
+        return ScheduleSettings(self.name, tuple(chosen), paces, tuple(kept))
 
     def has_room(self) -> bool:
         """Whether the microbatches in flight fit easily, with no more recomputation than was asked for."""
@@ -83,22 +97,49 @@ class MemoryFitter:
             for device in range(cluster.size)
         )
 
-    def need_bytes(self, device: int, chosen: Sequence[Checkpointing], deferred: Sequence[int] = ()) -> int:
+    def need_bytes(
+        self, device: int, chosen: Sequence[Checkpointing], deferred: Sequence[int] = (), kept: Sequence[int] = ()
+    ) -> int:
         """If each stage held all that it may. Values that wait to be received are left to the simulator."""
         lasting = passing = 0
         for stage in self.costs.stages_on[device]:
-            own = self.costs.of_stage(stage, chosen[stage]).activations
+            blocks = self.costs.of_blocks(stage, chosen[stage])
+            own, *kept_bytes = blocks.memory(kept[stage] if kept else self.least_kept * blocks.count)
             waiting = deferred[stage] if deferred else 0
-            lasting += self.in_flight[stage] * own.held + waiting * own.deferred
+            lasting += self.in_flight[stage] * own.held + waiting * own.deferred + sum(kept_bytes)
             backward_peak = own.deferring_peak - own.deferred if waiting else own.backward_peak
             passing = max(passing, own.forward_peak - own.held, backward_peak - own.held)
         return self.resident_bytes[device] + lasting + passing
 
-    def _recompute(self, device: int, chosen: list[Checkpointing], room_bytes: int) -> None:
-        """Single ops as far as they will do. Then as few whole blocks, from the stages with the most microbatches."""
-        stages = sorted(self.costs.stages_on[device], key=lambda stage: -self.in_flight[stage])
+    def _keep(self, device: int, chosen: Sequence[Checkpointing], kept: list[int], room_bytes: float) -> None:
+        """Under FSDP, the weights of all the device's stages and then their gradients, as far as there is room.
+
+        The first block to be kept is often there at the peak anyway, and so needs none.
+        """
+        blocks = {stage: self.costs.of_blocks(stage, chosen[stage]) for stage in self.costs.stages_on[device][::-1]}
+        limits = [(stage, min(own.count, own.worth_keeping())) for stage, own in blocks.items()]
+        for stage, most in *limits, *((stage, own.worth_keeping()) for stage, own in blocks.items()):
+            if most > kept[stage]:
+                room_bytes = max(room_bytes, self.need_bytes(device, chosen, (), kept))
+
+                def overflows(count: int, stage: int = stage, room_bytes: float = room_bytes) -> bool:
+                    return self.need_bytes(device, chosen, (), [*kept[:stage], count, *kept[stage + 1 :]]) > room_bytes
+
+                kept[stage] += bisect_left(range(kept[stage] + 1, most + 1), True, key=overflows)
+
+    def _make_room(self, device: int, chosen: list[Checkpointing], aim_bytes: float, room_bytes: float) -> None:
+        """Recomputes only if the device would overflow, and then down to the aim if that is in reach."""
         if self.need_bytes(device, chosen) <= room_bytes:
             return
+        before = list(chosen)
+        self._recompute(device, chosen, aim_bytes)
+        if aim_bytes < self.need_bytes(device, chosen) <= room_bytes:
+            chosen[:] = before
+            self._recompute(device, chosen, room_bytes)
+
+    def _recompute(self, device: int, chosen: list[Checkpointing], room_bytes: float) -> None:
+        """Single ops as far as they will do. Then as few whole blocks, from the stages with the most microbatches."""
+        stages = sorted(self.costs.stages_on[device], key=lambda stage: -self.in_flight[stage])
         names = self._select_ops(device, chosen, room_bytes) if self.may_select else {}
 
         def need_with(stage: int, option: Checkpointing) -> int:
@@ -121,7 +162,7 @@ class MemoryFitter:
                     leanest = ladder[bisect_left(ladder, True, key=lambda c: need_with(stage, c) <= room_bytes)]
                 chosen[stage] = leanest
 
-    def _select_ops(self, device: int, chosen: list[Checkpointing], room_bytes: int) -> dict[int, list[Names]]:
+    def _select_ops(self, device: int, chosen: list[Checkpointing], room_bytes: float) -> dict[int, list[Names]]:
         """Climbs all the device's ladders at once, in order of time for each byte. Returns each block's ops."""
         model, stages, steps = self.costs.model, self.costs.stages_on[device], []
         for stage in stages:

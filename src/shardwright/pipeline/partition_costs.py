@@ -1,13 +1,14 @@
 """The performance model's terms for one partition on its devices: all that the simulator needs besides a schedule."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from shardwright.core.schedule import Collective, Pace, ScheduleName
 from shardwright.cost.time import handling_s, transfer_s
+from shardwright.pipeline.block_costs import BlockCosts
 from shardwright.pipeline.collective_buckets import Buckets
 from shardwright.pipeline.performance_model import PerformanceModel, Resident, StageCost
 from shardwright.pipeline.process_groups import Connections
@@ -29,7 +30,7 @@ class PartitionCosts:
         for stage, device in enumerate(self.placement):
             self.stages_on[device].append(stage)
         self.of_stage, self.residents = cache(self._of_stage), cache(self._residents)
-        self.collectives = cache(self._collectives)
+        self.collectives, self.of_blocks = cache(self._collectives), cache(self._of_blocks)
         self._sent = [split.sent(stage) for stage in range(len(self.placement))]
 
         # From one stage to another: values one way, and their gradients the other.
@@ -48,9 +49,14 @@ class PartitionCosts:
         held = [list(dict.fromkeys(n for stage in stages for n in self.parameters[stage])) for stages in self.stages_on]
         flows = [(self.placement[source], self.placement[target]) for source, target in split.crossings]
         connections = Connections.of(model.state_mesh, flows, enumerate(held))
+        self._whole = [
+            model.whole_parameters(block for stage in stages for block in model.blocks(split.ops[stage]))
+            for stages in (self.stages_on if model.sharding.is_full else [[]] * len(held))
+        ]
+        self._tied = {name for name, holders in Counter(chain.from_iterable(held)).items() if holders > 1}
         self._drained = [
-            model.resident(names, model.cluster.device(device), connections.nccl_bytes(device, model.cluster))
-            for device, names in enumerate(held)
+            model.resident(names, model.cluster.device(at), connections.nccl_bytes(at, model.cluster), self._whole[at])
+            for at, names in enumerate(held)
         ]
 
     def schedule(self, name: ScheduleName) -> Schedule:
@@ -77,6 +83,10 @@ class PartitionCosts:
             backward_s=cost.backward_s + self._handling_s["backward", stage],
         )
 
+    def _of_blocks(self, stage: int, checkpointing: Checkpointing) -> BlockCosts:
+        device = self.placement[stage]
+        return BlockCosts(self.model, self.of_stage(stage, checkpointing), device, self._whole[device], self._tied)
+
     def _residents(self, name: ScheduleName) -> list[Resident]:
         """Each device's, with the schedule's other versions of the weights and its later batches' gradients."""
         model, schedule, found = self.model, self.schedule(name), []
@@ -96,8 +106,7 @@ class PartitionCosts:
     def _collectives(self, overlap: bool) -> TimedBuckets:
         """A stage's last pass finishes its buckets at a rate that goes by their size."""
         model = self.model
-        overlap = overlap and model.hides_collectives
-        buckets = Buckets(model.layouts, model.trained, self.parameters, self.placement, model.state_mesh, overlap)
+        buckets = model.buckets(self.parameters, self.placement, overlap, frozenset().union(*self._whole))
         times = {each: CollectiveTime(model.collective_s(each)) for each in (*buckets.before, *buckets.after)}
         for own in buckets.within.values():
             done_bytes = list(accumulate(map(model.bucket_bytes, own)))

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from shardwright.core.graph import Graph, Op, Parameter
-from shardwright.core.placement import Shard
+from shardwright.core.placement import Placement, Shard
 from shardwright.cost import optimizer
 from shardwright.pipeline.block_collectives import parameters_of, read_by_backward
 from shardwright.pipeline.collective_buckets import ParameterLayout
@@ -42,12 +42,19 @@ def gathered_bytes(parameter: Parameter) -> int:
     return sent_bytes(parameter) + (0 if parameter.only_in_bf16 else parameter.cast_bytes)
 
 
-def as_shard(parameter: Parameter, layout: ParameterLayout, degree: int) -> Parameter:
+def as_shard(parameter: Parameter, dp: Placement, degree: int) -> Parameter:
     """The first rank's, which is the largest."""
-    if not isinstance(layout.dp, Shard):
+    if not isinstance(dp, Shard):
         return parameter
-    shape = layout.dp.local_shape(parameter.shape, 0, degree)
-    return replace(parameter, shape=shape, size_bytes=parameter.size_bytes * prod(shape) // prod(parameter.shape), cast_bytes=0)
+    shape, itemsize = dp.local_shape(parameter.shape, 0, degree), parameter.size_bytes / prod(parameter.shape)
+    return replace(parameter, shape=shape, size_bytes=int(itemsize * prod(shape)), cast_bytes=0)
+
+
+def whole_bytes(graph: Graph, names: Iterable[str], shards: Mapping[str, Parameter]) -> tuple[int, int]:
+    """What these weights and their gradients add to the shards while they are whole. A gradient has no shard yet."""
+    pairs = [(graph.parameters[name], shards[name]) for name in names if shards[name] != graph.parameters[name]]
+    gradients = (optimizer.gradient_bytes(whole) - optimizer.gradient_bytes(shard) for whole, shard in pairs)
+    return sum(gathered_bytes(whole) for whole, _ in pairs), sum(gradients)
 
 
 def gathered_sizes(
@@ -76,8 +83,8 @@ def gathered_sizes(
     )
 
 
-def whole_parameters(graph: Graph, blocks: Iterable[Iterable[int]]) -> set[str]:
-    """Those that stay gathered on a device with these blocks: several of them use one, or the forward pass changes it."""
+def shared_or_changed(graph: Graph, blocks: Iterable[Iterable[int]]) -> set[str]:
+    """The parameters that several of these blocks use, or that the forward pass changes."""
     used: set[str] = set()
     found = set(graph.copied)
     for block in blocks:
@@ -89,7 +96,9 @@ def whole_parameters(graph: Graph, blocks: Iterable[Iterable[int]]) -> set[str]:
 
 def without_saved_casts(graph: Graph) -> Graph:
     """Autograd saves autocast's copy of a frozen weight, but one that is gathered in bf16 has no such copy."""
-    casts = {name: sent_bytes(each) for name, each in graph.parameters.items() if each.only_in_bf16 and not each.trained}
+    casts = {
+        name: sent_bytes(each) for name, each in graph.parameters.items() if each.only_in_bf16 and not each.trained
+    }
 
     def without(op: Op) -> Op:
         cast_bytes = sum(casts.get(name, 0) for name in op.parameters)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardwright.core.plan import DeviceEstimate, Estimate
 from shardwright.core.schedule import Action, Compute, Pace, ScheduleName, Transfer
+from shardwright.pipeline.block_costs import BlockCosts
 from shardwright.pipeline.partition_costs import PartitionCosts
 from shardwright.pipeline.recompute_segments import Checkpointing
 from shardwright.pipeline.schedules import SCHEDULES
@@ -19,6 +20,12 @@ class ScheduleSettings(NamedTuple):
     schedule: ScheduleName
     checkpointing: tuple[Checkpointing, ...]
     paces: tuple[Pace, ...]
+    kept: tuple[int, ...] = ()  # under FSDP, each stage's place on the scale of `block_costs`
+
+    def blocks(self, costs: PartitionCosts) -> list[tuple[BlockCosts, int]]:
+        """Each stage's, and how far it keeps them."""
+        kept = self.kept or [0] * len(self.paces)
+        return [(costs.of_blocks(stage, each), kept[stage]) for stage, each in enumerate(self.checkpointing)]
 
 
 class _Played(NamedTuple):
@@ -30,12 +37,20 @@ class _Played(NamedTuple):
 
 def simulate(costs: PartitionCosts, settings: ScheduleSettings) -> Estimate:
     model, residents, played = costs.model, costs.residents(settings.schedule), _play_step(costs, settings)
-    devices = []
+    devices, memory = [], [blocks.memory(kept) for blocks, kept in settings.blocks(costs)]
     for device, (stages, resident) in enumerate(zip(costs.stages_on, residents, strict=True)):
         passes_bytes, update_bytes = (
             played.peak_bytes[device],
             played.left_bytes[device] + resident.update_scratch_bytes,
         )
+        # What FSDP keeps gathered is gone by the update.
+        kept_weights, kept_gradients = map(
+            sum, zip(resident.gathered_bytes, *(memory[at][1:] for at in stages), strict=True)
+        )
+        if update_bytes > passes_bytes + kept_weights + kept_gradients:
+            passes_bytes = kept_weights = kept_gradients = 0
+        else:
+            update_bytes = 0
         devices.append(
             DeviceEstimate(
                 busy_s=model.microbatches * sum(settings.paces[stage].passes_s for stage in stages) + resident.update_s,
@@ -43,11 +58,11 @@ def simulate(costs: PartitionCosts, settings: ScheduleSettings) -> Estimate:
                 update_s=resident.update_s,
                 flops=model.microbatches
                 * sum(costs.of_stage(stage, settings.checkpointing[stage]).flops for stage in stages),
-                weight_bytes=resident.weight_bytes,
-                gradient_bytes=resident.gradient_bytes,
+                weight_bytes=resident.weight_bytes + kept_weights,
+                gradient_bytes=resident.gradient_bytes + kept_gradients,
                 optimizer_bytes=resident.optimizer_bytes,
                 activation_bytes=max(passes_bytes, update_bytes) + resident.batch_bytes,
-                peaks_in_update=resident.update_scratch_bytes > passes_bytes,
+                peaks_in_update=update_bytes > 0 and resident.update_scratch_bytes > played.peak_bytes[device],
                 nccl_bytes=resident.nccl_bytes,
             )
         )
@@ -77,16 +92,24 @@ def _play_step(costs: PartitionCosts, settings: ScheduleSettings) -> _Played:
     first, second = _play(costs, settings, short), _play(costs, settings, 2 * short)
     further = microbatches / short - 2
     end_s = second.end_s + further * max(second.end_s - first.end_s, short * costs.busiest_device_s(settings.paces))
+    exposed_s = {at: own + further * (own - first.exposed_s[at]) for at, own in second.exposed_s.items()}
+    second = second._replace(end_s=end_s, exposed_s=exposed_s if costs.model.sharding.is_full else second.exposed_s)
     if not holds_all:
-        return second._replace(end_s=end_s)
+        return second
     peaks = {at: peak + round(further * (peak - first.peak_bytes[at])) for at, peak in second.peak_bytes.items()}
-    return second._replace(end_s=end_s, peak_bytes=peaks)
+    return second._replace(peak_bytes=peaks)
 
 
 def _play(costs: PartitionCosts, settings: ScheduleSettings, microbatches: int) -> _Played:
     schedule = SCHEDULES[settings.schedule](costs.placement, costs.split.edges, microbatches)
     actions, (buckets, times) = schedule.steady_step(settings.paces), costs.collectives(overlap=schedule.drains)
-    clock = Clock(costs.placement).play(buckets.around(actions), settings.paces, costs.traffic_s, times)
+    waits = {
+        (phase, stage): wait
+        for stage, (blocks, kept) in enumerate(settings.blocks(costs))
+        for phase, wait in blocks.waits(kept, settings.paces[stage].deferred > 0).items()
+    }
+    clock = Clock(costs.placement)
+    clock.play(buckets.around(actions), settings.paces, costs.traffic_s, times, waits, microbatches)
     memory = _follow_activations([*schedule.warm_up(), *actions], costs, settings)
     return _Played(max(clock.now_s.values()), clock.exposed_s, *memory)
 
@@ -97,8 +120,8 @@ def _follow_activations(
     """Each device's peak, and what it holds at the end."""
     placement: Sequence[int] = costs.placement
     effects = []  # of each stage's passes: what one adds at its peak, and what it has added at its end
-    for stage, (checkpointing, pace) in enumerate(zip(settings.checkpointing, settings.paces, strict=True)):
-        own = costs.of_stage(stage, checkpointing).activations
+    for (blocks, kept), pace in zip(settings.blocks(costs), settings.paces, strict=True):
+        own = blocks.memory(kept).activations
         backward_peak, deferred = (own.deferring_peak, own.deferred) if pace.deferred else (own.backward_peak, 0)
         backward = backward_peak - own.held, deferred - own.held
         effects.append({"forward": (own.forward_peak, own.held), "backward": backward, "weight": (0, -deferred)})

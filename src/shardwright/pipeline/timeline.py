@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
-from shardwright.core.schedule import Action, Collective, Compute, Edge, Pace, Transfer
+from shardwright.core.schedule import Action, Collective, Compute, Edge, Pace, Phase, Transfer
 from shardwright.core.timeline import Span
 from shardwright.pipeline.schedules import SCHEDULES
 
@@ -16,6 +16,18 @@ MOST_PASSES = 5_000_000
 class CollectiveTime(NamedTuple):
     duration_s: float
     ready_after: float = 1.0  # the share of the pass that it overlaps which has to run first
+
+
+class PassWaits(NamedTuple):
+    """How long a stage's passes of one phase wait for FSDP's collectives. The first and the last wait longer."""
+
+    each_s: float
+    first_s: float = 0.0
+    last_s: float = 0.0
+
+    def at(self, microbatch: int, microbatches: int) -> float:
+        first_s = self.first_s if microbatch == 0 else 0.0
+        return self.each_s + first_s + (self.last_s if microbatch == microbatches - 1 else 0.0)
 
 
 class Clock:
@@ -33,8 +45,10 @@ class Clock:
         paces: Sequence[Pace],
         traffic_s: Mapping[tuple[int, int], float],
         collectives: Mapping[Collective, CollectiveTime],
+        waits: Mapping[tuple[Phase, int], PassWaits] = {},
+        microbatches: int = 0,
     ) -> "Clock":
-        """A transfer starts once both ends have reached it and their link is free."""
+        """A transfer starts once both ends have reached it and their link is free. `waits` is by phase and stage."""
         placement, now_s, spans = self.placement, self.now_s, self.spans
         times_s = [{"forward": pace.forward_s, "backward": pace.backward_s, "weight": pace.weight_s} for pace in paces]
         sent_s = dict.fromkeys(placement, 0.0)  # what a device sends to several others shares its bandwidth
@@ -47,6 +61,10 @@ class Clock:
                 device = placement[stage]
                 pass_start_s = max(now_s[device], arrival_s.pop(action, 0.0))
                 now_s[device] = pass_start_s + times_s[stage][phase]
+                if waits and (phase, stage) in waits:
+                    wait_s = waits[phase, stage].at(microbatch, microbatches)
+                    now_s[device] += wait_s
+                    self.exposed_s[device] += wait_s
                 if spans is not None:
                     spans.append(Span(device, phase, stage, microbatch, pass_start_s, now_s[device]))
             elif not isinstance(action, Transfer):

@@ -106,7 +106,7 @@ def _runners_up(plan: Plan) -> list[RenderableType]:
     rows = table(*summary.RUNNER_UP_COLUMNS, left=summary.RUNNER_UP_COLUMNS[:2])
     for row in summary.runners_up(plan):
         rows.add_row(*row)
-    return [Text(), plain("Runners-up, predicted:"), rows] if plan.runners_up else []
+    return [Text(), plain("Runners-up, predicted:"), rows] if rows.row_count else []
 
 
 def _verdict(plan: Plan) -> list[Text]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from shardwright.core.names import abridge, fold, size_text
-from shardwright.core.plan import Alternative, DeviceEstimate, Plan, Stage
+from shardwright.core.plan import Alternative, DeviceEstimate, Plan, RunnerUp, Stage
 from shardwright.report.text import counted, duration
 
 STAND_IN = (
@@ -31,9 +31,14 @@ def work(plan: Plan) -> str:
         workload.optimizer,
         "compiled" if workload.compile else None,
         plan.schedule,
-        f"data parallel ({'ZeRO-1' if plan.sharded else 'DDP'})" if plan.dp > 1 else None,
+        f"data parallel ({_state_name(plan)})" if plan.dp > 1 else None,
     ]
     return ", ".join(filter(None, parts))
+
+
+def _state_name(plan: Plan | RunnerUp) -> str:
+    name = "FSDP" if plan.fully_sharded else "ZeRO-1" if plan.sharded else "DDP"
+    return f"{name} in groups of {plan.shard_degree}" if plan.shard_degree not in (None, plan.dp) else name
 
 
 def _dtypes(plan: Plan) -> list[str]:
@@ -68,12 +73,31 @@ def prediction(plan: Plan) -> list[str]:
         f"bound of {duration(plan.lower_bound_s)}.",
         f"That is {speed} a second, at {estimate.utilisation:.1%} MFU.",
     ]
-    lines += unpadding(plan)
+    lines += [*_over_plain_fsdp(plan), *unpadding(plan), *_kept_blocks(plan)]
     if plan.pp > 1:
         lines.append(f"Sent forward per microbatch: {size_text(estimate.forward_bytes_between_devices)}.")
     if plan.copied:
         lines.append(f"Copied to every device, to send less: {abridge(plan.copied)}.")
     return lines
+
+
+def _over_plain_fsdp(plan: Plan) -> list[str]:
+    if (plain := plan.plain_fsdp) is None:
+        return []
+    recipe = f"microbatches of {plain.microbatch} and {'full' if plain.recomputes else 'no'} recomputation"
+    if not plain.fits:
+        return [f"Plain FSDP does not fit: with {recipe} it needs {size_text(plain.peak_bytes)}."]
+    return [
+        f"Gain over plain FSDP with {recipe}: {plain.step_s / plan.estimate.step_s:.2f}x ({duration(plain.step_s)})."
+    ]
+
+
+def _kept_blocks(plan: Plan) -> list[str]:
+    if not (blocks := [block for stage in plan.stages for block in stage.blocks]):
+        return []
+    weights, gradients = sum(each.keeps_weights for each in blocks), sum(each.keeps_gradients for each in blocks)
+    text = f"Of FSDP's {counted(len(blocks), 'block')}, {weights} keep their weights gathered for the whole step"
+    return [text + (f", and {gradients} their gradients unreduced." if gradients else ".")]
 
 
 def unpadding(plan: Plan) -> list[str]:
@@ -97,10 +121,12 @@ def unpadding(plan: Plan) -> list[str]:
 
 
 def runners_up(plan: Plan) -> list[tuple[str, ...]]:
-    """The best plans of the other meshes, as rows under `RUNNER_UP_COLUMNS`."""
+    """Plain FSDP and the best plans of the other meshes, as rows under `RUNNER_UP_COLUMNS`."""
     rows: list[tuple[str, ...]] = []
-    for other in plan.runners_up:
-        uses = {other.schedule: other.pp > 1, "ZeRO-1": other.sharded, "recompute": other.recomputes}
+    for other in (*plan.runners_up, *filter(None, [plan.plain_fsdp])):
+        is_plain = other is plan.plain_fsdp
+        state = "plain FSDP" if is_plain else _state_name(other)
+        uses = {other.schedule: other.pp > 1, state: other.sharded or is_plain, "recompute": other.recomputes}
         choices = f"{other.pp} x {other.tp} x {other.dp}", ", ".join(name for name, used in uses.items() if used)
         tokens = f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "-"
         peak = size_text(other.peak_bytes) + ("" if other.fits else "!")
@@ -125,6 +151,7 @@ def verdict(plan: Plan) -> list[str]:
     if plan.estimate.fits:
         return [f"Fits: {needs}"]
     names = {"weights": "weights and their bf16 copies"} if plan.workload.precision == "bf16" else {}
+    names = {"activations": "activations and gathered blocks"} if plan.fully_sharded else names
     names |= {"activations": "the optimizer's temporaries"} if device.peaks_in_update else {}
     parts = sorted(memory_parts(device).items(), key=lambda part: -part[1])
     listed = ", ".join(f"{size_text(size)} of {names.get(name, name)}" for name, size in parts if size)

@@ -17,7 +17,7 @@ from shardwright.core.schedule import Collective
 from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost.time import handling_s, pass_overhead_s, step_overhead_s, transfer_s, work_s
-from shardwright.pipeline.collective_buckets import Buckets
+from shardwright.pipeline.memory_fitting import SPARE_SHARE
 from shardwright.pipeline.performance_model import (
     PerformanceModel,
     Recompute,
@@ -25,7 +25,8 @@ from shardwright.pipeline.performance_model import (
     least_activation_bytes,
 )
 from shardwright.pipeline.process_groups import Connections
-from shardwright.pipeline.recompute_segments import Checkpointing
+from shardwright.pipeline.recompute_segments import Checkpointing, Segment
+from shardwright.search.closed_form_blocks import BlockTerms
 from shardwright.search.pinned_options import Pins
 
 
@@ -43,12 +44,14 @@ class _StateTerms(NamedTuple):
     exposed_s: float  # collectives that no pass can hide
     overlapping_s: float
     ties_s: float
+    blocks: BlockTerms
 
 
 class _Memory(NamedTuple):
     fullness: float
     recomputed: float  # the share of the forward pass
     has_room: bool  # for more microbatches in flight
+    spare_bytes: float
 
 
 class ClosedFormEstimator:
@@ -66,6 +69,8 @@ class ClosedFormEstimator:
         models = [PerformanceModel(graph, cluster, workload, 1) for graph in graphs]
         self.model, self.activations = models[-1], list(map(_activation_bytes, models))
         self.blocks, self.units = len(models[0].bounds) + 1, len(models[0].cuts) + 1
+        own = models[0].blocks(tuple(range(len(self.graph.ops))))
+        self.segments = [Segment(tuple(ops), frozenset(), frozenset(), recomputed=False) for ops in own]
         flops = [sum(work.flops for work in op.passes) for op in self.graph.ops]
         units = pairwise((0, *models[0].cuts, len(flops)))
         self.largest_share = max(sum(flops[start:stop]) for start, stop in units) / max(sum(flops), 1)
@@ -73,11 +78,11 @@ class ClosedFormEstimator:
         self.speed = mean_flops_per_s / self.device.fp32_flops_per_s
 
     def estimate(self, mesh: Mesh, rows: int, sharding: StateSharding) -> Score:
-        pins, device, pp, state = self.pins, self.device, mesh.pp, self.state(mesh, sharding)
-        microbatches = self.workload.microbatches(rows, mesh.dp)
+        pins, device, pp, microbatches = self.pins, self.device, mesh.pp, self.workload.microbatches(rows, mesh.dp)
+        state = self.state(mesh, sharding, rows if sharding.is_full and microbatches == 1 else 1)
         ends = zip(self.activations[0], self.activations[-1], strict=True)
         saved, kept, passing = (first + (last - first) * (rows - 1) for first, last in ends)
-        memory = self._memory(mesh, state.resident, microbatches, saved, kept, passing)
+        memory = self._memory(mesh, state.resident, microbatches, saved, kept, passing + state.blocks.passing_bytes)
         forward_s, backward_s, weight_s = self.passes_s(rows)
         trip_s = forward_s * (1 + memory.recomputed) + backward_s
         # Cuts fall between ops, so the busiest stage has a part of a block more than its share.
@@ -96,12 +101,15 @@ class ClosedFormEstimator:
         last_pass_s = own_s * (1 - forward_s / (trip_s + weight_s or 1.0)) if pp == 1 else own_s / 2
         overlapping_s = max(state.overlapping_s / pp - last_pass_s, state.overlapping_s / max(self.blocks, pp))
         update_s = (state.resident.update_s - step_overhead_s(device)) / pp + step_overhead_s(device)
+        own_forward_s = own_s * forward_s / (trip_s + weight_s or 1.0)
+        passes_s += state.blocks.waits_s(memory.spare_bytes, microbatches, own_forward_s, own_s - own_forward_s)
         return Score(memory.fullness, passes_s + overlapping_s + state.exposed_s / pp + state.ties_s + update_s)
 
     def _memory(self, mesh: Mesh, whole: Resident, microbatches: int, saved: int, kept: int, passing: int) -> _Memory:
         """Of the first device, which has the most microbatches in flight."""
         pins, pp, capacity = self.pins, mesh.pp, self.cluster.memory_bytes / self.cluster.size
         resident = (whole.weight_bytes + whole.gradient_bytes + whole.optimizer_bytes) / pp + whole.nccl_bytes
+        passing += sum(whole.gathered_bytes)
         in_flight = pins.schedule_type.typical_in_flight(pp - 1, 1, microbatches) / pp  # of the whole model's
         # Runs of blocks keep fewer inputs than single blocks, and hold more while they are replayed.
         checkpointed = min(in_flight * kept, 2 * (in_flight * kept * saved / self.blocks) ** 0.5)
@@ -111,18 +119,24 @@ class ClosedFormEstimator:
         room = capacity - resident - passing
         recomputed = float(self.model.recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
         peak_bytes = resident + max(least + passing, whole.update_scratch_bytes / pp)
-        return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room)
+        spare_bytes = room - (1 - SPARE_SHARE) * capacity - (least if pins.recompute == "full" else in_flight * saved)
+        return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room, spare_bytes)
 
-    def _state(self, mesh: Mesh, sharding: StateSharding) -> _StateTerms:
-        model = PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, 1, mesh, sharding)
+    def _state(self, mesh: Mesh, sharding: StateSharding, rows: int) -> _StateTerms:
+        model = PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, rows, mesh, sharding)
         names, connections = list(self.graph.parameters), Connections.chain(model.state_mesh)
-        resident = model.resident(names, self.device, connections.nccl_bytes(mesh.pp // 2, self.cluster))
-        overlap = model.hides_collectives and self.pins.schedule_type.drains
-        buckets = Buckets(model.layouts, model.trained, [names], [0], model.state_mesh, overlap)
+        # Along a pipeline, the blocks that share a parameter are mostly on different devices.
+        whole = model.whole_parameters(segment.ops for segment in (self.segments if mesh.pp == 1 else ()))
+        blocks = BlockTerms()
+        if sharding.is_full:
+            blocks = BlockTerms.of(model, [model.gathered_sizes(segment, whole) for segment in self.segments])
+        resident = model.resident(names, self.device, connections.nccl_bytes(mesh.pp // 2, self.cluster), whole)
+        buckets = model.buckets([names], [0], self.pins.schedule_type.drains, whole)
         tied = tuple(name for name in model.trained if self.graph.parameters[name].aliases)
         ties = [Collective("all-reduce", "dp_replicate", (0, mesh.pp - 1), tied)] if tied and mesh.pp > 1 else []
         kinds = [*buckets.before, *buckets.after], buckets.within.get(0, []), ties
-        return _StateTerms(resident, *(sum(map(model.collective_s, each)) for each in kinds))
+        exposed_s, overlapping_s, ties_s = (sum(map(model.collective_s, each)) for each in kinds)
+        return _StateTerms(resident, exposed_s, overlapping_s, ties_s, blocks)
 
     def _passes_s(self, rows: int) -> list[float]:
         def at_rows(first: Work, last: Work) -> Work:

@@ -17,6 +17,7 @@ from shardwright.search.pinned_options import Pins
 SLACKS = (0.7, 1.0, 1.5, 2.0, 3.0, 5.0)
 EXPENSIVE = 10_000  # the price above which only the likeliest schedules are tried
 NEGLIGIBLE = 0.002  # a share of the step that is not worth more memory
+NOTABLE_WAIT = 0.02  # a share of the step that could pay for recomputation
 TRAFFIC_PENALTY = 0.015  # the most of the step that a mixed plan gives up to send less
 
 
@@ -48,6 +49,13 @@ class Candidate:
         sending_s = self.model.microbatches * sum(self.costs.traffic_s.values()) / self.model.cluster.size
         return fullness, step_s + min(sending_s, TRAFFIC_PENALTY * step_s)
 
+    @property
+    def waits_for_blocks(self) -> bool:
+        """Whether it fits, but could save time by keeping more of FSDP's blocks."""
+        could_keep = any(kept < blocks.worth_keeping() for blocks, kept in self.settings.blocks(self.costs))
+        waits_s = max(device.ties_s for device in self.estimate.devices)
+        return self.estimate.fits and could_keep and waits_s > NOTABLE_WAIT * self.estimate.step_s
+
     def as_alternative(self, split: str | None = None) -> Alternative:
         model, placement = self.model, self.layout.placement
         split = split or ("contiguous" if len(placement) == model.cluster.size else "mixed")
@@ -76,7 +84,7 @@ class Evaluator:
     ) -> Candidate:
         """Under the given schedule, or the one with the most microbatches in flight that memory allows."""
         costs = self.costs_of(model, layout)
-        choice = choice if choice in self._choices(costs) else None
+        choice = choice if choice and choice._replace(least_kept=0) in self._choices(costs) else None
         return self._fit(costs, layout, choice or self._likely(costs), set(), inf)[0]
 
     def with_best_schedule(
@@ -90,6 +98,11 @@ class Evaluator:
         for choice in choices:
             to_beat_s = min([to_beat_s, *(c.estimate.step_s for c in candidates if c.estimate.fits)])
             candidates += self._fit(costs, layout, choice, seen, to_beat_s * (1 + NEGLIGIBLE) if candidates else inf)
+        best = min(candidates, key=lambda candidate: candidate.score)
+        for least_kept in (1, 2) if best.waits_for_blocks else ():  # recomputing may cost less than gathering
+            candidates += self._fit(
+                costs, layout, best.choice._replace(least_kept=least_kept), seen, best.estimate.step_s
+            )
         fullness, step_s = min(candidate.score for candidate in candidates)
         close = [c for c in candidates if c.score <= (fullness, step_s * (1 + NEGLIGIBLE))]
         return min(close, key=lambda candidate: (sum(candidate.estimate.peak_bytes), candidate.score))

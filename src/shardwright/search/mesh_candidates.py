@@ -43,18 +43,19 @@ def candidate_meshes(cluster: Cluster, workload: Workload, pins: Pins) -> list[M
 
 def _refusals(mesh: Mesh, workload: Workload, pins: Pins) -> list[str | None]:
     """For each requirement, why the mesh does not meet it."""
-    elementwise, zero1, rows = workload.optimizer != "adafactor", pins.state == "sharded", workload.rows(mesh.dp)
+    elementwise, sharded, rows = workload.optimizer != "adafactor", pins.shards_state, workload.rows(mesh.dp)
     faults = {
         "tp needs an optimizer that works value by value: not Adafactor.": mesh.tp > 1 and not elementwise,
         "rules say how to split layers, so they need tp above 1.": mesh.tp == 1 and pins.rules is not None,
         "Sharded state needs dp above 1, and an optimizer that works value by value: not Adafactor.": (
-            zero1 and not (mesh.dp > 1 and elementwise)
+            sharded and not (mesh.dp > 1 and elementwise)
         ),
+        f"shard_degree={pins.shard_degree} must divide dp, which is {mesh.dp}.": mesh.dp % (pins.shard_degree or 1) > 0,
         f"microbatch={pins.microbatch} is larger than the {rows} examples of a replica's batch.": (
             (pins.microbatch or 1) > rows
         ),
     }
-    return [pins.schedule_type.refusal(mesh, zero1), *(message if fault else None for message, fault in faults.items())]
+    return [pins.schedule_type.refusal(mesh, sharded), *(text if fault else None for text, fault in faults.items())]
 
 
 def divisors(number: int) -> list[int]:

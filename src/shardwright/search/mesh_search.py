@@ -11,6 +11,7 @@ from shardwright.core.graph import Graph, require_replicable
 from shardwright.core.mesh import Mesh
 from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
+from shardwright.cost.optimizer import keeps_moments
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.recompute_instead_of_send import choose_copies, with_copies
 from shardwright.search.closed_form_estimate import ClosedFormEstimator, Score
@@ -27,7 +28,9 @@ QUICK_BUDGET, FULL_BUDGET = 4 * BUDGET, 2 * BUDGET
 MARGIN = 1.12  # what a closed-form estimate may be wrong by
 HOPELESS = 1.3  # an estimate that is fuller than this cannot be made to fit
 MOST_SIZES = 4
-ZERO1_PENALTY = 1.02  # sharded parameters are DTensors, which is a nuisance for a smaller gain
+MOST_SHARDINGS = 2  # of the state, for one mesh
+# Sharded parameters are DTensors, and FSDP keeps the replicas in step. Those are nuisances for a smaller gain.
+PENALTIES = {"replicated": 1.0, "sharded": 1.02, "fully-sharded": 1.03}
 
 
 class MeshOption(NamedTuple):
@@ -153,16 +156,27 @@ class MeshSearch:
             self.refusals.append(refusal)
             return []
         meshes = [mesh for mesh in meshes if mesh.pp <= estimator.units] or meshes[:1]
-        return [self._option(estimator, mesh, sharding) for mesh in meshes for sharding in self._shardings(mesh)]
+        ways = ([self._option(estimator, mesh, each) for each in self._shardings(mesh)] for mesh in meshes)
+        return [option for own in ways for option in sorted(own, key=lambda each: each.estimated)[:MOST_SHARDINGS]]
 
     def _shardings(self, mesh: Mesh) -> list[StateSharding]:
-        zero1 = StateSharding("sharded", mesh.dp)
-        if self.pins.state:
-            return [zero1 if self.pins.state == "sharded" else REPLICATED]
-        helps = mesh.dp > 1 and self.workload.optimizer.startswith("adamw")  # other optimizers have little state
-        return (
-            [REPLICATED, zero1] if helps and not self.pins.schedule_type.refusal(mesh, sharded=True) else [REPLICATED]
-        )
+        """FSDP shards over all the replicas, or over those in one node, in 8 nodes, in 64 and so on."""
+        pins, optimizer = self.pins, self.workload.optimizer
+        if pins.state == "replicated" or pins.shard_degree == 1 or mesh.dp == 1:
+            return [REPLICATED]
+        in_node = max(self.cluster.devices_per_node // mesh.tp, 1)
+        groups = [size for power in range(4) if 1 < (size := in_node * 8**power) < mesh.dp and mesh.dp % size == 0]
+        zero1 = [StateSharding("sharded", pins.shard_degree or mesh.dp)]
+        fsdp = [
+            StateSharding("fully-sharded", each)
+            for each in ([pins.shard_degree] if pins.shard_degree else [mesh.dp, *groups])
+        ]
+        if pins.shards_state:
+            return [each for each in zero1 + fsdp if pins.state in (None, each.state)]
+        if optimizer == "adafactor" or pins.schedule_type.refusal(mesh, sharded=True):
+            return [REPLICATED]
+        # ZeRO-1 only helps an optimizer with much state. Other tools take a split by blocks, and gather nothing.
+        return [REPLICATED, *(zero1 if keeps_moments(optimizer) else ()), *(() if pins.split == "blocks" else fsdp)]
 
     def _option(self, estimator: ClosedFormEstimator, mesh: Mesh, sharding: StateSharding) -> MeshOption:
         pins, rows = self.pins, self.workload.rows(mesh.dp)
@@ -177,7 +191,7 @@ class MeshSearch:
 
 
 def _penalised(score: Score, sharding: StateSharding) -> Score:
-    return score._replace(step_s=score.step_s * ZERO1_PENALTY) if sharding.degree > 1 else score
+    return score._replace(step_s=score.step_s * PENALTIES[sharding.state])
 
 
 def _require_chosen_microbatch(graph: Graph, workload: Workload, pins: Pins) -> None:

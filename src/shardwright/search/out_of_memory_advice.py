@@ -21,7 +21,7 @@ from shardwright.search.pinned_options import Pins
 
 MOST_GROWTH = 4  # of the cluster, or of the one that the parameters alone would need
 MOST_COUNTS, COUNTS_PER_DOUBLING = 256, 8  # each that is tried takes a search, which is slow on a large cluster
-_MESH_PINS = ("pp", "tp", "dp", "state")
+_MESH_PINS = ("pp", "tp", "dp", "state", "shard_degree")
 LORA_RANK = 16
 
 GraphsWith = Callable[[Precision, int | None], GraphAt]

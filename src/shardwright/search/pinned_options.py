@@ -40,6 +40,10 @@ class Pins:
         return tuple(planned) or self.recompute
 
     @property
+    def shards_state(self) -> bool:
+        return self.state in ("sharded", "fully-sharded") or (self.shard_degree or 1) > 1
+
+    @property
     def loops(self) -> int:
         """The stages of each device, unless the split is mixed."""
         return self.stages_per_device or (2 if self.schedule == "interleaved" else 1)
@@ -59,6 +63,11 @@ class Pins:
         require_choice("recompute", self.recompute, Recompute)
         require_choice("split", self.split, SplitName)
         require_choice("state", self.state, State)
+        if self.state and self.shard_degree and (self.state == "replicated") != (self.shard_degree == 1):
+            raise InputError(
+                f"state={self.state} does not go with shard_degree={self.shard_degree}. Replicated state has a degree "
+                "of 1, and sharded state one of 2 or more."
+            )
         devices = 1 + max((piece.device for piece in self.stages or ()), default=0)
         one_each = self.stages_per_device == 1 or self.split == "blocks" or len(self.stages or ()) == devices
         if self.schedule == "interleaved" and one_each:

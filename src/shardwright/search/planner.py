@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.graph import Graph
@@ -11,13 +12,14 @@ from shardwright.core.names import starred
 from shardwright.core.placement import Shard
 from shardwright.core.plan import Flow, ModelRecord, Plan, RunnerUp, Stage
 from shardwright.core.schedule import Edge
+from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.module_assignment import list_modules
 from shardwright.pipeline.partition_costs import PartitionCosts
 from shardwright.pipeline.stage_contents import Partition
 from shardwright.search.closed_form_estimate import lower_bound_s
-from shardwright.search.evaluator import Evaluator
+from shardwright.search.evaluator import Candidate, Evaluator
 from shardwright.search.mesh_search import GraphAt, MeshResult, MeshSearch
 from shardwright.search.out_of_memory_advice import find_remedy
 from shardwright.search.pinned_options import Pins
@@ -33,13 +35,15 @@ def make_plan(
     workload: Workload,
     pins: Pins,
     estimated_at: GraphAt | None = None,
+    advise: bool = True,
 ) -> Plan:
+    """With `advise`, a plan that does not fit says what would."""
     search = MeshSearch(graph_at, estimated_at or graph_at, cluster, workload, pins)
     winner, *others = search.run()
     plan = _as_plan(winner, others, record, cluster)
-    return (
-        plan if plan.estimate.fits else replace(plan, remedy=find_remedy(search.estimated_at, cluster, workload, pins))
-    )
+    if plan.estimate.fits or not advise:
+        return plan
+    return replace(plan, remedy=find_remedy(search.estimated_at, cluster, workload, pins))
 
 
 def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelRecord, cluster: Cluster) -> Plan:
@@ -56,16 +60,18 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
     tried.sort(key=lambda other: (not other.fits, other.step_s))
     sources = _sources(graph, costs.split)
     staleness, settings = costs.schedule(best.settings.schedule).staleness(), best.settings
-    columns = zip(placement, modules, costs.parameters, settings.checkpointing, sources, settings.paces, strict=True)
+    blocks = [own.blocks(kept) for own, kept in settings.blocks(costs)]
     stages = tuple(
-        Stage(device, calls, parameters, runs, own_sources, pace, staleness, selective=selective)
-        for device, calls, parameters, (runs, selective), own_sources, pace in columns
+        Stage(device, modules[at], costs.parameters[at], runs, sources[at], pace, staleness, blocks[at], selective)
+        for at, (device, (runs, selective), pace) in enumerate(
+            zip(placement, settings.checkpointing, settings.paces, strict=True)
+        )
     )
     return Plan(
         workload=model.workload,
         tp=mesh.tp,
         dp=mesh.dp,
-        sharded=model.state_shards > 1,
+        **_state_fields(model.sharding),
         microbatch=model.microbatch,
         microbatch_pinned=pins.microbatch is not None,
         schedule=best.settings.schedule,
@@ -75,7 +81,7 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
         lower_bound_s=lower_bound_s(model, pins.recompute),
         baselines=tuple(other.as_alternative(name) for name, other in baselines.items() if other),
         alternatives=tuple(replace(other, split=pins.split or other.split) for other in tried[:KEPT_ALTERNATIVES]),
-        runners_up=tuple(_runner_up(other) for other in others),
+        runners_up=tuple(runner_up(other.best) for other in others),
         copied=graph.copied,
         splits=_over_layers(graph),
         stages=stages,
@@ -86,14 +92,18 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
     )
 
 
-def _runner_up(result: MeshResult) -> RunnerUp:
-    mesh, best, _ = result
-    estimate = best.estimate
+def _state_fields(sharding: StateSharding) -> dict[str, Any]:
+    sharded = sharding.degree > 1
+    return {"sharded": sharded, "fully_sharded": sharding.is_full, "shard_degree": sharding.degree if sharded else None}
+
+
+def runner_up(best: Candidate) -> RunnerUp:
+    mesh, estimate = best.model.mesh, best.estimate
     return RunnerUp(
         pp=mesh.pp,
         tp=mesh.tp,
         dp=mesh.dp,
-        sharded=best.model.state_shards > 1,
+        **_state_fields(best.model.sharding),
         microbatch=best.model.microbatch,
         schedule=best.settings.schedule,
         recomputes=any(best.settings.checkpointing),

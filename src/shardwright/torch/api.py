@@ -16,6 +16,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
 from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.schedule import ScheduleName
+from shardwright.core.state_sharding import State
 from shardwright.core.workload import Optimizer, Precision, Workload
 from shardwright.cost.device_catalogue import cluster_of, parse_cluster
 from shardwright.formats.lengths import LengthsSource, read_lengths
@@ -27,8 +28,9 @@ from shardwright.report.progress import announcing
 from shardwright.search.mesh_candidates import candidate_meshes
 from shardwright.search.mesh_search import GraphAt
 from shardwright.search.out_of_memory_advice import find_remedy
-from shardwright.search.pinned_options import Pins, SplitName, State
-from shardwright.search.planner import make_plan
+from shardwright.search.pinned_options import Pins, SplitName
+from shardwright.search.plain_fsdp import plain_fsdp
+from shardwright.search.planner import make_plan, runner_up
 from shardwright.torch.batch import Batch
 from shardwright.torch.calibrate.local_cluster import local_cluster
 from shardwright.torch.capture import CPU, collecting_seldom
@@ -65,6 +67,7 @@ def plan(
     rules: Any = None,
     dp: int | None = None,
     state: State | None = None,
+    shard_degree: int | None = None,
     microbatch: int | None = None,
     schedule: ScheduleName | None = None,
     stages_per_device: int | None = None,
@@ -92,7 +95,9 @@ def plan(
     if stages is not None:
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
     parsed = None if rules is None else read_rules(rules)
-    pins = Pins(pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces, state, parsed)
+    pins = Pins(
+        pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces, state, parsed, shard_degree
+    )
     with announcing("Capturing the model and searching"):
         found = plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)
     return notebook.Plan(**vars(found))
@@ -186,7 +191,11 @@ def plan_model(
 
     def plan_with(parts: PlanningGraphs) -> Plan:
         about = replace(record, loss=parts.loss_kind, mixing=parts.whole.graph.mixing, dtype=weights_dtype(model))
-        return make_plan(parts.profiled if profile else parts.graph, about, cluster, workload, parts.pins, parts.graph)
+        graph_at = parts.profiled if profile else parts.graph
+        found = make_plan(graph_at, about, cluster, workload, parts.pins, parts.graph, advise=False)
+        microbatch = parts.pins.microbatch if about.mixing else None
+        plain = plain_fsdp(lambda rows, timed: parts.plain(rows, timed and profile), cluster, workload, microbatch)
+        return replace(found, plain_fsdp=runner_up(plain))
 
     planned = PlannedModel(model, loss, batch, device, cluster, workload, pins, made_up)
     found = planned.use(plan_with)

@@ -30,7 +30,7 @@ from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
-from shardwright.torch.passes import PassContext, run_passes, split_layers
+from shardwright.torch.passes import PassContext, chunk_losses, run_passes, split_layers, unpad
 from shardwright.torch.profile import profiled
 from shardwright.torch.program import ROWS, LossFunction, Program, Source
 
@@ -95,9 +95,16 @@ class PlanningGraphs:
         return self._grown(self._short(rows, tp))
 
     def profiled(self, rows: int, tp: int) -> Graph:
-        program, short = self._program(tp, self._unpads), self._short(rows, tp)
+        return self._grown(self._profiled(self._program(tp, self._unpads), self._short(rows, tp), rows))
+
+    def plain(self, rows: int, profile: bool) -> Graph:
+        """As other tools run the model: with its padding, and with whole logits."""
+        short = self._timed(self._plain_program, rows)
+        return self._grown(self._profiled(self._plain_program, short, rows) if profile else short)
+
+    def _profiled(self, program: Program, short: Graph, rows: int) -> Graph:
         example = self.example.picked(self._rows(program).typical_rows(rows), self.whole.signature.batched)
-        return self._grown(profiled(short, program, self.model, example, self.cluster, self.workload, self.device))
+        return profiled(short, program, self.model, example, self.cluster, self.workload, self.device)
 
     def _captures(self) -> tuple[Program, Program]:
         """The programs of the example and of a microbatch. They differ only if the model mixes examples."""
@@ -113,7 +120,12 @@ class PlanningGraphs:
         )
         if self.loss is stand_in_loss:
             self.loss_kind = "stand-in"
+        self._as_written = program  # the last capture is that of a microbatch
         return run_passes(program, PassContext(), stop=split_layers)
+
+    @cached_property
+    def _plain_program(self) -> Program:
+        return run_passes(self._as_written, PassContext(), without=(chunk_losses, unpad))
 
     def _short(self, rows: int, tp: int) -> Graph:
         """Its times are those of an average microbatch, and its memory is that of the fullest."""
@@ -192,10 +204,10 @@ class PlanningGraphs:
 
         return ExampleRows(program, value_of)
 
-    def _split(self, tp: int, unpad: bool) -> Program:
+    def _split(self, tp: int, unpads: bool) -> Program:
         """What the first rank of a tensor-parallel group runs, whose shards are the largest."""
         context = PassContext(AxisGroup(tp), self._shards(tp), self._related) if tp > 1 else PassContext()
-        return run_passes(self._exact, replace(context, unpad=unpad), start=split_layers)
+        return run_passes(self._exact, replace(context, unpad=unpads), start=split_layers)
 
     def _shards(self, tp: int) -> Mapping[str, Shard]:
         if isinstance(self.pins.rules, Mapping):

@@ -120,7 +120,7 @@ def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], si
                 sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
                 differentiable=node in differentiable,
                 defers=known.product is not None,
-                saves_parameters=node in differentiable and not (known.product and known.product.kind == "lookup"),
+                lookup=known.product is not None and known.product.kind == "lookup",
                 reads_batch=bool(_sources(node, "input")),
                 fused_loss=has(node, Trait.FUSED_LOSS),
                 fusible=not known.redistribute and (known.view or has(node, Trait.FUSIBLE)),

@@ -1,6 +1,6 @@
 """The passes. Each is a function from a program and a context to a program that gives the same gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from shardwright.torch.passes.attention import simplify_attention
 from shardwright.torch.passes.chunked_loss import chunk_losses
@@ -23,10 +23,16 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def run_passes(program: Program, context: PassContext, start: Pass | None = None, stop: Pass | None = None) -> Program:
-    """All the passes in order, or those from `start` up to but without `stop`."""
+def run_passes(
+    program: Program,
+    context: PassContext,
+    start: Pass | None = None,
+    stop: Pass | None = None,
+    without: Collection[Pass] = (),
+) -> Program:
+    """All the passes in order, or those from `start` up to but not including `stop`."""
     for each in PASSES[PASSES.index(start) if start else None : PASSES.index(stop) if stop else None]:
-        program = each(program, context)
+        program = program if each in without else each(program, context)
     return program
 
 

@@ -93,7 +93,7 @@ class Agreement:
         shares, batched = ranks.mesh.along("dp", every), cut.whole.pipeline.program.signature.batched
         # Blocks that are gathered or reduced for each microbatch keep the replicas in step, microbatch by microbatch.
         # Moved rows are a microbatch of their own, for which all the others would wait.
-        in_step = not all(block.keeps_gradients for stage in plan.stages for block in stage.blocks)
+        in_step = not plan.keeps_gradients
         moves = [] if in_step else moves_between([share.row_times_s for share in shares], plan.unpadding.microbatch_s)
         # A GPU sums gradients behind its last pass only if all replicas have as many microbatches.
         counts = [share.microbatches + any(move.target == at for move in moves) for at, share in enumerate(shares)]

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from shardwright.core.schedule import Action, Collective, Compute, Transfer
 from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.runtime.block_gathering import gathered_blocks
 from shardwright.torch.runtime.failure_diagnosis import LostPeerError, cause, is_lost_touch
-from shardwright.torch.runtime.gradient_memory_pool import GradientBuffers
 from shardwright.torch.runtime.local_stages import Crossing
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
@@ -44,7 +43,7 @@ class Executor:
         microbatches: Sequence[Microbatch],
         stages: Sequence[Stage],
         ranks: Ranks,
-        gradient_buffers: GradientBuffers,
+        new_gradient: Callable[[torch.Tensor], torch.Tensor],
         device: torch.device,
         seed: int | None,
         backward: bool,
@@ -57,7 +56,7 @@ class Executor:
         self.context = Context(
             operator.call,
             torch.empty(0, device=device, dtype=torch.float32, requires_grad=backward),
-            gradient_buffers.like,
+            new_gradient,
             () if seed is None else (torch.default_generator, *cards),
             partial(torch.autocast, device.type, *casting, cache_enabled=False),
             {},

@@ -44,7 +44,9 @@ class Stepper:
         self.recorder: Recorder | None = None
         self.streaming = False
         self.clipper, self.divergence_check = Clipper(weights, device), DivergenceCheck(weights)
-        self._agreement, self._gradient_buffers = Agreement(weights, self.divergence_check, device), GradientBuffers()
+        self._agreement = Agreement(weights, self.divergence_check, device)
+        # A pool would hold on to the memory of the whole gradients that FSDP frees.
+        self._new_gradient = GradientBuffers().like if plan.keeps_gradients else torch.empty_like
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, weights))
 
     def run(self, request: Request) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -83,7 +85,7 @@ class Stepper:
         if backward:
             self.clipper.make_current()
         with mixed_precision(self.plan.workload.precision, self.device):
-            executor = Executor(microbatches, stages, self.ranks, self._gradient_buffers, self.device, seed, backward)
+            executor = Executor(microbatches, stages, self.ranks, self._new_gradient, self.device, seed, backward)
         bits = reduce(or_, (share.trained for share in shares)) if backward else 0
         return Step(executor, edges, shares, frozenset(from_bits(bits, self.weights.slots)))
 

@@ -40,7 +40,7 @@ class Case(NamedTuple):
 # The likeliest uses come first, since the last are lost if time runs out.
 CASES = (
     Case("llama", "fp32", {"pp": 2, "dp": 2, "state": "sharded", "schedule": "1f1b"}),
-    Case("llama", "bf16", {"tp": 2, "dp": 2, "state": "sharded", "recompute": "full"}),
+    Case("llama", "bf16", {"tp": 2, "dp": 2, "state": "fully-sharded", "recompute": "full"}),
     Case("gpt2", "fp32", {"pp": 2, "tp": 2, "schedule": "zero-bubble"}),
     Case("mixtral", "fp32", {"pp": 2, "dp": 2, "state": "replicated"}),
     Case("t5", "fp32", {"pp": 4, "schedule": "interleaved", "recompute": "full"}),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -84,7 +85,8 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
     if any(slot.get().is_meta for slot in slots.values()):
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
-    whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, sharded=False)
+    unsharded: dict[str, Any] = {"sharded": False, "fully_sharded": False, "shard_degree": None}
+    whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, **unsharded)
     shards = plan.shards({name: parameter.shape for name, parameter in model.named_parameters()})
     context = PassContext(AxisGroup(plan.tp), shards, unpad=plan.unpads)
     microbatcher = Microbatcher(
