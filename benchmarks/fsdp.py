@@ -1,6 +1,6 @@
 """Fully sharded training beside FSDP2, on a Llama of 200M and two CPU ranks: resident memory, and step time. Linux.
 
-python benchmarks/fsdp.py [memory|speed] [--rows 2] [--length 256] [--width 1024] [--no-onednn]
+python benchmarks/fsdp.py [memory|speed] [--rows 2] [--length 128] [--width 1024] [--no-onednn]
 """
 
 import argparse
@@ -24,7 +24,7 @@ import shardwright.torch as swt
 from shardwright.cost.device_catalogue import cluster_of
 from shardwright.torch.verify.measure import peak_tensor_bytes, resident_tensors
 
-RANKS, VOCABULARY, ROUNDS = 2, 24000, 5
+RANKS, VOCABULARY, ROUNDS = 2, 24000, 3
 
 
 def status_bytes(field):
@@ -151,7 +151,7 @@ def on_new_ranks(*arguments):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("what", nargs="?", choices=["memory", "speed"])
-    for name, default in ("rows", 2), ("length", 256), ("width", 1024):
+    for name, default in ("rows", 2), ("length", 128), ("width", 1024):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--microbatches", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--no-onednn", action="store_true")

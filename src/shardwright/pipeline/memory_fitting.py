@@ -30,7 +30,7 @@ class ScheduleChoice(NamedTuple):
 
 
 class MemoryFitter:
-    """Recomputes as little, and keeps as many blocks and defers as many weight gradients, as each device's memory allows."""
+    """Recomputes as little, keeps as many blocks and defers as many weight gradients as memory allows."""
 
     def __init__(
         self, costs: PartitionCosts, choice: ScheduleChoice, recompute: Recompute | tuple[Checkpointing, ...] | None

@@ -26,6 +26,7 @@ from shardwright.search.pinned_options import Pins
 from shardwright.search.whole_block_split import BASELINES, evaluate_baseline
 
 KEPT_ALTERNATIVES = 6
+PROCESS_BYTES = 640 * 2**20  # Python with torch and transformers, a capture, and holes in the heap
 
 
 def make_plan(
@@ -41,9 +42,26 @@ def make_plan(
     search = MeshSearch(graph_at, estimated_at or graph_at, cluster, workload, pins)
     winner, *others = search.run()
     plan = _as_plan(winner, others, record, cluster)
+    if smaller := _without_processes(plan):
+        winner, *others = MeshSearch(search.graph_at, search.estimated_at, smaller, workload, pins).run()
+        plan = _as_plan(winner, others, record, cluster) if winner.best.estimate.fits else plan
     if plan.estimate.fits or not advise:
         return plan
     return replace(plan, remedy=find_remedy(search.estimated_at, cluster, workload, pins))
+
+
+def _without_processes(plan: Plan) -> Cluster | None:
+    """FSDP spends all the memory that it is given. On a CPU, it should leave what the process takes if it can."""
+    cluster, pipeline = plan.cluster, plan.pipeline
+    free_bytes = min(pipeline.device(at).memory_bytes - peak for at, peak in enumerate(plan.estimate.peak_bytes))
+    if not (plan.fully_sharded and cluster.platform == "cpu" and 0 <= free_bytes < PROCESS_BYTES):
+        return None
+    if any(kind.memory_bytes <= PROCESS_BYTES for kind in cluster.devices):
+        return None
+    return replace(
+        cluster,
+        devices=tuple(replace(kind, memory_bytes=kind.memory_bytes - PROCESS_BYTES) for kind in cluster.devices),
+    )
 
 
 def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelRecord, cluster: Cluster) -> Plan:

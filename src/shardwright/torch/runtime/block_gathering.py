@@ -33,6 +33,7 @@ def gathered_blocks(
 
     def start_due(blocks_run: int) -> None:
         finish_reduction("reduce-scatter")  # before a gather takes more memory
+        weights.trim_heap()
         while waiting and waiting[0].starts_after <= blocks_run:
             collective = waiting.popleft()
             if collective.kind == "all-gather":

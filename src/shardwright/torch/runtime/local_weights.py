@@ -24,6 +24,7 @@ from shardwright.torch.runtime.absent_parameters import release
 from shardwright.torch.runtime.broadcasts import broadcast, broadcast_to_replicas, copy_on_host, relay
 from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh, replica_shard
 from shardwright.torch.runtime.fully_sharded_parameters import FullyShardedParameter
+from shardwright.torch.runtime.host_memory import heap_trimmer
 from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
 
@@ -54,6 +55,7 @@ class Weights:
         self.layouts: dict[str, ParameterLayout] = {}  # of all the parameters, once they are laid out
         self._stages = [(stage.device, stage.parameters, stage.blocks) for stage in plan.stages]
         self.outside_blocks = outside_blocks(self._stages)
+        self.trim_heap = heap_trimmer(plan.pipeline.device(ranks.pp_rank))
         self._by_block: Collection[str] = ()  # in this step
 
     def working(self, name: str) -> torch.Tensor:
