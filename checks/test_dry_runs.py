@@ -27,10 +27,18 @@ def test_ranks_of_llama_70b_execute_within_a_tenth_of_their_predicted_memory(dat
         assert result.peak_bytes == pytest.approx(result.predicted_bytes, rel=0.1)
 
 
-def test_lora_of_llama_8b_fits_one_24_gb_card(data):
-    """torchtune measures 16.2 GiB for this. A plan recomputes only what it must, and so fills the card."""
-    model = str(data / "models" / "llama-3.1-8b.json")
-    flags = Flags("1xrtx4090", batch=2, seq=2048, precision="bf16-true", lora=8)
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("8b", Flags("8xh100", batch=16, seq=8192, precision="bf16", dp=8)),
+        ("8b", Flags("4xrtx4090", batch=16, seq=2048, precision="bf16-true", optimizer="adamw-fused")),
+        ("8b", Flags("1xrtx4090", batch=2, seq=2048, precision="bf16-true", lora=8)),
+        ("70b", Flags("8xa100-40gb", batch=16, seq=2048, precision="bf16-true", lora=16, dp=8)),
+    ],
+)
+def test_published_recipes_for_llama_fit_within_a_twentieth_of_their_predicted_memory(data, name, flags):
+    """They are torchtitan's and torchtune's. A plan recomputes only what it must, and so fills the card."""
+    model = str(data / "models" / f"llama-3.1-{name}.json")
     plan = plan_from_flags(model, flags, print)
     assert plan.estimate.fits
     result = dry_run(model, plan, 0, print)

@@ -1,4 +1,7 @@
-"""A small training job that saves often and resumes by itself: `job.py FOLDER STEPS [TIMEOUT_S]`."""
+"""A small training job that saves often and resumes by itself: `job.py FOLDER STEPS [TIMEOUT_S]`.
+
+It is a pipeline or, if the environment has a `STATE` such as fully-sharded, two replicas with that.
+"""
 
 import os
 import sys
@@ -22,7 +25,8 @@ folder, steps = Path(sys.argv[1]), int(sys.argv[2])
 torch.manual_seed(0)
 model = nn.Sequential(nn.Embedding(500, 256), nn.Dropout(0.1), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 500))
 model[-1].weight = model[0].weight
-plan = swt.plan(model, batch(), devices="2xcpu", pp=2, loss=loss, microbatch=1, split="even")
+layout = {"dp": 2, "state": os.environ["STATE"]} if "STATE" in os.environ else {"pp": 2, "split": "even"}
+plan = swt.plan(model, batch(), devices="2xcpu", loss=loss, microbatch=1, **layout)
 split = swt.parallelize(model, plan, loss=loss, timeout_s=float(sys.argv[3]) if sys.argv[3:] else 1800)
 optimizer = torch.optim.AdamW(split.parameters())
 start = split.load_checkpoint(folder / "state", optimizer) if (folder / "state").exists() else 0

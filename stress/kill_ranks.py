@@ -1,6 +1,6 @@
 """Kills a rank at random moments, and checks that torchrun's restarts reach the uninterrupted result, bit for bit.
 
-python stress/kill_ranks.py [KILLS]
+[STATE=fully-sharded] python stress/kill_ranks.py [KILLS]
 """
 
 import os

@@ -15,6 +15,7 @@ from oracle import assert_close, assert_same_gradients, backward, planned_once, 
 from safetensors.torch import load_file
 from test_replicas import same_step
 from test_runtime import Tied, tokens
+from test_selective import choosing, selective
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -68,6 +69,10 @@ FAMILIES = [zoo.t5, zoo.gpt2, zoo.llama, zoo.phi3, zoo.qwen3, zoo.lora, zoo.bert
 FAMILIES += [zoo.whisper, zoo.mixtral, zoo.unet]
 
 
+def test_gradients_equal_one_process(workers):
+    workers.run(2, uneven_shares, zoo.gpt2, {})
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_in_every_layout(workers, family, layout):
@@ -81,10 +86,9 @@ def test_every_family_in_every_layout(workers, family, layout):
         (zoo.gpt2, 4, {"pp": 2, "recompute": "full", "stages_per_device": 2, "schedule": "interleaved", "level": 0}),
         (zoo.llama, 4, {"pp": 2, "schedule": "zero-bubble", "microbatch": 1, "level": 2}),
         (zoo.phi3, 4, {"tp": 2, "recompute": "full"}),
-        (zoo.lora, 4, {"dp": 4, "shard_degree": 2}),
     ],
 )
-def test_gradients_equal_one_process(workers, family, ranks, pins):
+def test_it_composes_with_schedules_and_recomputation(workers, family, ranks, pins):
     workers.run(ranks, uneven_shares, family, pins)
 
 
@@ -150,6 +154,35 @@ def another_order_on_one_replica():
 
 def test_replicas_may_use_the_blocks_in_any_order(workers):
     workers.run(2, another_order_on_one_replica)
+
+
+class Transposing(nn.Linear):
+    """Autograd saves a view of the frozen weight, which no differentiable op takes as it is."""
+
+    def forward(self, x):
+        return (x @ self.weight.t() + self.bias).tanh()
+
+
+def frozen_views_and_single_ops():
+    def mean_square(model, x):
+        return model(x).square().mean()
+
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(*(Transposing(8, 8) for _ in range(4))), {"x": torch.randn(4, 8)}
+    for layer in model:
+        layer.weight.requires_grad_(False)
+    split, twin = sharded_and_twin(model, batch, mean_square, level=0, microbatch=1)
+    same_step(split, twin, batch, [2, 2], mean_square)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        replays, (model, make_batch, _) = choosing(monkeypatch, 0.6), zoo.llama()
+        plan = keeping(planned_once(model, make_batch(4, 9), dp=2, state="fully-sharded", microbatch=1), lambda: 0)
+        twin = copy.deepcopy(model)
+        same_step(swt.parallelize(model, selective(plan)), twin, make_batch(4, 9), [3, 1])
+        assert replays
+
+
+def test_weights_are_there_again_for_whatever_the_backward_pass_reads(workers):
+    workers.run(2, frozen_views_and_single_ops)
 
 
 def changing_state():
