@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.core.placement import REPLICATE, Shard
-from shardwright.torch.kernels.fp32_accumulation import summing_dtype
 from shardwright.torch.runtime.dtensor_parameters import DTensorParameter
 
 
@@ -38,8 +37,7 @@ class FullyShardedParameter(DTensorParameter):
         self.working = self._working_in(dtype)
 
     def begin_step(self, name: str, takes_gradient: bool, brings_gradient: bool) -> None:
-        start = self._take_from_user(name, takes_gradient, brings_gradient)
-        self._sum = None if start is None else start.to(summing_dtype(start))
+        self._sum = self._take_from_user(name, takes_gradient, brings_gradient)
         if self.user_tp != self.tp:
             self._values.copy_(self._moved(self.own, self.user_tp, self.tp))
 
@@ -62,7 +60,10 @@ class FullyShardedParameter(DTensorParameter):
     def after_reduce_scatter(self) -> None:
         assert self.working.grad is not None
         part, self.working.grad = self.own_shard(self.working.grad), None
-        self._sum = part.clone(memory_format=torch.contiguous_format) if self._sum is None else self._sum.add_(part)
+        if self._sum is None:
+            self._sum = part.clone(memory_format=torch.contiguous_format)
+        else:  # an earlier call's may be in 16 bits
+            self._sum = self._sum.to(part.dtype).add_(part)
 
     def own_gradient(self) -> Tensor | None:
         return self._sum
