@@ -10,7 +10,8 @@ from shardwright.core.schedule import Collective, Pace, ScheduleName
 from shardwright.cost.time import handling_s, transfer_s
 from shardwright.pipeline.block_costs import BlockCosts
 from shardwright.pipeline.collective_buckets import Buckets
-from shardwright.pipeline.performance_model import PerformanceModel, Resident, StageCost
+from shardwright.pipeline.model_state_costs import Resident
+from shardwright.pipeline.performance_model import PerformanceModel, StageCost
 from shardwright.pipeline.process_groups import Connections
 from shardwright.pipeline.recompute_segments import Checkpointing
 from shardwright.pipeline.schedules import SCHEDULES, Schedule

@@ -4,22 +4,14 @@ The simulator, the balancer's tables and the closed-form estimate all take their
 how finely they add them up. A search asks about the same parts many times, so answers are kept.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardwright.core.cluster import Cluster, Device, Link
-from shardwright.core.graph import Graph, Parameter
-from shardwright.core.mesh import Mesh
-from shardwright.core.placement import REPLICATE
-from shardwright.core.schedule import Collective
-from shardwright.core.state_sharding import REPLICATED, StateSharding
-from shardwright.core.workload import Workload
-from shardwright.cost import optimizer
-from shardwright.cost.time import bucket_s, pass_overhead_s, step_overhead_s, work_s
+from shardwright.core.cluster import Device
+from shardwright.cost.time import pass_overhead_s, work_s
 from shardwright.pipeline.activation_memory import (
     Activations,
     SegmentActivations,
@@ -27,20 +19,11 @@ from shardwright.pipeline.activation_memory import (
     segment_activations,
     stage_activations,
 )
-from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, Buckets, ParameterLayout
 from shardwright.pipeline.cuts import block_bounds, possible_cuts
+from shardwright.pipeline.model_state_costs import ModelStateCosts
 from shardwright.pipeline.recomputable_ops import RecomputableOps
 from shardwright.pipeline.recompute_segments import Checkpointing, Segment, split_stage, stage_blocks
 from shardwright.pipeline.selective_ladder import Ladder, RecomputeCurve, block_ladder, cast_s
-from shardwright.pipeline.sharded_state import (
-    GatheredSizes,
-    as_shard,
-    gathered_sizes,
-    sent_bytes,
-    shared_or_changed,
-    whole_bytes,
-    without_saved_casts,
-)
 
 Recompute = Literal["none", "selective", "full"]
 
@@ -76,86 +59,8 @@ class StageCost(NamedTuple):
     activations_by_segment: Sequence[Activations]  # the whole stage's, during and after each segment's passes
 
 
-class Resident(NamedTuple):
-    """What a device holds whatever it runs, and its optimizer step."""
-
-    weight_bytes: int
-    gradient_bytes: int
-    optimizer_bytes: int
-    batch_bytes: int
-    nccl_bytes: int
-    update_scratch_bytes: int  # for the optimizer's temporaries, or for a collective's copies before them
-    update_s: float
-    trained_bytes: int  # of the weights that have gradients
-    gathered_bytes: tuple[int, int] = (0, 0)  # under FSDP, the weights and the gradients that are whole in all passes
-
-    @property
-    def size_bytes(self) -> int:
-        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.batch_bytes + self.nccl_bytes
-
-
-class DataParallel(NamedTuple):
-    """The replicas of the whole pipeline."""
-
-    size: int
-    links: dict[str, Link]  # the slowest along `dp_replicate`, and along `dp_shard`
-    sharding: StateSharding = REPLICATED
-
-
-@dataclass(frozen=True, eq=False)
-class PerformanceModel:
-    """`graph` describes one microbatch, and `cluster` one replica's devices."""
-
-    graph: Graph
-    cluster: Cluster
-    workload: Workload
-    microbatch: int
-    data_parallel: DataParallel | None = None
-    _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
-
-    @staticmethod
-    def on_mesh(
-        graph: Graph, cluster: Cluster, workload: Workload, microbatch: int, mesh: Mesh, sharding: StateSharding
-    ) -> "PerformanceModel":
-        """From the whole cluster."""
-        axes = sharding.divide(mesh)
-        links = {axis: cluster.link_among(axes[axis], axes.stride(axis)) for axis in ("dp_replicate", "dp_shard")}
-        replicas = DataParallel(mesh.dp, links, sharding) if mesh.dp > 1 else None
-        graph = without_saved_casts(graph) if sharding.is_full else graph
-        return PerformanceModel(graph, cluster.along_pipeline(mesh.stride("pp")), workload, microbatch, replicas)
-
-    @cached_property
-    def mesh(self) -> Mesh:
-        return Mesh(pp=self.cluster.size, dp=self.data_parallel.size if self.data_parallel else 1, tp=self.graph.tp)
-
-    @property
-    def microbatches(self) -> int:
-        return self.workload.microbatches(self.microbatch, self.mesh.dp)
-
-    @property
-    def accumulates(self) -> bool:
-        """Whether a step may have several microbatches. If rows have real lengths, long ones can take one more."""
-        unpadding = self.graph.unpadding
-        varies = unpadding and unpadding.enabled and 0 < unpadding.mean.tokens < unpadding.mean.positions - 1
-        return self.microbatches > 1 or bool(varies)
-
-    @property
-    def sharding(self) -> StateSharding:
-        return self.data_parallel.sharding if self.data_parallel else REPLICATED
-
-    @cached_property
-    def state_mesh(self) -> Mesh:
-        return self.sharding.divide(self.mesh)
-
-    @property
-    def state_shards(self) -> int:
-        """The parts into which the optimizer's state and work are split."""
-        return self.sharding.degree
-
-    @property
-    def hides_collectives(self) -> bool:
-        """A GPU computes while they run. A CPU does their work itself."""
-        return self.cluster.platform != "cpu"
+class PerformanceModel(ModelStateCosts):
+    """Adds the terms of ops, segments and stages."""
 
     @cached_property
     def peak_flops_per_s(self) -> float:
@@ -182,39 +87,6 @@ class PerformanceModel:
         collectives = {index for index, op in enumerate(self.graph.ops) if op.forward.waiting_s}
         return RecomputableOps(self.graph, self.bounds, collectives)
 
-    @cached_property
-    def trained(self) -> set[str]:
-        return {name for name, parameter in self.graph.parameters.items() if parameter.trained}
-
-    @cached_property
-    def layouts(self) -> dict[str, ParameterLayout]:
-        """A frozen parameter has no update for ZeRO-1 to shard."""
-        shards, where = self.graph.shards, (self.state_mesh, self.cluster.platform)
-        sharded = self.graph.parameters if self.sharding.is_full else self.trained if self.state_shards > 1 else ()
-        return {
-            name: ParameterLayout.of(name, each.shape, each.size_bytes, shards.get(name), name in sharded, *where)
-            for name, each in self.graph.parameters.items()
-        }
-
-    @cached_property
-    def shards(self) -> dict[str, Parameter]:
-        """What a device keeps of each parameter under FSDP."""
-        kinds = cache(partial(as_shard, degree=self.state_shards))
-        return {name: kinds(each, self.layouts[name].dp) for name, each in self.graph.parameters.items()}
-
-    def whole_parameters(self, blocks: Iterable[Iterable[int]]) -> frozenset[str]:
-        """Those that FSDP does not gather block by block, on a device that runs these blocks."""
-        if not self.sharding.is_full:
-            return frozenset()
-        unsharded = (name for name, layout in self.layouts.items() if layout.dp == REPLICATE)
-        return frozenset(shared_or_changed(self.graph, blocks).union(unsharded))
-
-    def gathered_sizes(self, segment: Segment, whole: frozenset[str]) -> GatheredSizes:
-        key = segment.ops, segment.recomputed, whole
-        if key not in self._known:
-            self._known[key] = gathered_sizes(self.graph, segment, whole, self.layouts, self.shards)
-        return self._known[key]
-
     def times(self, device: Device) -> Times:
         if device not in self._known:
             self._known[device] = Times(*([work_s(op.passes[at], device) for op in self.graph.ops] for at in range(3)))
@@ -225,82 +97,6 @@ class PerformanceModel:
         last_block = self.bounds[-1] if self.bounds and recompute == "full" else 0
         passes_s = enumerate(zip(*self.times(device), strict=True))
         return [sum(each) + (each[0] if index < last_block else 0.0) for index, each in passes_s]
-
-    def updates_s(self, device: Device) -> dict[str, float]:
-        """Of each parameter."""
-        if ("updates", device) not in self._known:
-            parameters, settings = self.graph.parameters, (device, self.state_shards, self.graph.tp > 1)
-            times_s = {
-                each: optimizer.update_s(each, self.workload.optimizer, *settings) for each in set(parameters.values())
-            }
-            self._known["updates", device] = {name: times_s[each] for name, each in parameters.items()}
-        return self._known["updates", device]
-
-    def resident_bytes(self, name: str) -> int:
-        if self.sharding.is_full:
-            return optimizer.resident_bytes(self.shards[name], self.workload.optimizer)
-        return optimizer.resident_bytes(self.graph.parameters[name], self.workload.optimizer, self.state_shards)
-
-    def resident(self, names: Sequence[str], device: Device, nccl_bytes: int, whole: Collection[str] = ()) -> Resident:
-        """Of a device that holds these parameters. Under FSDP, those in `whole` stay gathered during the passes."""
-        graph, work, updates_s, is_full = self.graph, self.workload, self.updates_s(device), self.sharding.is_full
-        held, parts = (self.shards, 1) if is_full else (graph.parameters, self.state_shards)
-        parameters = [held[name] for name in names]
-        trained_bytes = sum(parameter.size_bytes for parameter in parameters if parameter.trained)
-        gradient_bytes = sum(map(optimizer.gradient_bytes, parameters))
-        scratch_bytes = optimizer.update_bytes(parameters, work.optimizer, device.platform, parts)
-        if is_full and not self.accumulates:  # a shard of a 16-bit gradient is final as soon as it exists
-            gradient_bytes, scratch_bytes = (
-                trained_bytes,
-                optimizer.scratch_bytes(parameters, work.optimizer, device.platform),
-            )
-        reduced_last = [name for name in names if name in whole or not is_full] if self.mesh.dp > 1 else []
-        gathered = whole_bytes(graph, [name for name in reduced_last if is_full], held)
-        return Resident(
-            sum(parameter.size_bytes + parameter.cast_bytes for parameter in parameters) + graph.buffer_bytes,
-            gradient_bytes,
-            sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters) // parts,
-            work.batch * graph.example_bytes // self.mesh.dp,
-            nccl_bytes,
-            max(scratch_bytes, sum(gathered) + self._staging_bytes(reduced_last)),
-            sum(updates_s[name] for name in names) + step_overhead_s(device),
-            trained_bytes,
-            gathered,
-        )
-
-    def _staging_bytes(self, names: Sequence[str]) -> int:
-        """The most that one message's copies of its gradients take."""
-        pairs = [(self.layouts[name], optimizer.gradient_bytes(self.graph.parameters[name])) for name in names]
-        small = [(layout, size_bytes) for layout, size_bytes in pairs if layout.block is None]
-        shared_bytes = min(sum(size_bytes for _, size_bytes in small), MESSAGE_BYTES)
-        copies = 1 + max((layout.staging_copies for layout, _ in small), default=0)
-        return int(max([copies * shared_bytes, *(size_bytes * layout.staging_copies for layout, size_bytes in pairs)]))
-
-    def buckets(
-        self, parameters: Sequence[Sequence[str]], placement: Sequence[int], overlap: bool, whole: Collection[str]
-    ) -> Buckets:
-        """For stages with these parameters. Under FSDP, only those in `whole` are not left to the blocks."""
-        by_block = self.graph.parameters.keys() - whole if self.sharding.is_full else ()
-        overlap = overlap and self.hides_collectives and not self.sharding.is_full
-        return Buckets(self.layouts, self.trained, parameters, placement, self.state_mesh, overlap, by_block)
-
-    def bucket_bytes(self, bucket: Collective) -> int:
-        parameters = [self.graph.parameters[name] for name in bucket.parameters]
-        if bucket.kind == "all-gather":
-            return sum(sent_bytes(each) if self.sharding.is_full else each.size_bytes for each in parameters)
-        total_bytes = sum(map(optimizer.gradient_bytes, parameters))
-        return total_bytes if bucket.axis == "dp_shard" else total_bytes // self.state_shards
-
-    def collective_s(self, bucket: Collective) -> float:
-        if bucket not in self._known:
-            cluster, link = self.cluster, self.cluster.link(*bucket.devices)
-            if self.data_parallel and self.data_parallel.links.get(bucket.axis, link) != cluster.within_node:
-                link = self.data_parallel.links.get(bucket.axis, link)
-            messages = len({self.layouts[name].block and name for name in bucket.parameters})  # small ones share one
-            ranks = self.state_mesh[bucket.axis] * len(bucket.devices)
-            device = cluster.device(bucket.devices[0])
-            self._known[bucket] = bucket_s(bucket.kind, self.bucket_bytes(bucket), messages, ranks, link, device)
-        return self._known[bucket]
 
     def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
         if ops not in self._known:

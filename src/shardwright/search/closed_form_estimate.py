@@ -18,10 +18,10 @@ from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost.time import handling_s, pass_overhead_s, step_overhead_s, transfer_s, work_s
 from shardwright.pipeline.memory_fitting import SPARE_SHARE
+from shardwright.pipeline.model_state_costs import Resident
 from shardwright.pipeline.performance_model import (
     PerformanceModel,
     Recompute,
-    Resident,
     least_activation_bytes,
 )
 from shardwright.pipeline.process_groups import Connections

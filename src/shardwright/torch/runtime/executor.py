@@ -16,7 +16,7 @@ from shardwright.core.errors import ShardwrightError
 from shardwright.core.plan import Stage
 from shardwright.core.schedule import Action, Collective, Compute, Transfer
 from shardwright.torch.kernels.weight_gradients import Context
-from shardwright.torch.runtime.block_gathering import gathered_blocks
+from shardwright.torch.runtime.block_gathering import BlockGatherer
 from shardwright.torch.runtime.failure_diagnosis import LostPeerError, cause, is_lost_touch
 from shardwright.torch.runtime.local_stages import Crossing
 from shardwright.torch.runtime.microbatches import Microbatch
@@ -47,9 +47,10 @@ class Executor:
         device: torch.device,
         seed: int | None,
         backward: bool,
+        gatherer: BlockGatherer | None = None,
     ) -> None:
         self.microbatches, self.stages, self.ranks = microbatches, stages, ranks
-        self.device, self.seed, self.backward = device, seed, backward
+        self.device, self.seed, self.backward, self.gatherer = device, seed, backward, gatherer
         cards = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
         # Autocast's cache would take received tensors for weights, and keep them.
         casting = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
@@ -123,10 +124,10 @@ class Executor:
         self._finish_sends()
 
     def _blocks(self, action: Compute) -> Iterable[int]:
-        if not (blocks := self.stages[action.stage].blocks):
+        if not (self.gatherer and self.stages[action.stage].blocks):
             return [0]
         is_last = action == self.last_passes[action.stage]
-        return gathered_blocks(blocks, action.phase, is_last, self.by_block[action], self.collectives, self.context)
+        return self.gatherer.blocks(action, is_last, self.by_block[action], self.collectives, self.context)
 
     def _runs(self, action: Compute | Transfer) -> bool:
         """Under FSDP, a replica's actions are those for as many microbatches as any replica has."""

@@ -7,6 +7,7 @@ blocks. FSDP frees and allocates every weight in each pass, so those holes grow 
 import ctypes
 import mmap
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from shardwright.core.cluster import Device
@@ -14,6 +15,7 @@ from shardwright.core.cluster import Device
 TRIMMING_SHARE = 0.85  # of the device's memory. Pages that are given back take time to touch again
 
 
+@cache
 def heap_trimmer(device: Device) -> Callable[[], object]:
     """What to call between blocks. It gives free pages back to the system, once the process is nearly full."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if device.platform == "cpu" else None

@@ -14,7 +14,6 @@ from shardwright.core.mesh import Group
 from shardwright.core.names import abridge
 from shardwright.core.placement import REPLICATE
 from shardwright.core.plan import Plan
-from shardwright.core.state_sharding import ShardedBlock
 from shardwright.pipeline.block_collectives import WeightUse
 from shardwright.pipeline.collective_buckets import ParameterLayout
 from shardwright.pipeline.step_collectives import StepCollectives, outside_blocks
@@ -24,7 +23,6 @@ from shardwright.torch.runtime.absent_parameters import release
 from shardwright.torch.runtime.broadcasts import broadcast, broadcast_to_replicas, copy_on_host, relay
 from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh, replica_shard
 from shardwright.torch.runtime.fully_sharded_parameters import FullyShardedParameter
-from shardwright.torch.runtime.host_memory import heap_trimmer
 from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
 
@@ -55,8 +53,6 @@ class Weights:
         self.layouts: dict[str, ParameterLayout] = {}  # of all the parameters, once they are laid out
         self._stages = [(stage.device, stage.parameters, stage.blocks) for stage in plan.stages]
         self.outside_blocks = outside_blocks(self._stages)
-        self.trim_heap = heap_trimmer(plan.pipeline.device(ranks.pp_rank))
-        self._by_block: Collection[str] = ()  # in this step
 
     def working(self, name: str) -> torch.Tensor:
         """The plain tensor that the stages compute with."""
@@ -98,23 +94,6 @@ class Weights:
     def collectives(self, trained: Collection[str], overlap: bool, use: WeightUse | None = None) -> StepCollectives:
         """`use` is that of a step under FSDP."""
         return StepCollectives(self.layouts, trained, self._stages, self.ranks.connections.mesh, overlap, use)
-
-    def begin_gathering(self, use: WeightUse) -> None:
-        """Before a step under FSDP."""
-        self._by_block = use.forward - use.outside_block
-        for name, parameter in self.fully_sharded.items():
-            parameter.compute_in(
-                parameter.own.dtype if name in use.own_dtype or name not in use.forward else torch.bfloat16
-            )
-
-    def free_block(self, block: ShardedBlock) -> list[torch.Tensor]:
-        """Returns the working tensors that it has freed."""
-        names = (name for name in block.parameters if name in self._by_block and name in self.fully_sharded)
-        return [self.fully_sharded[name].free() for name in names]
-
-    def free_gathered(self) -> None:
-        for parameter in self.fully_sharded.values():
-            parameter.free()
 
     def require_no_lost_hooks(self) -> None:
         """Autograd sees the working tensors, and never the user's DTensors."""

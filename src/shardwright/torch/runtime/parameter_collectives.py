@@ -44,7 +44,8 @@ class ParameterCollectives:
     def __exit__(self, failure: object, *_: object) -> None:
         self._narrow()
         if failure is None:  # or a collective may still be writing there
-            self.weights.free_gathered()
+            for parameter in self.weights.fully_sharded.values():
+                parameter.free()
 
     def require_weights(self) -> None:
         """Before a pass, once the all-gathers have run."""

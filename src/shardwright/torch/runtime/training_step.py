@@ -17,6 +17,7 @@ from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.program import facts
 from shardwright.torch.runtime.batch_agreement import Agreement, Request
+from shardwright.torch.runtime.block_gathering import BlockGatherer
 from shardwright.torch.runtime.broadcasts import gather_numbers, relay
 from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.executor import Executor
@@ -55,12 +56,10 @@ class Stepper:
         assert step is not None
         with self.ranks.connected():
             counts = [len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares})]
-            overlap, use = take_same_actions(step.shares), None
-            if self.plan.fully_sharded:  # a replica with fewer microbatches still takes part in each one's collectives
-                counts, use = [max(counts)], self._weight_use(step.shares)
-                self.weights.begin_gathering(use)
-            kind = tuple(dict.fromkeys(counts)), request.backward, step.trained, overlap, use
-            actions = self._actions(step.edges, *kind)
+            # Under FSDP, a replica with fewer microbatches still takes part in the collectives of all.
+            use = step.executor.gatherer.use if step.executor.gatherer else None
+            distinct, overlap = (max(counts),) if use else tuple(dict.fromkeys(counts)), take_same_actions(step.shares)
+            actions = self._actions(step.edges, distinct, request.backward, step.trained, overlap, use)
             with ParameterCollectives(self.weights, step.trained, actions) as collectives:
                 self._execute(step.executor, actions, self.spanning(), collectives)
                 outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
@@ -68,10 +67,9 @@ class Stepper:
 
     def gather_weights(self) -> None:
         """Outside a step, those that ZeRO-1 keeps whole."""
+        use = WeightUse() if self.plan.fully_sharded else None
         with ParameterCollectives(self.weights) as collectives:
-            for gather in self.weights.collectives(
-                (), False, WeightUse() if self.plan.fully_sharded else None
-            ).buckets.before:
+            for gather in self.weights.collectives((), False, use).buckets.before:
                 if self.ranks.pp_rank in gather.devices:
                     collectives.run(gather)
             collectives.complete()
@@ -84,8 +82,11 @@ class Stepper:
         stages, backward = self.plan.stages, request.backward
         if backward:
             self.clipper.make_current()
+        gatherer = BlockGatherer(self.weights, self._weight_use(shares)) if self.plan.fully_sharded else None
         with mixed_precision(self.plan.workload.precision, self.device):
-            executor = Executor(microbatches, stages, self.ranks, self._new_gradient, self.device, seed, backward)
+            executor = Executor(
+                microbatches, stages, self.ranks, self._new_gradient, self.device, seed, backward, gatherer
+            )
         bits = reduce(or_, (share.trained for share in shares)) if backward else 0
         return Step(executor, edges, shares, frozenset(from_bits(bits, self.weights.slots)))
 
