@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -20,7 +21,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardwright.torch as swt
-from shardwright import InputError
+from shardwright import InputError, RankError
 from shardwright.pipeline import collective_buckets
 from shardwright.torch.collectives import AxisGroup
 
@@ -122,6 +123,7 @@ class Chain(nn.Module):
 def count_collectives():
     counts, start = {}, AxisGroup.start
     for level in range(3):
+        torch.manual_seed(0)
         model, batch = Chain(), {"x": torch.randn(6, 8)}
         model.start.requires_grad_(False)
         split, _ = sharded_and_twin(model, batch, level=level, microbatch=1, recompute="none")
@@ -233,12 +235,24 @@ def test_weights_are_gathered_in_bf16_and_gradients_reduced_in_fp32(workers, fam
         assert sent == {("all-gather", torch.bfloat16), ("all-gather", dtype), ("reduce-scatter", torch.float32)}
 
 
+class Lars(torch.optim.Optimizer):
+    """It reads norms as numbers."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.add_(each.grad, alpha=-self.defaults["lr"] * each.norm().item() / each.grad.norm().item())
+
+
 def train_with(name):
     torch.manual_seed(0)
     batch = {"x": torch.randn(6, 8)}
     split, twin = sharded_and_twin(Chain(), batch, dp=3, microbatch=1)
     matrices = ([each for each in model.parameters() if each.ndim == 2] for model in (split, twin))
-    optimizers = [getattr(torch.optim, name)(own, lr=0.05) for own in matrices]
+    optimizers = [getattr(torch.optim, name, Lars)(own, lr=0.05) for own in matrices]
     for step in range(2):
         same_step(split, twin, batch, [3, 1, 2], tolerance=1e-2 if name == "Muon" else 1e-4)  # it works in bf16
         for optimizer, model in zip(optimizers, (split, twin), strict=True):
@@ -246,7 +260,7 @@ def train_with(name):
             model.zero_grad(set_to_none=bool(step))
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+@pytest.mark.parametrize("name", ["AdamW", "Muon", "Lars"])
 def test_optimizers_follow_one_process(workers, name):
     workers.run(3, train_with, name)
 
@@ -258,6 +272,39 @@ def refuse_adafactor():
 
 def test_adafactor_is_refused(workers):
     workers.run(3, refuse_adafactor)
+
+
+def read_on_one_rank_and_fail():
+    torch.manual_seed(0)
+    batch = {"x": torch.randn(4, 8)}
+    split, twin = sharded_and_twin(Chain(), batch, level=0)
+    with pytest.raises(RankError, match="Make the same calls on every rank"):
+        split.evaluate(**batch) if split.rank else split.model.start.norm().item()
+    failing = mock.patch.object(torch.autograd, "backward", side_effect=MemoryError) if split.rank else nullcontext()
+    with failing, pytest.raises((MemoryError, RankError)):
+        split.forward_backward(**batch)
+    same_step(swt.parallelize(split.model, split.plan), twin, batch, [2, 2])
+
+
+def test_a_norm_needs_every_rank_and_the_shards_outlive_a_failed_step(workers):
+    workers.run(2, read_on_one_rank_and_fail)
+
+
+def fused_on_shards_of_columns():
+    torch.manual_seed(0)
+    model, make_batch, _ = zoo.llama()
+    split, twin = split_and_twin(model, make_batch(4, 9), tp=2, dp=2, state="sharded")
+    assert model.lm_head.weight.placements == (Shard(0), Shard(1))
+    optimizers = [torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-3, fused=True) for each in (split, twin)]
+    for _ in range(2):
+        same_step(split, twin, make_batch(4, 9), [2, 2])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_a_fused_optimizer_updates_shards_that_are_no_rows(workers):
+    workers.run(4, fused_on_shards_of_columns)
 
 
 def load_step_and_save(folder):

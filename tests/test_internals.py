@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 from torch.export import Dim
 
 from shardwright.torch import internals
@@ -127,6 +127,13 @@ def test_placements_by_segment():
     assert internals.shard_by_segment(1, 1) == torch.distributed.tensor.Shard(1)
     assert internals.split_of(internals.shard_by_segment(1, 3)) == (1, 3)
     assert internals.split_of(torch.distributed.tensor.Replicate()) is None
+
+
+def test_the_numbers_of_dtensors_can_be_intercepted():
+    with internals.fake_job(0, 2), mock.patch.dict(DTensor._op_dispatcher._custom_op_handlers):
+        number = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)], src_data_rank=None).sum()
+        internals.intercept_dtensor_numbers(lambda each: each.to_local() - 2)
+        assert (number.item(), float(number), bool(number)) == (0, 0, False)
 
 
 def test_a_kernel_can_be_replaced():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.graph import Graph, Parameter
 from shardwright.core.mesh import Mesh
-from shardwright.core.placement import REPLICATE
+from shardwright.core.placement import REPLICATE, Shard
 from shardwright.core.schedule import Collective
 from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
@@ -171,8 +171,11 @@ class ModelStateCosts:
             )
         reduced_last = [name for name in names if name in whole or not is_full] if self.mesh.dp > 1 else []
         gathered = whole_bytes(graph, [name for name in reduced_last if is_full], held)
+        # A ZeRO-1 shard of columns has memory of its own.
+        columns = (name for name in names if isinstance(dp := self.layouts[name].dp, Shard) and dp.dim and not is_full)
+        other_bytes = graph.buffer_bytes + sum(held[name].size_bytes for name in columns) // parts
         return Resident(
-            sum(parameter.size_bytes + parameter.cast_bytes for parameter in parameters) + graph.buffer_bytes,
+            sum(parameter.size_bytes + parameter.cast_bytes for parameter in parameters) + other_bytes,
             gradient_bytes,
             sum(optimizer.state_bytes(parameter, work.optimizer) for parameter in parameters) // parts,
             work.batch * graph.example_bytes // self.mesh.dp,

@@ -69,16 +69,19 @@ def gathered_sizes(
     ops, again = [graph.ops[index] for index in segment.ops], read_by_backward(graph, segment).intersection(own)
     early = {name for op in ops if op.fused_loss for name in op.parameters}
     gradients = {name: optimizer.gradient_bytes(each) for name, each in own.items()}
+    small = [name for name in own if layouts[name].block is None]
+    joined = small if len(small) > 1 else []  # they are copied into one message
     return GatheredSizes(
         tuple(own),
         again,
         sum(map(gathered_bytes, own.values())),
         sum(gathered_bytes(own[name]) for name in again),
-        sum(sent_bytes(each) for name, each in own.items() if layouts[name].is_copied),
+        sum(sent_bytes(each) for name, each in own.items() if layouts[name].is_copied or name in joined),
         sum(gradients.values()),
         sum(size_bytes for name, size_bytes in gradients.items() if name in early),
         max((op.scratch_bytes for op in ops if op.defers), default=0),
-        int(sum(size_bytes * layouts[name].staging_copies for name, size_bytes in gradients.items())),
+        int(sum(size_bytes * layouts[name].staging_copies for name, size_bytes in gradients.items()))
+        + sum(gradients[name] for name in joined if not layouts[name].is_copied),
         sum(shards[name].size_bytes for name, size_bytes in gradients.items() if size_bytes),
     )
 

@@ -47,10 +47,11 @@ def _refusals(mesh: Mesh, workload: Workload, pins: Pins) -> list[str | None]:
     faults = {
         "tp needs an optimizer that works value by value: not Adafactor.": mesh.tp > 1 and not elementwise,
         "rules say how to split layers, so they need tp above 1.": mesh.tp == 1 and pins.rules is not None,
-        "Sharded state needs dp above 1, and an optimizer that works value by value: not Adafactor.": (
-            sharded and not (mesh.dp > 1 and elementwise)
+        "Sharded state needs an optimizer that works value by value: not Adafactor.": sharded and not elementwise,
+        "Sharded state needs dp above 1.": sharded and mesh.dp == 1,
+        f"shard_degree={pins.shard_degree} must divide dp, and divides none that the other options allow.": (
+            mesh.dp % (pins.shard_degree or 1) > 0
         ),
-        f"shard_degree={pins.shard_degree} must divide dp, which is {mesh.dp}.": mesh.dp % (pins.shard_degree or 1) > 0,
         f"microbatch={pins.microbatch} is larger than the {rows} examples of a replica's batch.": (
             (pins.microbatch or 1) > rows
         ),

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -239,6 +239,12 @@ def gather_through_host(platform: str) -> torch.library.Library:
 
     library.impl("all_gather_into_tensor", all_gather, platform.upper())
     return library  # the kernel lasts as long as this does
+
+
+def intercept_dtensor_numbers(prepare: Callable[[DTensor], torch.Tensor]) -> None:
+    """From now on, `item`, `float` and `bool` of a DTensor read the plain tensor that `prepare` gives for it."""
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers[READ_NUMBER] = lambda op, args, kwargs: op(prepare(args[0]))
 
 
 GATHERS_SEGMENTS = torch.__version__ >= "2.12"  # whether `full_tensor` takes the placements of `shard_by_segment`

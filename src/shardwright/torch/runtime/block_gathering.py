@@ -45,6 +45,10 @@ class BlockGatherer:
             if kind in reductions:
                 reductions.pop(kind)()
 
+        def finish_gather(block: int) -> None:
+            if block in gathers:
+                gathers.pop(block)()
+
         def start_due(blocks_run: int) -> None:
             finish_reduction("reduce-scatter")  # before a gather takes more memory
             self.trim_heap()
@@ -57,9 +61,9 @@ class BlockGatherer:
                     reductions[collective.kind] = collectives.start(collective)
 
         for position, number in enumerate(block_order(len(blocks), action.phase)):
+            finish_gather(number)
             start_due(position)
-            if number in gathers:
-                gathers.pop(number)()
+            finish_gather(number)  # the first block's has only just started
             yield number
             if is_last or not blocks[number].keeps_weights:
                 names = filter(self.by_block.__contains__, blocks[number].parameters)

@@ -1,57 +1,41 @@
 """Parameters that the user sees as DTensors: sharded by tensor parallelism, over the replicas, or both.
 
 Stages compute with plain tensors, which hold the tensor-parallel rank's part. Without FSDP those always exist, so a
-ZeRO-1 shard is a view of one, and takes no memory of its own.
+ZeRO-1 shard of rows is a view of one, and takes no memory of its own.
 """
 
-from functools import cache
+import secrets
+import weakref
 from itertools import product
 
 import torch
 from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardwright.core.errors import InputError
 from shardwright.core.placement import REPLICATE, Placement, Shard
 from shardwright.torch.internals import GATHERS_SEGMENTS, gather_through_host, shard_by_segment
 from shardwright.torch.model_state import Slot
-from shardwright.torch.runtime.absent_parameters import REPLACED
+from shardwright.torch.runtime.dtensor_checks import watch_dtensors
 from shardwright.torch.runtime.dtensor_shards import distributed, local_part
 from shardwright.torch.runtime.rank_coordination import Ranks
 
 
 def make_device_mesh(ranks: Ranks, sharded: bool, device: torch.device) -> DeviceMesh:
-    """The groups' names keep DTensor's caches from answering with an earlier split's mesh."""
+    """Random names keep DTensor's caches from answering with an earlier split's mesh."""
     if device.type != ranks.wire.type:  # ranks share a card
         gather_through_host(device.type)
     mesh, wanted = ranks.connections.mesh, ("tp", "dp_replicate", "dp_shard") if sharded else ("tp",)
     axes = [axis for axis in wanted if mesh[axis] > 1]
     groups = [ranks.group(mesh.group(ranks.rank, axis)) for axis in axes]
-    names = tuple(f"{axis}-{group.group_name}" for axis, group in zip(axes, groups, strict=True))
-    if len(groups) == 1:
-        return DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=names)
+    names = tuple(f"{axis}-{secrets.token_hex(4)}" for axis in axes)
     places = product(*(range(mesh[axis]) for axis in axes))
     grid = torch.tensor([mesh.moved(ranks.rank, **dict(zip(axes, at, strict=True))) for at in places], device="cpu")
-    return DeviceMesh.from_group(groups, device.type, grid.view([mesh[axis] for axis in axes]), mesh_dim_names=names)
-
-
-@cache
-def _watch_optimizers() -> None:
-    """A split never sees the user's optimizer. Of Adafactor, DTensor's own error would name only a kernel."""
-
-    def check(optimizer: Optimizer, *_: object) -> None:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        dtensors = [parameter for parameter in parameters if isinstance(getattr(parameter, "ranks", None), Ranks)]
-        if any("replaced" in vars(shard) for shard in dtensors):
-            raise InputError(REPLACED)
-        if dtensors and type(optimizer).__name__ == "Adafactor":  # torch's, or that of transformers
-            raise InputError(
-                "Adafactor needs whole matrices, and this plan shards them. Plan with optimizer='adafactor'."
-            )
-
-    register_optimizer_step_pre_hook(check)
+    layout = (groups, device.type, grid.view([mesh[axis] for axis in axes])) if axes[1:] else (groups[0], device.type)
+    device_mesh = DeviceMesh.from_group(*layout, mesh_dim_names=names)
+    device_mesh.split_ranks = weakref.ref(ranks)  # type: ignore[attr-defined]  # those caches must not keep the groups
+    return device_mesh
 
 
 class DTensorParameter:
@@ -75,13 +59,13 @@ class DTensorParameter:
         slot.set(user := nn.Parameter(distributed(self.own, shape, mesh, self.placements), before.requires_grad))
         self.storage = user.untyped_storage()
         user.ranks = ranks  # type: ignore[attr-defined]  # its groups must outlast the split
-        _watch_optimizers()
+        watch_dtensors()
 
     def _hold(self, part: torch.Tensor) -> torch.Tensor:
         """Makes the working tensor, and returns the values that this rank's optimizer updates."""
         self.working = nn.Parameter(part, requires_grad=False)
         self._gathered = self._moved(part, self.tp, self.user_tp)  # all the replicas' shards
-        return self.own_shard(self._gathered)
+        return self.own_shard(self._gathered).contiguous()  # fused optimizers take no notice of strides
 
     def begin_step(self, name: str, takes_gradient: bool, brings_gradient: bool) -> None:
         """Brings in the flag that the user has set, and the user's gradient as the start of the replicas' sum."""
@@ -94,7 +78,14 @@ class DTensorParameter:
 
     def to_gather(self) -> torch.Tensor:
         """With this rank's shard in its place, for an all-gather to fill in the others."""
+        if self.own.untyped_storage() is not self._gathered.untyped_storage():
+            self.own_shard(self._gathered).copy_(self.own)
         return self._gathered
+
+    def keep_changes(self) -> None:
+        """That the forward pass has made to the working tensor."""
+        if self.own.untyped_storage() is not self.working.untyped_storage():
+            self.own.copy_(self._moved(self.own_shard(self.working.detach()), self.tp, self.user_tp))
 
     def update_working(self) -> None:
         if self.user_tp != self.tp:
@@ -127,7 +118,7 @@ class DTensorParameter:
         return self._moved(start, self.user_tp, self.tp) if brings_gradient else None
 
     def _give_to_user(self, own_gradient: torch.Tensor) -> None:
-        part = self._moved(own_gradient, self.tp, self.user_tp)
+        part = self._moved(own_gradient, self.tp, self.user_tp).contiguous()
         self.slot.get().grad = distributed(part, self.shape, self.mesh, self.placements)
 
     def _moved(self, part: torch.Tensor, source: Placement, target: Placement) -> torch.Tensor:

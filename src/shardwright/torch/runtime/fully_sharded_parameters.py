@@ -54,9 +54,6 @@ class FullyShardedParameter(DTensorParameter):
         self.working.untyped_storage().resize_(0)
         return self.working
 
-    def keep_changes(self) -> None:
-        self.own.copy_(self._moved(self.own_shard(self.working.detach()), self.tp, self.user_tp))
-
     def after_reduce_scatter(self) -> None:
         assert self.working.grad is not None
         part, self.working.grad = self.own_shard(self.working.grad), None

@@ -22,6 +22,7 @@ from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import release
 from shardwright.torch.runtime.broadcasts import broadcast, broadcast_to_replicas, copy_on_host, relay
 from shardwright.torch.runtime.dtensor_parameters import DTensorParameter, make_device_mesh, replica_shard
+from shardwright.torch.runtime.earlier_shards import is_stranded, make_whole
 from shardwright.torch.runtime.fully_sharded_parameters import FullyShardedParameter
 from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.step_metadata import as_bits, from_bits
@@ -127,9 +128,6 @@ class Weights:
 
     def find_sources(self) -> dict[str, int]:
         """For each tensor that has values, a rank that has them. After an earlier split, not every rank does."""
-        for slot in self.slots.values():
-            if isinstance(tensor := slot.get(), DTensor):
-                slot.set(nn.Parameter(tensor.full_tensor().detach(), tensor.requires_grad))
         present = self.ranks.share({name for name, slot in self.slots.items() if not slot.get().is_meta})
         anywhere = set().union(*present)
         return {
@@ -145,7 +143,10 @@ class Weights:
         The tensors in `alike` are known to be equal already. Those, and any without a source, are already cut.
         """
         ranks = self.ranks
+        stranded = set().union(*ranks.share({name for name, slot in self.slots.items() if is_stranded(slot.get())}))
         for name, slot in self.slots.items():
+            if name not in alike:  # one at a time, so that no rank has all that an earlier split had sharded
+                make_whole(slot, ranks if name in stranded else None)
             cut = self.is_cut(name) and (name in alike or name not in sources)
             tensor, holders = slot.get(), self.holders[name] if cut else self._everywhere(name)
             if ranks.rank in holders and slot.kind == "parameter":
@@ -200,8 +201,8 @@ class Weights:
         broadcast_to_replicas(ranks, tensor, source, self.devices.get(name, (device,)))
         if name not in self.holders:
             relay(ranks, tensor, device)
-        elif name in self.fully_sharded:
-            self.fully_sharded[name].keep_changes()
+        elif name in self.dtensors:
+            self.dtensors[name].keep_changes()
 
     def _everywhere(self, name: str) -> Group:
         """The ranks that hold any part of a tensor."""

@@ -9,6 +9,7 @@ from itertools import chain
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
@@ -104,7 +105,7 @@ class _Loader:
             )
         if value.is_floating_point() != tensor.is_floating_point() or value.dtype.itemsize == 1 < tensor.dtype.itemsize:
             raise InputError(f"{name} is {tensor.dtype} in the model, but {value.dtype} in {source}. Is it quantized?")
-        if tensor.is_meta:
+        if tensor.is_meta or isinstance(tensor, DTensor):
             set_tensor(self.slots[name], self.weights.part_of(name, value).to(self.device, tensor.dtype).contiguous())
         elif self.weights.is_cut(name):
             tensor.data = self.weights.part_of(name, value).to(tensor)
