@@ -15,7 +15,7 @@ from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.cost.time import COLLECTIVE_EFFICIENCY
 from shardwright.report import summary
 from shardwright.torch.models.from_config import build
-from shardwright.torch.verify.measure import measure
+from shardwright.torch.verify.measure import peak_tensor_bytes, resident_tensors
 
 BLOCKS, SIZE_BYTES = 8, 2**22
 
@@ -113,7 +113,15 @@ def measured_bytes(plans):
     for plan in plans:
         model, batch = wide()
         split = swt.parallelize(model, plan)
-        found.append(measure(split, {"x": batch["x"].chunk(2)[split.dp_rank].clone()}, plan.workload.optimizer)[1])
+        optimizer, batch = torch.optim.AdamW(split.parameters()), {"x": batch["x"].chunk(2)[split.dp_rank].clone()}
+
+        def step(split=split, optimizer=optimizer, batch=batch):
+            split.forward_backward(**batch)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        found.append(peak_tensor_bytes(step, resident_tensors(split, optimizer, batch)))
     return found
 
 

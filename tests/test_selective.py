@@ -71,15 +71,15 @@ def recomputed(memory_bytes, graph, **pins):
 
 @pytest.mark.parametrize("recompute", [None, "selective"])
 def test_cheap_ops_go_first_and_only_as_far_as_memory_needs(recompute):
-    found = [recomputed(memory_bytes, mlps(), recompute=recompute) for memory_bytes in (17_500, 14_500, 7500, 3500)]
+    found = [recomputed(memory_bytes, mlps(), recompute=recompute) for memory_bytes in (17_500, 15_300, 7900, 3700)]
     assert found == [(0, 0, 0), (0, 0, 2), (0, 2, 7), (0, 6, 7)]
-    plan = plan_of(mlps(), cluster(1, 7500), 1, recompute=recompute)
+    plan = plan_of(mlps(), cluster(1, 7900), 1, recompute=recompute)
     assert plan.estimate.step_s == pytest.approx(2 * 21 * BLOCKS + 2 * 10 + 7 * 1)
 
 
 @pytest.mark.parametrize("barred", [{"repeatable": False}, {"forward": Work(10, waiting_s=0.1)}])
 def test_whole_blocks_free_what_is_random_or_came_from_other_ranks(barred):
-    assert [recomputed(memory_bytes, mlps(**barred)) for memory_bytes in (7500, 3500)] == [(2, 0, 5), (6, 0, 1)]
+    assert [recomputed(memory_bytes, mlps(**barred)) for memory_bytes in (7900, 3700)] == [(2, 0, 5), (6, 0, 1)]
 
 
 def test_segments_add_up_to_the_stage():
@@ -95,7 +95,7 @@ def test_segments_add_up_to_the_stage():
 
 
 def test_a_plan_file_keeps_the_ops_and_refuses_blocks_that_the_stage_lacks(tmp_path):
-    plan = plan_of(mlps(), cluster(1, 7500), 1)
+    plan = plan_of(mlps(), cluster(1, 7900), 1)
     plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json").stages == plan.stages
     assert json.loads(plan.to_json())["stages"][0]["selective"][1] == {

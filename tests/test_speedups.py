@@ -205,7 +205,7 @@ def test_profiling_needs_no_weights_and_times_each_distinct_block_once(timings, 
     plan = swt.plan(model, batch, devices="2xcpu", pp=2, microbatch=2, profile=True)
     assert plan.costs == "profiled" and torch.equal(state, torch.get_rng_state())
     shapes = {parameter.shape for parameter in model.parameters()}
-    assert len(list(timings.iterdir())) == len(shapes) + 3  # the embeddings, a block, and the head
+    assert len(list(timings.iterdir())) == len(shapes) + 4  # the embeddings, a block, our head and plain FSDP's
     monkeypatch.delattr(Clock, "means_s")
     assert swt.plan(model, batch, devices="2xcpu", pp=2, microbatch=2, profile=True) == plan
     with pytest.raises(InputError, match="times this machine"):

@@ -20,6 +20,7 @@ ALLOCATOR_SHARE = 0.04  # of a card, lost to rounding and to gaps between blocks
 
 # Of one thread, over a linear layer's forward and backward pass.
 CPU_FLOPS_PER_S, CPU_EMULATED_BF16_FLOPS_PER_S = 6.5e10, 3e9
+PROCESS_BYTES = 640 * 2**20  # of a CPU rank: Python with torch and transformers, a capture, and holes in the heap
 CPU_INFO, MEMORY_LIMIT = Path("/proc/cpuinfo"), Path("/sys/fs/cgroup/memory.max")
 
 SIZE_TOLERANCE = 0.1  # CUDA reports up to this share less than the size in a card's name

@@ -14,6 +14,7 @@ from shardwright.core.plan import Flow, ModelRecord, Plan, RunnerUp, Stage
 from shardwright.core.schedule import Edge
 from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
+from shardwright.cost.device_catalogue import PROCESS_BYTES
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.module_assignment import list_modules
 from shardwright.pipeline.partition_costs import PartitionCosts
@@ -26,7 +27,6 @@ from shardwright.search.pinned_options import Pins
 from shardwright.search.whole_block_split import BASELINES, evaluate_baseline
 
 KEPT_ALTERNATIVES = 6
-PROCESS_BYTES = 640 * 2**20  # Python with torch and transformers, a capture, and holes in the heap
 
 
 def make_plan(

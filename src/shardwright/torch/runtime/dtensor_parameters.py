@@ -63,7 +63,7 @@ class DTensorParameter:
 
     def _hold(self, part: torch.Tensor) -> torch.Tensor:
         """Makes the working tensor, and returns the values that this rank's optimizer updates."""
-        self.working = nn.Parameter(part, requires_grad=False)
+        self.working = nn.Parameter(part, self.slot.get().requires_grad)
         self._gathered = self._moved(part, self.tp, self.user_tp)  # all the replicas' shards
         return self.own_shard(self._gathered).contiguous()  # fused optimizers take no notice of strides
 

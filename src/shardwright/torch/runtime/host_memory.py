@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from shardwright.core.cluster import Device
+from shardwright.cost.device_catalogue import PROCESS_BYTES
 
 TRIMMING_SHARE = 0.85  # of the device's memory. Pages that are given back take time to touch again
 
@@ -18,7 +19,8 @@ TRIMMING_SHARE = 0.85  # of the device's memory. Pages that are given back take 
 @cache
 def heap_trimmer(device: Device) -> Callable[[], object]:
     """What to call between blocks. It gives free pages back to the system, once the process is nearly full."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if device.platform == "cpu" else None
+    holds_process = device.platform == "cpu" and device.memory_bytes > PROCESS_BYTES
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if holds_process else None
     if trim is None:
         return lambda: None
     return lambda: _resident_bytes() > TRIMMING_SHARE * device.memory_bytes and trim(0)
