@@ -96,7 +96,9 @@ def _kept_blocks(plan: Plan) -> list[str]:
     if not (blocks := [block for stage in plan.stages for block in stage.blocks]):
         return []
     weights, gradients = sum(each.keeps_weights for each in blocks), sum(each.keeps_gradients for each in blocks)
-    text = f"Of FSDP's {counted(len(blocks), 'block')}, {weights} keep their weights gathered for the whole step"
+    text = (
+        f"Of FSDP's {counted(len(blocks), 'block')}, {weights or 'none'} keep their weights gathered for the whole step"
+    )
     return [text + (f", and {gradients} their gradients unreduced." if gradients else ".")]
 
 
