@@ -16,6 +16,7 @@ def always_onednn(monkeypatch):
     monkeypatch.setattr(matmul, "FEWEST_MULTIPLICATIONS", 1)
     monkeypatch.setattr(matmul, "FEWEST_TOKENS", 1)
     monkeypatch.setattr(matmul, "NARROW", 8)
+    monkeypatch.setattr(matmul, "PRODUCT_BYTES", 2500)
 
 
 def kernels_of(step):

@@ -18,6 +18,7 @@ from shardwright.torch.internals import onednn_linear
 FEWEST_MULTIPLICATIONS = 2**24  # oneDNN takes half a millisecond to prepare for each new number of tokens
 FEWEST_TOKENS = 32  # with fewer, a product waits for the weight's memory whatever the kernel
 NARROW = 64  # MKL takes as long for a narrower matrix, such as an adapter's
+PRODUCT_BYTES = 2**24  # oneDNN cannot add to a tensor, so a large gradient is made in parts, which no plan need count
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None, like_torch: bool = False) -> Tensor:
@@ -31,11 +32,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
     """Adds `left @ right`, which sums over tokens, to the total, or writes it there."""
     if not _suits_onednn(left, right.t(), len(right)):
         return total.addmm_(left, right, beta=0 if overwrite else 1)
-    if right.shape[1] <= NARROW < len(left):  # oneDNN would copy the left operand, which is transposed and far larger
-        product = onednn_linear(right.t(), left, None).t()
-    else:
-        product = onednn_linear(left, right.t(), None)
-    return total.copy_(product) if overwrite else total.add_(product)
+    rows = max(PRODUCT_BYTES // total[0].nbytes, NARROW)
+    for own_total, own_left in zip(total.split(rows), left.split(rows), strict=True):
+        if right.shape[1] <= NARROW < len(own_left):  # oneDNN would copy the left operand, which is far larger
+            product = onednn_linear(right.t(), own_left, None).t()
+        else:
+            product = onednn_linear(own_left, right.t(), None)
+        (own_total.copy_ if overwrite else own_total.add_)(product)
+    return total
 
 
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, like_torch: bool) -> Tensor:
