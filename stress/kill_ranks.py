@@ -13,6 +13,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from safetensors.numpy import load_file
+
 KILLS = int(sys.argv[1]) if sys.argv[1:] else 20
 
 
@@ -39,7 +41,9 @@ def doing(folder, rank):
 
 
 def weights(folder):
-    return [file.read_bytes() for file in sorted((folder / "model").glob("*.safetensors"))]
+    """Not the files' bytes: safetensors writes a header's metadata in any order."""
+    files = (folder / "model").glob("*.safetensors")
+    return {name: tensor.tobytes() for file in files for name, tensor in load_file(file).items()}
 
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -63,5 +67,5 @@ with tempfile.TemporaryDirectory() as scratch:
         assert job.wait() == 0, (rough / "log").read_text()
     finally:
         job.terminate()
-    assert weights(rough) == weights(calm) != []
+    assert weights(rough) == weights(calm) != {}
     print(f"Killed during {dict(hits)}. Both ranks were gone within {slowest_s:.1f} s, and the weights are bit-equal.")
