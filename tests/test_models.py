@@ -53,12 +53,13 @@ def test_models_that_mix_examples_equal_accumulation(workers, family, ranks, mic
 
 
 def pretrained(name):
+    """In fp32 these models' own gradients are up to 2e-4 from exact, by how the processor adds up."""
     import transformers
 
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     batch = zoo.language(4, 12)
-    split, twin = split_and_twin(kind.from_pretrained(name), batch, microbatch=1)
+    split, twin = split_and_twin(kind.from_pretrained(name).double(), batch, microbatch=1)
     assert_same_step(split, twin, batch)
 
 
