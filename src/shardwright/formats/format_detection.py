@@ -53,11 +53,14 @@ def open_source(source: str) -> Checkpoint | None:
     return Checkpoint(tree, no_values=f"{source} has not been downloaded.") if tree else None
 
 
+def is_on_hub(source: str) -> bool:
+    with reading(source, "path"):
+        return not (names_python(source) or _on_disk(source))
+
+
 def open_values(source: str) -> Checkpoint:
     """A checkpoint whose values can be read. One on the Hub is downloaded."""
-    with reading(source, "path"):
-        here = names_python(source) or _on_disk(source)
-    checkpoint = open_source(source) if here else _open_file(hub_download.download_weights(source))
+    checkpoint = _open_file(hub_download.download_weights(source)) if is_on_hub(source) else open_source(source)
     if checkpoint is None:
         raise InputError(f"{source} describes a model, but holds no weights.")
     if checkpoint.no_values:

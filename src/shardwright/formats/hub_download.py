@@ -73,41 +73,77 @@ def stored_tensors(repository: str) -> ParamTree | None:
     return checked_tree(repository, tensors, [note])
 
 
-def cached_weights(repository: str) -> Path | None:
-    """The file or the index that a complete earlier download has left, ours or another library's."""
+def _cached_first_files(repository: str) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
     with explaining(repository):
-        found = (try_to_load_from_cache(repository, name) for name in WEIGHT_FILES)
-        files = (Path(file) for file in found if isinstance(file, str))
-        return next((file for file in files if all(beside(file, name).is_file() for name in _shards(file))), None)
+        found = [try_to_load_from_cache(repository, name) for name in WEIGHT_FILES]
+    return [Path(file) for file in found if isinstance(file, str)]
 
 
-def download_weights(repository: str) -> Path:
-    """Fetches the first of the usual formats that it has, and returns that file or its index.
+def cached_weights(repository: str) -> Path | None:
+    """The file or the index that a complete earlier download has left, ours or another library's."""
+    for file in _cached_first_files(repository):
+        if all(beside(file, shard).is_file() for shard in set(weight_map(repository, file).values())):
+            return file
+    return None
 
-    Without the Hub, as on most compute nodes, it returns what is in the cache.
+
+def download_first_file(repository: str) -> Path:
+    """Of the first of the usual formats that it has, fetches the one file, or else only the index of the shards.
+
+    Without the Hub, as on most compute nodes, it returns what is in the cache. That may be an index with only the
+    shards that this host needs.
     """
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import list_repo_files
 
     with explaining(repository):
         try:
             files = list_repo_files(repository)
         except Exception:
-            if cached := cached_weights(repository):
+            if cached := cached_weights(repository) or next(iter(_cached_first_files(repository)), None):
                 return cached
             raise
-        name = next((name for name in WEIGHT_FILES if name in files), None)
-        if name is None:
+    name = next((name for name in WEIGHT_FILES if name in files), None)
+    if name is None:
+        raise InputError(
+            f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."
+        )
+    return download(repository, name)
+
+
+def download_shard(repository: str, index: Path, shard: str) -> Path:
+    """Fetches it from the index's commit. The cache's lock lets one process download it while the others wait."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if (cached := beside(index, shard)).is_file():  # `beside` refuses a name that leads out of the cache
+        return cached
+    with explaining(repository):
+        try:
+            return Path(hf_hub_download(repository, shard, revision=index.parent.name))  # named after its commit
+        except errors.LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                raise
             raise InputError(
-                f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."
-            )
-        first = download(repository, name)
-        for shard in _shards(first):
-            beside(first, shard)  # refuses a name that leads out of the cache
-            hf_hub_download(repository, shard, revision=first.parent.name)  # a snapshot is named after its commit
+                f"{shard} of {repository} is not in this host's cache, and the Hub did not deliver it: "
+                f"{summary(error.__cause__ or error)} To fetch all the files, run `hf download {repository}`."
+            ) from None
+
+
+def download_weights(repository: str) -> Path:
+    """Fetches all of the first of the usual formats that it has, and returns that file or its index."""
+    first = download_first_file(repository)
+    for shard in sorted(set(weight_map(repository, first).values())):
+        download_shard(repository, first, shard)
     return first
 
 
-def _shards(weights: Path) -> list[str]:
-    return sorted(set(read_json(weights)["weight_map"].values())) if weights.suffix == ".json" else []
+def weight_map(repository: str, first_file: Path) -> dict[str, str]:
+    """Each tensor's shard. It is empty if the file is not an index."""
+    if first_file.suffix != ".json":
+        return {}
+    index = read_json(first_file)
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not (isinstance(shards, dict) and all(isinstance(shard, str) for shard in shards.values())):
+        raise InputError(f"{first_file.name} of {repository} has no weight_map from tensors to files.")
+    return shards

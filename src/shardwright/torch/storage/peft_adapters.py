@@ -122,11 +122,10 @@ def _is_adapter(file: Path) -> bool:
 def _adapter_files(model: Any, source: str) -> dict[str, Path]:
     """Each adapter's file. peft saves `default` in the folder itself, and any other in a subfolder of its name."""
     path, names = Path(source), list(adapters_of(model))
-    if (
-        not path.exists()
-        and hub_download.is_hub_id(source)
-        and _is_adapter(path := hub_download.download_weights(source))
-    ):
+    if not path.exists() and hub_download.is_hub_id(source):
+        if not _is_adapter(hub_download.download_first_file(source)):
+            return {}
+        path = hub_download.download_weights(source)
         hub_download.download(source, CONFIG)
     if is_training_checkpoint(path):
         later = saved_later(path)
