@@ -1,6 +1,7 @@
 """Every use of transformers' and diffusers' own machinery for weights. tests/test_storage.py covers each."""
 
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -123,6 +124,49 @@ def adopt_generation_config(model: Any, source: str) -> None:
 def tied_on_loading(model: Any) -> Collection[str]:
     """The names that `from_pretrained` will tie to another."""
     return getattr(model, "all_tied_weights_keys", ()) if is_pretrained(model) else ()
+
+
+def forget_tie(model: Any, name: str) -> None:
+    """As `from_pretrained` does when it leaves a tensor untied."""
+    model.all_tied_weights_keys.pop(name, None)
+
+
+def vocabulary_dimensions(model: Any) -> dict[str, int]:
+    """The tensors of a transformers model that have an entry for each token, each with that dimension.
+
+    Copies on the meta device show what grows with the config's `vocab_size`, or in `resize_token_embeddings`.
+    """
+    found: dict[str, int] = {}
+
+    def shapes(twin: nn.Module) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in twin.state_dict().items()}
+
+    def note_growth(larger: nn.Module) -> None:
+        for name, shape in shapes(larger).items():
+            pairs = list(zip(before.get(name, ()), shape, strict=False))
+            changed = [dim for dim, (old, new) in enumerate(pairs) if old != new]
+            if len(changed) == 1 and pairs[changed[0]] in {(size, size + 1) for size in sizes}:
+                found[name] = changed[0]
+
+    # A class may need more than its config to be built, or have no way to resize.
+    with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), torch.device("meta"), suppress(Exception):
+        twin, config = type(model)(deepcopy(model.config)), deepcopy(model.config)
+        before, parts = shapes(twin), list(_configs_with_a_vocabulary(config))
+        sizes = {part.vocab_size for part in parts}
+        with suppress(Exception):
+            twin.resize_token_embeddings(twin.get_input_embeddings().num_embeddings + 1, mean_resizing=False)
+            note_growth(twin)
+        for part in parts:
+            part.vocab_size += 1
+        note_growth(type(model)(config))
+    return found
+
+
+def _configs_with_a_vocabulary(config: Any) -> Iterator[Any]:
+    if isinstance(vars(config).get("vocab_size"), int):
+        yield config
+    for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
+        yield from _configs_with_a_vocabulary(part)
 
 
 def save_configs(model: Any, folder: Path) -> None:
