@@ -46,6 +46,7 @@ from shardwright.torch.planned_model import PlannedModel
 from shardwright.torch.planning_graphs import PlanningGraphs
 from shardwright.torch.profile import device_to_profile
 from shardwright.torch.program import LossFunction
+from shardwright.torch.storage.stored_ties import untie_as_planned
 
 
 def plan(
@@ -133,6 +134,8 @@ def parallelize(
     if where.type == "cuda":
         where = torch.device("cuda", torch.cuda.current_device()) if where.index is None else where
         torch.cuda.set_device(where)
+    if weights is not None:
+        untie_as_planned(model, plan)
     # Another model than the plan's is left as it is, for all ranks to refuse together.
     if plan.workload.precision == "bf16-true" and model_fingerprint(model) == plan.model.fingerprint:
         Bf16Weights(model).cast()

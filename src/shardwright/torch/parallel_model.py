@@ -38,6 +38,8 @@ from shardwright.torch.runtime.timeline_recorder import Recorder
 from shardwright.torch.runtime.training_step import Stepper
 from shardwright.torch.storage import checkpoints
 from shardwright.torch.storage.save_pretrained import save_pretrained
+from shardwright.torch.storage.stored_buffers import spread_buffers
+from shardwright.torch.storage.stored_ties import digest_ties, untie_as_stored
 from shardwright.torch.storage.weight_loading import fill
 
 
@@ -63,6 +65,12 @@ class Split:
         with ranks.connected():
             plan = _one_plan(ranks, plan, has_weights=source is not None)
         ranks.lay_out(plan.mesh)
+        if source is not None:
+            with ranks.all_or_none() as meeting:
+                require_match(model, plan, ranks.size)
+                meeting.note = digest_ties(model, plan, source, ranks)
+            with ranks.all_or_none():
+                plan = untie_as_stored(model, plan, meeting.notes)
         self.model, self.plan, self.device, self._loss = model, plan, device, loss
         self.rank, self.backend, self.dp_size = ranks.rank, ranks.backend, plan.dp
         with ranks.all_or_none():
@@ -78,6 +86,8 @@ class Split:
             read = self._fill(model, weights, [name for name in slots if name not in sources], source, device)
         with ranks.connected():
             weights.distribute(sources, read, device)
+            if source is not None:
+                spread_buffers(weights, read)
         with ranks.all_or_none():
             replaced.retire_replaced()
         self._stepper = self._stepper_class(plan, weights, device)
