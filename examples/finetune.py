@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, PretrainedConfig
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import shardwright.torch as swt
 
@@ -42,8 +42,6 @@ def encode(rows):
 torch.manual_seed(0)
 with torch.device("meta"):  # no rank ever holds the whole model
     model = AutoModelForSeq2SeqLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.float32)
-if PretrainedConfig.get_config_dict(options.model)[0].get("tie_word_embeddings") is False:  # Flan-T5 is built tied
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
 longest = sorted(training, key=lambda row: -len(row["question"]))[: options.batch]
 plan = swt.plan(model, encode(longest), devices=os.environ.get("WORLD_SIZE", 1), batch=options.batch, dp=options.dp)
 split = swt.parallelize(model, plan, weights=options.model)

@@ -28,7 +28,7 @@ from shardwright import InputError, RankError
 from shardwright.core.plan import Stage
 from shardwright.formats.user_code import import_object
 from shardwright.torch.model_state import model_record
-from shardwright.torch.storage import weight_loading
+from shardwright.torch.storage import base_checkpoint
 
 
 def on_meta(kind, folder, **changes):
@@ -50,12 +50,12 @@ def plan_by_modules(model, cut=None, dp=1, devices=2):
 
 
 def load_and_save(kind, folder, cut):
-    model, read, read_tensor = on_meta(kind, folder / "in"), [], weight_loading.read_tensor
-    weight_loading.read_tensor = lambda checkpoint, tensor: (
+    model, read, read_tensor = on_meta(kind, folder / "in"), [], base_checkpoint.read_tensor
+    base_checkpoint.read_tensor = lambda checkpoint, tensor: (
         read.append(tensor.size_bytes) or read_tensor(checkpoint, tensor)
     )
     split = swt.parallelize(model, plan_by_modules(model, cut), weights=folder / "in")
-    weight_loading.read_tensor = read_tensor
+    base_checkpoint.read_tensor = read_tensor
     expected = kind.from_pretrained(folder / "in")
     assert sum(read) == sum(parameter.nbytes for parameter in split.parameters())
     assert_close(
@@ -94,7 +94,7 @@ def new_head(folder):
     assert model.score.weight.std().item() == pytest.approx(0.02, rel=0.4)
     for changes, message in (
         ({"num_hidden_layers": 4}, "lacks model.layers.3"),
-        ({"vocab_size": 70}, r"shape \[70, 32\]"),
+        ({"intermediate_size": 70}, r"shape \[(70, 32|32, 70)\]"),
     ):
         wrong = on_meta(transformers.LlamaForCausalLM, folder, **changes)
         with pytest.raises(InputError, match=message):
@@ -113,10 +113,6 @@ def test_a_stored_head_of_its_own_is_never_dropped_and_stop_tokens_are_kept(tmp_
     model.lm_head.weight, model.generation_config.eos_token_id = nn.Parameter(model.lm_head.weight + 1), [2, 7]
     model.save_pretrained(tmp_path)
     empty = on_meta(type(model), tmp_path)
-    with pytest.raises(InputError, match=r"Untie.*model.lm_head.weight = "):
-        swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=tmp_path)
-    empty = on_meta(type(model), tmp_path)
-    empty.lm_head.weight = nn.Parameter(empty.lm_head.weight.clone())
     swt.parallelize(empty, plan_by_modules(empty, devices=1), weights=tmp_path).save_pretrained(tmp_path / "out")
     saved = type(model).from_pretrained(tmp_path / "out")
     assert_close(saved.state_dict(), model.state_dict())
