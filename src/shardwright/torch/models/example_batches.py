@@ -1,12 +1,14 @@
 """Makes an example batch from what kind of model it is."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwright.core.errors import InputError
+from shardwright.torch.models.example_media import Media, find_media
 
 DEFAULT_LENGTH = 128
 IGNORED = -100
@@ -17,7 +19,8 @@ POSITIONS = {"seq": ("max_position_embeddings",), "target_seq": ("max_target_pos
 
 def task_of(model: nn.Module) -> str:
     """What follows "For" in the name of a transformers class."""
-    return type(model).__name__.partition("For")[2]
+    found = re.search("For([A-Z].*)", type(model).__name__)  # not the start of "Former" or "Formula"
+    return found[1] if found else ""
 
 
 def position_limit(model: Any, *names: str, learned: bool = False) -> int | None:
@@ -34,19 +37,37 @@ class Example:
     """`batch` is the example. `lengths` holds the `seq` and `target_seq` that it was made with, if it has them.
 
     If it is `padded`, half of its rows are, unevenly. All but its masks and labels are the same either way.
+    Each row of a language model that takes an image or an audio clip has one, unless it is `text_only` or `seq` leaves
+    no room. `media` then describes it.
     """
 
-    def __init__(self, model: Any, rows: int, seq: int | None, target_seq: int | None, padded: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        rows: int,
+        seq: int | None,
+        target_seq: int | None,
+        padded: bool = False,
+        text_only: bool = False,
+    ) -> None:
         self.model, self.config, self.rows, self.padded = model, model.config, rows, padded
         self.asked = {"seq": seq, "target_seq": target_seq}
         self.lengths: dict[str, int] = {}
         self.random = torch.Generator().manual_seed(0)
         self.accepts = inspect.signature(model.forward).parameters
+        self.media = None if text_only else self._media_that_fits()
         if hasattr(model, "main_input_name"):
-            self.batch = self._inputs()
+            self.batch = self._inputs_with(self.media) if self.media else self._inputs()
             self.batch |= self._labels()
         else:
             self.batch = self._denoising()
+
+    def _media_that_fits(self) -> Media | None:
+        is_paired = "return_loss" in self.accepts  # a contrastive model's images are not a part of its text
+        if is_paired or "input_ids" not in self.accepts or not hasattr(self.model, "main_input_name"):
+            return None
+        media, room = find_media(self.model), self.asked["seq"] or position_limit(self.model, *POSITIONS["seq"])
+        return media if media and (room is None or media.end < room) else None
 
     def _length(self, which: str, *limit_names: str, default: int = DEFAULT_LENGTH) -> int:
         length = self.asked[which] or min(default, position_limit(self.model, *limit_names) or default)
@@ -64,10 +85,16 @@ class Example:
     def _tokens(self, length: int) -> torch.Tensor:
         return self._integers(self.config.get_text_config().vocab_size, length)
 
-    def _unpadded(self, length: int) -> torch.Tensor:
-        padding = self._integers(length // 2 + 1, 1)
+    def _unpadded(self, length: int, kept: int = 0) -> torch.Tensor:
+        padding = self._integers((length - kept) // 2 + 1, 1)
         padding[: self.rows // 2 if self.padded else None] = 0
         return torch.arange(length) < length - padding
+
+    def _inputs_with(self, media: Media) -> dict[str, Any]:
+        length = self._length("seq", *POSITIONS["seq"], default=media.tokens + DEFAULT_LENGTH)
+        mask, text = self._unpadded(length, kept=media.end), self._tokens(length)
+        batch = media.batch(self.model, text, lambda like: torch.randn(like.shape, generator=self.random))
+        return batch | {"attention_mask": mask.long()}
 
     def _inputs(self) -> dict[str, Any]:
         config, main = self.config, self.model.main_input_name
@@ -90,6 +117,8 @@ class Example:
             batch[main] = self._floats(config.num_mel_bins, 2 * config.max_source_positions)
         elif main == "input_features" and hasattr(config, "input_feat_per_channel"):
             batch[main] = self._floats(self._length("seq"), config.input_feat_per_channel)
+        elif main == "input_features" and hasattr(config, "feature_projection_input_dim"):
+            batch[main] = self._floats(self._length("seq"), config.feature_projection_input_dim)
         elif main == "input_values" and hasattr(config, "num_mel_bins"):
             batch[main] = self._floats(config.max_length, config.num_mel_bins)
         elif main == "input_values":  # a waveform, as long as `seq` frames
@@ -111,6 +140,8 @@ class Example:
         if tokens is not None:
             length = tokens.shape[1]
             real = batch.get("attention_mask", torch.ones_like(tokens)).bool()
+            if self.media:
+                real = real & (torch.arange(length) >= self.media.end)
             if "start_positions" in self.accepts:
                 return {name: self._integers((length + 1) // 2) for name in ("start_positions", "end_positions")}
             if task == "MultipleChoice":
@@ -119,10 +150,10 @@ class Example:
             if task == "TokenClassification":
                 return {"labels": self._integers(config.num_labels, length).where(real, IGNORED)}
             if task in MASKED_TASKS and self.model.get_output_embeddings() is not None:
-                chosen = (self._integers(100, length) < MASKED_PERCENT) | (torch.arange(length) == 0)
+                chosen = (self._integers(100, length) < MASKED_PERCENT) | (real.cumsum(1) == 1)
                 sentences = {"next_sentence_label": self._integers(2)} if "next_sentence_label" in self.accepts else {}
                 return {"labels": self._tokens(length).where(real & chosen, IGNORED)} | sentences
-            if task in ("CausalLM", "ConditionalGeneration") and "labels" in self.accepts:
+            if task.endswith(("CausalLM", "ConditionalGeneration", "Text2Text")) and "labels" in self.accepts:
                 return {"labels": tokens.where(real, IGNORED)}
         if task in ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification"):
             if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
