@@ -1,99 +1,268 @@
-"""Derives splits for transformers' architectures, built small from their default configs, and verifies them at tp=2.
+"""Verifies transformers' model types, built small, on two ranks against one process.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/architectures.py [MODEL_TYPE ...]
+python benchmarks/architectures.py [MODEL_TYPE ...] [--layouts dp pp tp] [--results FILE] [--redo OUTCOME ...]
 """
 
+import argparse
 import copy
+import gc
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
 import sys
+import tempfile
+import time
 import warnings
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
+from small_models import ROWS, loss_for, model_classes, plain_step, seed, small_model
 
 import shardwright.torch as swt
-from shardwright import ShardwrightError
+from shardwright.core.errors import InputError, summary
+from shardwright.core.verification import TOLERANCE, RankResult, Verification
 from shardwright.torch.batch import Batch
-from shardwright.torch.models import from_config
-from shardwright.torch.models.example_batches import Example
-from shardwright.torch.models.losses import loss_of_kind
-from shardwright.torch.verify.compare import gradient_errors, run_unsplit
-from shardwright.torch.verify.determinism import without_randomness
+from shardwright.torch.models.example_batches import IGNORED
+from shardwright.torch.verify.compare import gradient_digests, gradient_errors
+from shardwright.torch.verify.rounding_error import own_roundings
 
-TYPES = """albert bart beit bert bloom clip_text_model codegen cohere convnext deberta-v2 deepseek_v3 deit dinov2
-distilbert electra falcon gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite llama longformer
-m2m_100 mamba marian mistral mixtral modernbert mpnet mpt mt5 olmo olmo2 opt pegasus phi phi3 qwen2 qwen2_moe qwen3
-qwen3_moe roberta stablelm starcoder2 swin t5 vit whisper xlm-roberta""".split()  # noqa: SIM905
-SMALL = {
-    64: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim pooler_hidden_size",
-    128: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner ffn_hidden_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size image_size q_lora_rank kv_lora_rank",
-    16: "head_dim d_kv v_head_dim qk_head_dim embed_dim num_mel_bins max_source_positions",
-    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim",
-    4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads patch_size "
-    "num_experts num_local_experts n_routed_experts",
-    2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers "
-    "num_key_value_heads num_experts_per_tok",
-    1: "n_group topk_group first_k_dense_replace",
-    0.0: "layerdrop encoder_layerdrop decoder_layerdrop",
-    301: "vocab_size decoder_vocab_size",
-}
-OWN = {  # what the table above cannot say
-    "convnext": {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2},
-    "deepseek_v3": {"num_key_value_heads": 4, "head_dim": 8},
-    "gpt_bigcode": {"num_key_value_heads": 1},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "longformer": {"attention_window": 4},
-    "swin": {"depths": [1, 1], "num_heads": [2, 4], "window_size": 4},
-    "t5": {"decoder_start_token_id": 0},
-}
-DERIVED = ("layer_types", "mlp_layer_types", "attention_layers", "out_features", "out_indices", "stage_names")
+RANKS = 2
+MICROBATCH = 2  # pinned for all, so that a model that mixes examples is planned once, and a pipeline has two
+TYPES_BEFORE_RESTART = 40  # torch's caches only grow
+OUTCOMES = VERIFIED, WRONG, REFUSED, FAILED, UNBUILT = "verified", "WRONG", "refused", "failed", "unbuilt"
+CPU = torch.device("cpu")
 
 
-def small(model_type):
-    fields = transformers.CONFIG_MAPPING[model_type]().to_dict()
-    fields |= {name: size for size, names in SMALL.items() for name in names.split() if fields.get(name) is not None}
-    fields |= {
-        name: min(value, 3) for name, value in fields.items() if name.endswith("token_id") and type(value) is int
-    }
-    fields = {name: value for name, value in fields.items() if name not in DERIVED} | OWN.get(model_type, {})
-    torch.manual_seed(0)
-    model = from_config.build(model_type, fields, pretrained=False)
-    for parameter in model.parameters():
-        parameter.data.add_(0.05 * torch.randn_like(parameter) * (parameter.ndim == 1))
-    return model, Example(model, 2, 12, 8).batch
+def cut(batch, count):
+    """Equal parts of a batch. Each row has as many patches as any other, so flat ones are cut in the same way."""
+    return [{name: tensor.chunk(count)[at].clone() for name, tensor in batch.items()} for at in range(count)]
 
 
-def verify(model_type):
-    model, batch = small(model_type)
-    twin = copy.deepcopy(model)
-    loss = without_randomness(loss_of_kind("model" if "labels" in batch else "stand-in", None))
-    plan = swt.plan(model, batch, devices="2xcpu", tp=2, microbatch=2, loss=loss)
-    split = swt.parallelize(model, plan, loss=loss)
-    split.forward_backward(**batch)
-    _, expected = run_unsplit(twin, loss, [(Batch.of(batch), 1.0)], torch.device("cpu"), "fp32")
-    error = max(gradient_errors(split.named_parameters(), expected).values())
-    whole = sum(p.numel() for p in split.parameters() if p.to_local().shape == p.shape)
-    share = whole / sum(p.numel() for p in split.parameters())
-    return f"{'verified' if error < 1e-4 else 'WRONG'}: worst gradient error {error:.0e}, {share:.1%} replicated"
+def weightings(parts):
+    """The weights that accumulation may give the parts' losses: shares of the labels or of the examples, or 1."""
+    labels = [part["labels"] != IGNORED for part in parts if "labels" in part]
+    counts = [[1] * len(parts), [int(each.sum()) for each in labels], [int(each[..., 1:].sum()) for each in labels]]
+    return [[each / sum(row) for each in row] for row in counts if sum(row)] + [[1.0] * len(parts)]
+
+
+class Case:
+    """One model type in one rank. Its public methods are what the survey asks of a rank."""
+
+    def __init__(self, model_type):
+        self.model, self.batch = small_model(model_type)
+        self.loss = loss_for(self.batch)
+        self.whole = plain_step(self.model, [(self.batch, 1.0)])
+        self.parts, self.reference = [(self.batch, 1.0)], self.whole
+
+    def inputs(self):
+        return list(self.batch)
+
+    def plan(self, layout):
+        model = copy.deepcopy(self.model)
+        return swt.plan(
+            model, self.batch, devices=f"{RANKS}xcpu", loss=self.loss, microbatch=MICROBATCH, **{layout: RANKS}
+        )
+
+    def step(self, plan):
+        """This rank's errors, the unsplit loss, and the parameters that have a gradient there."""
+        split = swt.parallelize(copy.deepcopy(self.model), plan, loss=self.loss)
+        seed()
+        loss = split.forward_backward(**cut(self.batch, plan.dp)[split.dp_rank]).item()
+        self._choose_reference(plan, loss)
+        errors = gradient_errors(split.named_parameters(), self.reference[1])
+        result = RankResult(loss, errors, gradient_digests(split.named_parameters()), 0.0, 0, "cpu", "gloo", [])
+        return result, self.reference[0], set(self.reference[1])
+
+    def rounding(self):
+        """The errors of the last step's reference, against float64."""
+        seed()
+        parts = [(Batch.of(part), weight) for part, weight in self.parts]
+        return next(own_roundings(copy.deepcopy(self.model), self.loss, parts, CPU, "fp32", self.reference), None)
+
+    def _choose_reference(self, plan, loss):
+        """A model that mixes examples is compared with accumulation, under the weights that give the nearest loss."""
+        self.parts, self.reference = [(self.batch, 1.0)], self.whole
+        if plan.model.mixing and plan.microbatch < ROWS:
+            parts, model = cut(self.batch, ROWS // plan.microbatch), copy.deepcopy(self.model)
+            with torch.no_grad():
+                losses = torch.stack([self.loss(model, **part) for part in copy.deepcopy(parts)])
+            weights = min(weightings(parts), key=lambda each: abs(losses @ torch.tensor(each) - loss))
+            self.parts = list(zip(parts, weights, strict=True))
+            self.reference = plain_step(self.model, self.parts)
+
+
+def serve(rank, store, connection):
+    """A rank: answers each request with a result, or with an outcome and its cause."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS)}
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=RANKS)
+    case = None
+    while multiprocessing.parent_process().sentinel not in multiprocessing.connection.wait(
+        [connection, multiprocessing.parent_process().sentinel]
+    ):
+        model_type, method, *arguments = connection.recv()
+        try:
+            if case is None or case[0] != model_type:
+                case = model_type, Case(model_type)
+            connection.send(getattr(case[1], method)(*arguments))
+        except Exception as error:
+            connection.send(Stopped(REFUSED if isinstance(error, InputError) else FAILED, summary(error)))
+
+
+class Stopped(Exception):
+    """An outcome and its cause, in place of a result."""
+
+
+class Ranks:
+    """Rank processes that stay alive. They are forked from this one, so starting them again costs no imports."""
+
+    def __init__(self, folder, limit_s):
+        self.folder, self.limit_s = folder, limit_s
+        self.processes, self.connections = [], []
+
+    def ask(self, requests):
+        """Sends the first ranks a request each, and returns their answers. A crash or a hang ends the ranks."""
+        if not self.processes:
+            self._start()
+        deadline_s = time.monotonic() + self.limit_s
+        for connection, request in zip(self.connections, requests, strict=False):
+            connection.send(request)
+        answers = [self._answer(rank, deadline_s) for rank in range(len(requests))]
+        if any(isinstance(answer, Stopped) and answer.args[0] == FAILED for answer in answers):
+            self.stop()
+        return answers
+
+    def all(self, *request):
+        answers = self.ask([request] * RANKS)
+        if stopped := [answer for answer in answers if isinstance(answer, Stopped)]:
+            self.stop()  # they may have been left in the middle of a step
+            raise min(stopped, key=lambda each: each.args[1].startswith("Rank "))  # not one that quotes another
+        return answers
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.connections = [], []
+
+    def _start(self):
+        context, store = multiprocessing.get_context("fork"), Path(tempfile.mkdtemp(dir=self.folder)) / "store"
+        for rank in range(RANKS):
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=serve, args=(rank, store, theirs), daemon=True))
+            self.processes[-1].start()
+            self.connections.append(ours)
+            theirs.close()
+
+    def _answer(self, rank, deadline_s):
+        try:
+            if self.connections[rank].poll(max(deadline_s - time.monotonic(), 0)):
+                return self.connections[rank].recv()
+        except (EOFError, OSError):
+            self.processes[rank].join()
+            return Stopped(FAILED, f"A rank died, with exit code {self.processes[rank].exitcode}.")
+        return Stopped(FAILED, f"No answer within {self.limit_s:g} s.")
+
+
+def verify(ranks, model_type, plan):
+    results, losses, trained = zip(*ranks.all(model_type, "step", plan), strict=True)
+    if lost := trained[0].difference(*(result.errors for result in results)):
+        return WRONG, f"No rank holds {min(lost)}."
+    found = Verification(plan, "random", plan.model.mixing, losses[0], TOLERANCE, results)
+    if found.may_be_rounding:
+        found = replace(found, rounding=ranks.all(model_type, "rounding")[0])
+    name, error = found.worst
+    notes = [f"Error {error:.0e} in {name}, {found.loss_error:.0e} in the loss"]
+    notes += ["allowing for rounding"] if found.rounding else []
+    notes += [f"in microbatches of {plan.microbatch}"] if found.mixing else []
+    notes += [f"unequal copies of {copied}" for copied in found.unequal_copies[:1]]
+    return VERIFIED if found.passed else WRONG, ", ".join(notes) + "."
+
+
+def survey(ranks, model_type, layouts):
+    """Yields a record for each layout. The ranks plan different layouts at the same time."""
+
+    def record(layout, outcome, cause, inputs=()):
+        return {"type": model_type, "layout": layout, "outcome": outcome, "cause": cause, "inputs": inputs}
+
+    try:
+        inputs = ranks.all(model_type, "inputs")[0]
+    except Stopped as stopped:
+        yield from (record(layout, UNBUILT, stopped.args[1]) for layout in layouts)
+        return
+    for start in range(0, len(layouts), RANKS):
+        together = layouts[start : start + RANKS]
+        for layout, plan in zip(together, ranks.ask([(model_type, "plan", each) for each in together]), strict=True):
+            try:
+                outcome = plan.args if isinstance(plan, Stopped) else verify(ranks, model_type, plan)
+            except Stopped as stopped:
+                outcome = stopped.args
+            yield record(layout, *outcome, inputs)
+
+
+def print_counts(records):
+    """For each layout: the counts, and the types that did not verify, by cause."""
+    for layout in dict.fromkeys(record["layout"] for record in records):
+        own = [record for record in records if record["layout"] == layout]
+        counts = {outcome: sum(record["outcome"] == outcome for record in own) for outcome in OUTCOMES}
+        built = len(own) - counts[UNBUILT]
+        print(f"\n{layout}={RANKS}: {built} of {len(own)} types build and train in one process. Of those:")
+        print(*(f"{counts[each]} {each} ({counts[each] / max(built, 1):.1%})" for each in OUTCOMES[:-1]), sep=", ")
+    causes = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        if record["outcome"] != VERIFIED:
+            causes[record["outcome"], record["cause"]][record["type"]].append(record["layout"])
+    for (outcome, cause), types in sorted(causes.items()):
+        names = (name if outcome == UNBUILT else f"{name} ({', '.join(its)})" for name, its in types.items())
+        print(f"\n{outcome}: {', '.join(names)}\n    {cause}")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="all, if none is given")
+    parser.add_argument("--layouts", nargs="+", choices=("dp", "pp", "tp"), default=["dp", "pp"])
+    parser.add_argument("--results", type=Path, help="a file of JSON lines to append to; what it has is not run again")
+    parser.add_argument("--redo", nargs="*", choices=OUTCOMES, help="outcomes to run again; alone, all but verified")
+    parser.add_argument("--limit-s", type=float, default=180, help="for building, for planning, and for a step")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.types) - model_classes().keys():
+        parser.error(f"not in the surveyed mappings: {', '.join(sorted(unknown))}")
+    arguments.types = arguments.types or list(model_classes())
+    arguments.redo = OUTCOMES[1:] if arguments.redo == [] else arguments.redo or ()
+    return arguments
 
 
 def main():
-    dist.init_process_group("gloo")
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
+    arguments = parse_arguments()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    for model_type in sys.argv[1:] or TYPES:
+    lines = arguments.results.read_text().splitlines() if arguments.results and arguments.results.exists() else []
+    records = {(record["type"], record["layout"]): record for record in map(json.loads, lines)}
+    done = {key for key, record in records.items() if record["outcome"] not in arguments.redo}
+    left = {name: [each for each in arguments.layouts if (name, each) not in done] for name in arguments.types}
+    gc.freeze()  # the ranks' collections then skip all that was imported
+    with tempfile.TemporaryDirectory() as folder, Path(arguments.results or os.devnull).open("a") as file:
+        ranks = Ranks(folder, arguments.limit_s)
         try:
-            outcome = verify(model_type)
-        except ShardwrightError as error:
-            outcome = f"refused: {error}"
-        except Exception as error:
-            outcome = f"FAILED: {error!r}"
-        if dist.get_rank() == 0:
-            print(f"{model_type:16}{outcome}", flush=True)
-    dist.destroy_process_group()
+            for count, name in enumerate(filter(left.get, left), 1):
+                for record in survey(ranks, name, left[name]):
+                    records[name, record["layout"]] = record
+                    print(json.dumps(record), file=file, flush=True)
+                    print(f"{name:32}{record['layout']}  {record['outcome']:10}{record['cause']:.160}", flush=True)
+                if count % TYPES_BEFORE_RESTART == 0:
+                    ranks.stop()
+        finally:
+            ranks.stop()
+    asked = [records[name, layout] for name in arguments.types for layout in arguments.layouts]
+    print_counts(asked)
+    return any(record["outcome"] == WRONG for record in asked)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
