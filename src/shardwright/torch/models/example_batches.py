@@ -1,5 +1,6 @@
 """Makes an example batch from what kind of model it is."""
 
+import copy
 import inspect
 import re
 from typing import Any
@@ -50,22 +51,29 @@ class Example:
         padded: bool = False,
         text_only: bool = False,
     ) -> None:
-        self.model, self.config, self.rows, self.padded = model, model.config, rows, padded
+        self.model, self.config = model, model.config
         self.asked = {"seq": seq, "target_seq": target_seq}
-        self.lengths: dict[str, int] = {}
-        self.random = torch.Generator().manual_seed(0)
         self.accepts = inspect.signature(model.forward).parameters
         self.media = None if text_only else self._media_that_fits()
-        if hasattr(model, "main_input_name"):
+        self._make(rows, padded)
+
+    def remade(self, rows: int, padded: bool = False) -> "Example":
+        """Another example of the same lengths, which saves looking for the media again."""
+        other = copy.copy(self)
+        other._make(rows, padded)
+        return other
+
+    def _make(self, rows: int, padded: bool) -> None:
+        self.rows, self.padded = rows, padded
+        self.lengths: dict[str, int] = {}
+        self.random = torch.Generator().manual_seed(0)
+        if hasattr(self.model, "main_input_name"):
             self.batch = self._inputs_with(self.media) if self.media else self._inputs()
             self.batch |= self._labels()
         else:
             self.batch = self._denoising()
 
     def _media_that_fits(self) -> Media | None:
-        is_paired = "return_loss" in self.accepts  # a contrastive model's images are not a part of its text
-        if is_paired or "input_ids" not in self.accepts or not hasattr(self.model, "main_input_name"):
-            return None
         media, room = find_media(self.model), self.asked["seq"] or position_limit(self.model, *POSITIONS["seq"])
         return media if media and (room is None or media.end < room) else None
 

@@ -38,6 +38,11 @@ class Media:
         """The position where the text goes on."""
         return 1 + self.tokens
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether a batch has all its rows' patches along one dimension, so that rows cannot be picked from it."""
+        return any(len(one) != 1 for one in self.inputs.values())
+
     def batch(self, model: Any, text: torch.Tensor, draw: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
         """`input_ids` and all that goes with the media, for rows of text. `draw` fills in a blank tensor."""
         rows, accepts = len(text), inspect.signature(model.forward).parameters
@@ -63,8 +68,10 @@ class Media:
 def find_media(model: Any) -> Media | None:
     """An image if the model takes one, or else a clip. `None` if it takes neither, or none that we can make."""
     config, accepts = model.config, inspect.signature(model.forward).parameters
+    if "input_ids" not in accepts or "return_loss" in accepts:  # a contrastive model's images are no part of its text
+        return None
     candidates = [
-        Media(kind, inputs, _first(config, f"{kind}_token_id", f"{kind}_token_index"))
+        Media(kind, inputs, _placeholder(config, kind))
         for kind, layouts in (("image", _images), ("audio", _clips))
         for inputs in layouts(config, accepts)
     ]
@@ -156,9 +163,11 @@ def _images(config: Any, accepts: Mapping[str, Any]) -> Iterator[Inputs]:
     yield layout(1, channels, height, width, image_sizes=[height, width])
     yield layout(1, 1, channels, height, width)
     yield layout(1, 1, channels, height, width, pixel_attention_mask=[True])
-    places = torch.cartesian_prod(*map(torch.arange, grid)).flip(1)
-    real = torch.ones(patches, dtype=torch.long)
-    yield layout(1, patches, values, spatial_shapes=grid, pixel_attention_mask=real, image_position_ids=places)
+    for joined in dict.fromkeys((1, merge)):  # a row of patches for each image, which may come merged
+        sides = [side // joined for side in grid]
+        places = torch.cartesian_prod(*map(torch.arange, sides)).flip(1)
+        about = {"spatial_shapes": sides, "pixel_attention_mask": [1] * len(places), "image_position_ids": places}
+        yield layout(1, len(places), values * joined**2, **about)
 
 
 def _clips(config: Any, accepts: Mapping[str, Any]) -> Iterator[Inputs]:
@@ -175,6 +184,7 @@ def _clips(config: Any, accepts: Mapping[str, Any]) -> Iterator[Inputs]:
     if "input_features" in accepts and bins:
         yield layout("input_features", frames, bins, frames)
         yield layout("input_features", frames, frames, bins)
+        yield {"input_features": _floats(1, frames, bins)}  # its mask, which it can do without, may be over the tokens
     if "input_values" in accepts:
         samples = frames * FRAME_SAMPLES
         yield layout("input_values", samples, samples)
@@ -191,6 +201,12 @@ def _first(config: Any, *names: str) -> Any:
 
 def _sides(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[-2], size[-1])
+
+
+def _placeholder(config: Any, kind: str) -> int | None:
+    holders = (config, _first(config, "vision_config" if kind == "image" else "audio_config"))
+    found = (_first(holder, f"{kind}_token_id", f"{kind}_token_index") for holder in holders)
+    return next((token for token in found if token is not None), None)
 
 
 def _special_tokens(config: Any) -> list[int]:

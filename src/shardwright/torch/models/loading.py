@@ -38,15 +38,21 @@ class Loaded:
     padding: dict[str, torch.Tensor] = field(default_factory=dict)  # masks and labels that would pad an example of ours
 
 
-def load(source: str, rows: int, seq: int | None, target_seq: int | None, weights: bool) -> Loaded:
-    """Without `weights` the parameters are on the meta device. An example that we make has `rows` rows."""
+def load(
+    source: str, rows: int, seq: int | None, target_seq: int | None, weights: bool, share: int | None = None
+) -> Loaded:
+    """Without `weights` the parameters are on the meta device. An example that we make has `rows` rows.
+
+    Given the rows of a replica's `share` of a batch, each row has an image or a clip if the model takes one. Flat
+    patches cannot be repeated row by row, so an example with those has as many rows as the share.
+    """
     if names_python(source):
         if seq or target_seq:
             raise InputError(
                 f"The lengths come from the example that {source} returns. Leave out --seq and --target-seq."
             )
         return _from_function(source, weights)
-    return _from_config(source, from_config.read_config(source), rows, seq, target_seq, weights)
+    return _from_config(source, from_config.read_config(source), rows, seq, target_seq, weights, share)
 
 
 def adapted(loaded: Loaded, lora: int) -> Loaded:
@@ -60,11 +66,12 @@ def adapted(loaded: Loaded, lora: int) -> Loaded:
 def load_planned(plan: Plan, source: str | None) -> Loaded:
     """The model of a plan, without weights. Code is run only if the user names it, never because the plan does."""
     work = plan.workload
+    share = None if work.lengths else work.rows(plan.dp)
     if source is not None:
-        loaded = load(source, *_sizes(work, 2, names_python(source)), weights=False)
+        loaded = load(source, *_sizes(work, 2, names_python(source)), weights=False, share=share)
     elif plan.model.config is not None:
         config = from_config.require_config(plan.model.config, "The plan's model.config")
-        loaded = _from_config(plan.model.name, config, *_sizes(work, 2), weights=False)
+        loaded = _from_config(plan.model.name, config, *_sizes(work, 2), weights=False, share=share)
     else:
         raise InputError(
             f"This needs the model, and the plan was made from Python code ({plan.model.name}). "
@@ -78,7 +85,8 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
 def load_with_weights(source: str, plan: Plan) -> Loaded:
     """The model with its weights, and an example of the plan's batch and lengths."""
     work = plan.workload
-    loaded = load(source, *_sizes(work, work.batch, names_python(source)), weights=True)
+    share = None if work.lengths else work.batch
+    loaded = load(source, *_sizes(work, work.batch, names_python(source)), weights=True, share=share)
     return _as_planned(_with_planned_adapters(loaded, plan), work)
 
 
@@ -103,13 +111,22 @@ def _as_planned(loaded: Loaded, work: Workload) -> Loaded:
 
 
 def _from_config(
-    source: str, config: dict[str, Any], rows: int, seq: int | None, target_seq: int | None, weights: bool
+    source: str,
+    config: dict[str, Any],
+    rows: int,
+    seq: int | None,
+    target_seq: int | None,
+    weights: bool,
+    share: int | None,
 ) -> Loaded:
     pretrained = weights and from_config.has_weights(source)
     with _seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
         model = from_config.build(source, config, pretrained)
     try:
-        example, padded = (Example(model, rows, seq, target_seq, padded) for padded in (False, True))
+        example = Example(model, rows, seq, target_seq, text_only=share is None)
+        if share and example.media and example.media.is_flat:
+            example = example.remade(share)
+        padded = example.remade(example.rows, padded=True)
     except (AttributeError, TypeError) as error:
         advice = "Pass file.py:function."
         raise InputError(f"Cannot make an example batch for {source}: {summary(error)} {advice}") from error
