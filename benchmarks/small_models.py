@@ -1,7 +1,6 @@
 """Builds each of transformers' model types small, from its default config, with a batch that it trains on."""
 
 import copy
-import inspect
 import math
 import random
 import re
@@ -47,7 +46,7 @@ LIMITS = {  # the first pattern that matches a field's name gives the most that 
     r"projector_input_dim|lru_width|conv_dim|.*_channels|d_latents|.*codevector_dim|codebook_(dim|size)": 64,
     r"sliding_window(_size)?|attention_window(_size)?|attention_chunk_size|local_attention|(mamba_)?chunk_size": 8,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": 512,
-    r"max_source_positions|num_mel_bins|num_conv_pos_embeddings": 16,
+    r"max_source_positions|max_image_size|min_image_size|num_mel_bins|num_conv_pos_embeddings": 16,
     r"num_query_tokens|latent_query_num|.*_latents|mm_tokens_per_image": 4,
     r"depths|num_block_repeats|block_sizes": 1,
 }
@@ -63,6 +62,7 @@ UNSET = {  # for fields that a default config leaves empty, although its model n
     "pad_token_id": 0,
     "image_token_id": VOCABULARY // 2,
     "image_token_index": VOCABULARY // 2,
+    "video_token_index": VOCABULARY // 2 - 1,
     "audio_token_id": VOCABULARY // 2 + 1,
 }
 TOWERS = {  # `Example` takes the size of an image or a clip from these, even for a tower that takes any
@@ -81,15 +81,16 @@ INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, 
 OMNI = {"vision_start_token_id": 152, "vision_end_token_id": 153}
 MROPE = {"rope_parameters": {"mrope_section": [2, 2, 4]}}
 OVERRIDES = {  # what the rules cannot say, by the type of a config or of a sub-config. A dict is merged into a dict
+    "apertus1p5": {"image_token_offset": 160, "audio_token_offset": 224, "image_token_id": 150, "audio_token_id": 151},
     "aria": {"projector_patch_to_query_dict": {16: 4}, "max_value_projector_patch_to_query_dict": 4},
     "bamba": {"attn_layer_indices": [1]},
     "bit": {"num_groups": 4},
-    "blip-2": {"image_token_index": 150},
+    "big_bird": {"attention_type": "original_full"},  # which it would switch to, for rows this short
     "chameleon": {"vocabulary_map": {"<image>": 150}},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
     },
-    "cvt": {"num_heads": [1, 2, 4], "depth": [1, 1, 1]},
+    "cvt": {"num_heads": [1, 2, 4], "depth": [1, 2, 3]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
@@ -121,11 +122,14 @@ OVERRIDES = {  # what the rules cannot say, by the type of a config or of a sub-
     "mllama_vision_model": {"vision_output_dim": 128},
     "mobilebert": {"true_hidden_size": 32, "intra_bottleneck_size": 32, "embedding_size": 32},
     "mobilevitv2": {"patch_size": 2, "image_size": 64, "width_multiplier": 0.25, "n_attn_blocks": [1, 1, 1]},
+    "muse_glimmer": {"out_hidden_size": 256},
+    "muse_spark": {"out_hidden_size": 256},
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},
     "paddleocr_vl_text": MROPE,
     "perceiver": {"max_position_embeddings": 16},
     "qwen2_5_omni_thinker": OMNI,
+    "qwen3_asr": {"audio_config": {"max_source_positions": 50}},
     "qwen3_omni_moe_thinker": OMNI,
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [3, 4], "hash_seed": 0},
@@ -142,7 +146,7 @@ OVERRIDES = {  # what the rules cannot say, by the type of a config or of a sub-
         "attention_head_dim": 32,
         "n_mamba_heads": 2,
     },
-    "zamba2": {"n_mamba_heads": 8},
+    "zamba2": {"n_mamba_heads": 8, "attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
 }
 
 
@@ -185,7 +189,7 @@ def small_model(model_type):
 
 
 def example(model):
-    media = find_media(model) if "input_ids" in inspect.signature(model.forward).parameters else None
+    media = find_media(model)
     tokens = media.tokens if media and media.tokens <= MOST_MEDIA_TOKENS else 0
     return Example(model, ROWS, SEQ + tokens, TARGET_SEQ, padded=True, text_only=media is None).batch
 
@@ -207,7 +211,7 @@ def floats(*shape):
 
 def placed_patches():
     """Each starts with its row and column."""
-    return torch.cat([torch.randint(1, 4, (ROWS, SEQ, 2)), floats(SEQ, 62)], 2)
+    return torch.cat([torch.randint(1, 4, (ROWS, SEQ, 2)), floats(SEQ, 64)], 2)
 
 
 def robot_step(model):
@@ -220,12 +224,22 @@ def robot_step(model):
     return tokens | camera | {"actions": actions, "noise": torch.randn_like(actions), "timestep": torch.rand(ROWS)}
 
 
+def video(model):
+    """Two frames, with four tokens for each."""
+    tokens = text(8 + SEQ)
+    question = tokens["input_ids"][:, 8:].clone()
+    tokens["input_ids"][:, :8], tokens["labels"][:, :8] = model.config.video_token_id, IGNORED
+    return tokens | {"pixel_values": floats(2, 3, 16, 16), "qformer_input_ids": question}
+
+
 def codebooks(model):
     tokens = text(SEQ)
     return tokens | {"labels": tokens["labels"][..., None]}
 
 
 BATCHES = {  # for the models whose inputs `Example` does not know
+    "instructblipvideo": video,
+    "molmo2": lambda model: text(SEQ) | {"mm_token_type_ids": torch.zeros(ROWS, SEQ, dtype=torch.long)},
     "fsmt": lambda model: text(SEQ) | target(),
     "musicgen": codebooks,
     "musicgen_melody": codebooks,
