@@ -104,7 +104,7 @@ def test_a_tower_that_a_configs_example_does_not_reach_has_gradients_and_state(t
     config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
     config |= {"vision_config": SIZES | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4}
     source = written(tmp_path, config)
-    [device] = plan_from_flags(source, Flags("1xcpu", seq=8, microbatch=2), lambda _: None).estimate.devices
+    [device] = plan_from_flags(source, Flags("1xcpu", seq=4, microbatch=2), lambda _: None).estimate.devices
     all_bytes = shardwright.inspect(source).size_bytes
     assert (device.gradient_bytes, device.optimizer_bytes) == (all_bytes, 2 * all_bytes)
 
