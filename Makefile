@@ -78,7 +78,7 @@ bench: setup
 	$(TORCHRUN) 2 benchmarks/tensor_parallel.py
 	$(TORCHRUN) 2 benchmarks/zero1.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fsdp.py
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/architectures.py --layouts dp pp tp
+	$(BIN)/python benchmarks/architectures.py --layouts dp pp tp
 	$(TORCHRUN) 2 benchmarks/predictions.py
 	$(TORCHRUN) 2 benchmarks/layouts.py
 	$(TORCHRUN) 2 benchmarks/asynchronous.py

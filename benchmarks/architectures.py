@@ -1,6 +1,9 @@
 """Verifies transformers' model types, built small, on two ranks against one process.
 
 python benchmarks/architectures.py [MODEL_TYPE ...] [--layouts dp pp tp] [--results FILE] [--redo OUTCOME ...]
+
+A type is verified, WRONG (it trains, to other gradients), refused (with one of our errors), failed (any other error, a
+crash or a hang), or unbuilt (it does not build or train in one process). The exit status is 1 if any is WRONG.
 """
 
 import argparse
@@ -10,13 +13,17 @@ import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import sys
 import tempfile
 import time
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a backbone or a kernel to download
 
 import torch
 import torch.distributed as dist
@@ -102,21 +109,24 @@ def serve(rank, store, connection):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS)}
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=RANKS)
-    case = None
-    while multiprocessing.parent_process().sentinel not in multiprocessing.connection.wait(
-        [connection, multiprocessing.parent_process().sentinel]
-    ):
+    case, survey_ended = None, multiprocessing.parent_process().sentinel
+    while survey_ended not in multiprocessing.connection.wait([connection, survey_ended]):
         model_type, method, *arguments = connection.recv()
         try:
             if case is None or case[0] != model_type:
                 case = model_type, Case(model_type)
             connection.send(getattr(case[1], method)(*arguments))
         except Exception as error:
-            connection.send(Stopped(REFUSED if isinstance(error, InputError) else FAILED, summary(error)))
+            cause = re.sub(r"\S*/site-packages/", "", summary(error))
+            connection.send(Stopped(REFUSED if isinstance(error, InputError) else FAILED, cause))
 
 
 class Stopped(Exception):
     """An outcome and its cause, in place of a result."""
+
+
+def has_failed(answer):
+    return isinstance(answer, Stopped) and answer.args[0] == FAILED
 
 
 class Ranks:
@@ -126,24 +136,34 @@ class Ranks:
         self.folder, self.limit_s = folder, limit_s
         self.processes, self.connections = [], []
 
-    def ask(self, requests):
-        """Sends the first ranks a request each, and returns their answers. A crash or a hang ends the ranks."""
+    def ask(self, requests, together=False):
+        """Sends the first ranks a request each, and returns their answers by rank, in the order that they came.
+
+        A failure ends the ranks. If they work `together`, the others are not waited for.
+        """
         if not self.processes:
             self._start()
-        deadline_s = time.monotonic() + self.limit_s
-        for connection, request in zip(self.connections, requests, strict=False):
-            connection.send(request)
-        answers = [self._answer(rank, deadline_s) for rank in range(len(requests))]
-        if any(isinstance(answer, Stopped) and answer.args[0] == FAILED for answer in answers):
+        deadline_s, waiting, answers = time.monotonic() + self.limit_s, {}, {}
+        for rank, request in enumerate(requests):
+            waiting[self.connections[rank]] = rank
+            with suppress(OSError):  # the rank has died, which its answer will say
+                self.connections[rank].send(request)
+        while waiting and (ready := multiprocessing.connection.wait(waiting, deadline_s - time.monotonic())):
+            answers |= {rank: self._answer(rank) for rank in map(waiting.pop, ready)}
+            if together and any(map(has_failed, answers.values())):
+                break
+        answers |= dict.fromkeys(waiting.values(), Stopped(FAILED, f"No answer within {self.limit_s:g} s."))
+        if any(map(has_failed, answers.values())):
             self.stop()
         return answers
 
     def all(self, *request):
-        answers = self.ask([request] * RANKS)
-        if stopped := [answer for answer in answers if isinstance(answer, Stopped)]:
-            self.stop()  # they may have been left in the middle of a step
-            raise min(stopped, key=lambda each: each.args[1].startswith("Rank "))  # not one that quotes another
-        return answers
+        answers = self.ask([request] * RANKS, together=True)
+        if stopped := [answer for answer in answers.values() if isinstance(answer, Stopped)]:
+            if len(stopped) < RANKS:  # unless all have refused, they may be out of step
+                self.stop()
+            raise stopped[0]
+        return [answers[rank] for rank in range(RANKS)]
 
     def stop(self):
         for process in self.processes:
@@ -160,14 +180,12 @@ class Ranks:
             self.connections.append(ours)
             theirs.close()
 
-    def _answer(self, rank, deadline_s):
+    def _answer(self, rank):
         try:
-            if self.connections[rank].poll(max(deadline_s - time.monotonic(), 0)):
-                return self.connections[rank].recv()
+            return self.connections[rank].recv()
         except (EOFError, OSError):
             self.processes[rank].join()
             return Stopped(FAILED, f"A rank died, with exit code {self.processes[rank].exitcode}.")
-        return Stopped(FAILED, f"No answer within {self.limit_s:g} s.")
 
 
 def verify(ranks, model_type, plan):
@@ -198,7 +216,9 @@ def survey(ranks, model_type, layouts):
         return
     for start in range(0, len(layouts), RANKS):
         together = layouts[start : start + RANKS]
-        for layout, plan in zip(together, ranks.ask([(model_type, "plan", each) for each in together]), strict=True):
+        plans = ranks.ask([(model_type, "plan", layout) for layout in together])
+        for rank, layout in enumerate(together):
+            plan = plans[rank]
             try:
                 outcome = plan.args if isinstance(plan, Stopped) else verify(ranks, model_type, plan)
             except Stopped as stopped:
