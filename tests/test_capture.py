@@ -1,6 +1,6 @@
 """What a forward pass does either keeps its meaning or is refused with its line."""
 
-import random
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -285,29 +285,52 @@ OUTSIDE = torch.ones(4, requires_grad=True)
 SCALE = torch.tensor(2.0)
 LINE = r"test_capture.py:\d+ \(.*"
 
-REFUSED = [
-    (lambda net, h: Reverse.apply(h), LINE + r"Reverse.apply.*custom autograd function Reverse"),
-    (lambda net, h: checkpoint(net.b, h, use_reentrant=True), LINE + "use_reentrant=False"),
-    (lambda net, h: h if h.sum() > 0 else -h, LINE + r"h.sum\(\) > 0.*torch.where"),
-    (lambda net, h: h @ torch.ones(5, 4).double(), LINE + r"ones\(5, 4\).*raised"),
-    (lambda net, h: torch.autograd.grad(h.square().sum(), h, create_graph=True)[0], LINE + "differentiates"),
-    (lambda net, h: h * random.random(), "Python's or NumPy's random"),
-    (lambda net, h: h * OUTSIDE, "not a parameter of the model"),
-    (lambda net, h: net.b.requires_grad_(False)(h), LINE + "freezes"),
-    (lambda net, h: torch.vmap(torch.sin)(h), LINE + "uses torch.vmap"),
+OPAQUE = [
+    (lambda net, h: Reverse.apply(h), "Reverse.apply: it has a backward pass of its own"),
+    (lambda net, h: h if h.sum() > 0 else -h, LINE + r"h.sum\(\) > 0.*reads a tensor's values"),
+    (lambda net, h: torch.autograd.grad(h.square().sum(), h, create_graph=True)[0], "whole forward.*differentiates"),
     (hooked, LINE + "register_hook"),
     (assigned_data, LINE + "assigns to .data"),
     (remembering, LINE + "reads mean"),
     (remembering_in_a_tuple, LINE + r"reads hidden\[0\]"),
-    (written_on_both_sides_of_a_detach, "both changed in place"),
+    (written_on_both_sides_of_a_detach, "both are then changed in place"),
     (lambda net, h: h * float(SCALE), LINE + "into a Python value"),
     (lambda net, h: h * torch.manual_seed(5).initial_seed(), "seeds torch"),
     (counted, "changes the Python value Net.scale"),
 ]
 
 
+@pytest.mark.parametrize(("body", "reason"), OPAQUE)
+def test_what_a_trace_would_lose_runs_as_an_opaque_call(body, reason, capfd):
+    split, twin = split_and_twin(Net(body), batch())
+    assert re.search(reason, split.plan.model.opaque[0])
+    for _ in range(2):
+        assert_same_step(split, twin, batch(), tolerance=1e-12)
+    assert capfd.readouterr() == ("", "")
+
+
+def stepping_back(net, h):
+    net.b(h.detach()).sum().backward()
+    return h
+
+
+def replacing_memory(net, h):
+    net.b.weight.data = net.b.weight.data * 2
+    return net.b(h)
+
+
+REFUSED = [
+    (lambda net, h: h @ torch.ones(5, 4).double(), LINE + r"ones\(5, 4\).*raised"),
+    (lambda net, h: h * OUTSIDE, "not a parameter of the model"),
+    (lambda net, h: h * OUTSIDE if h.sum() > 0 else h + OUTSIDE, "not a parameter of the model"),
+    (lambda net, h: net.b.requires_grad_(False)(h), "freezes or thaws b.weight"),
+    (stepping_back, r"calls backward\(\)"),
+    (replacing_memory, "assigns to b.weight.data"),
+]
+
+
 @pytest.mark.parametrize(("body", "message"), REFUSED)
-def test_what_would_be_lost_is_refused(body, message, capfd):
+def test_what_cannot_be_exact_is_refused(body, message, capfd):
     net = Net(body)
     before = [*net.parameters(), net.state, net.table]
     with pytest.raises(CaptureError, match=message):
@@ -443,8 +466,11 @@ def test_a_plan_that_does_not_fit_is_not_run_in_silence():
 
 
 @pytest.mark.parametrize("register", ["register_backward_hook", "register_full_backward_hook"])
-def test_a_modules_backward_hook_is_refused(register):
-    model = Net(lambda net, h: net.b(h))
-    getattr(model.b, register)(lambda *_: None)
-    with pytest.raises(CaptureError, match="b has a backward hook"):
-        swt.plan(model, batch(), devices="1xcpu")
+def test_a_modules_backward_hook_runs(register):
+    model, calls = Net(lambda net, h: net.b(h)), []
+    getattr(model.b, register)(lambda *_: calls.append(1))
+    split, _ = split_and_twin(model, batch(), microbatch=4)
+    split.forward_backward(**batch())
+    calls.clear()
+    split.forward_backward(**batch())
+    assert calls == [1]

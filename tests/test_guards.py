@@ -390,26 +390,45 @@ def from_file(self, value):
 
 
 @pytest.mark.parametrize(
-    ("factor", "message"),
+    "factor",
+    [warming_up, once, remembering, averaging, from_file, lambda self, value: self.draws.beta(1, 1)],
+)
+def test_python_that_differs_from_step_to_step_runs_at_each_step_and_not_before(factor):
+    criterion, twin = Criterion(factor), Criterion(factor)
+    criterion.step = twin.step = 98
+    split, x = split_with(criterion)
+    assert split.plan.model.opaque
+    for _ in range(3):
+        assert split.forward_backward(x).item() == pytest.approx(twin(split.model, x).item())
+    assert (criterion.step, len(criterion.history)) == (twin.step, len(twin.history))
+
+
+@pytest.mark.parametrize(
+    "factor",
     [
-        (warming_up, r"self.step \+= 1\) changes the Python value Criterion.step"),
-        (counting_outside, r"changes the Python value \['calls'\]"),
-        (once, "changes the Python value Criterion.first"),
-        (remembering, r"len\(self.history\).*changes the Python value"),
-        (averaging, r"self.level = .*reads level"),
-        (lambda self, value: self.draws.beta(1, 1), "NumPy's random"),
-        (lambda self, value: np.random.default_rng().beta(1, 1), "NumPy's random"),
-        (lambda self, value: np.random.beta(1, 1), "NumPy's random"),
-        (lambda self, value: random.Random().choice([1, 2]), "NumPy's random"),
-        (lambda self, value: next(self.numbers), "advances an iterator"),
-        (lambda self, value: time.perf_counter(), "depend on the clock"),
-        (from_file, "reads a file"),
+        lambda self, value: np.random.default_rng().beta(1, 1),
+        lambda self, value: np.random.beta(1, 1),
+        lambda self, value: random.Random().random(),
+        lambda self, value: time.perf_counter(),
     ],
 )
-def test_python_that_differs_from_step_to_step_is_refused_and_left_as_it_was(factor, message):
-    criterion = Criterion(factor)
+def test_each_step_draws_anew(factor):
+    split, x = split_with(Criterion(factor))
+    assert len({split.forward_backward(x).item() for _ in range(3)}) > 1
+
+
+def test_a_counter_outside_the_model_counts_steps():
+    split, x = split_with(Criterion(counting_outside))
+    before = STATISTICS["calls"]
+    for _ in range(3):
+        split.forward_backward(x)
+    assert STATISTICS["calls"] == before + 3
+
+
+def test_an_iterator_is_refused():
+    criterion = Criterion(lambda self, value: next(self.numbers))
     before = criterion.state()
-    with pytest.raises(CaptureError, match=message):
+    with pytest.raises(CaptureError, match="advances an iterator"):
         split_with(criterion)
     assert criterion.state() == before
 
@@ -424,7 +443,7 @@ def test_what_a_logger_remembers_is_not_guarded():
 def test_a_refusal_leaves_pythons_own_functions_as_they_were():
     before = dict(vars(builtins))
     with pytest.raises(CaptureError):
-        split_with(Criterion(lambda self, value: builtins.abs(warming_up(self, value))))
+        split_with(Criterion(lambda self, value: builtins.abs(next(self.numbers))))
     assert vars(builtins) == before
 
 

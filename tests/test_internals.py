@@ -229,3 +229,20 @@ def test_gradient_norms_are_intercepted_under_names_that_were_imported_earlier(m
     (3 * weight).backward()
     assert norm(weight.grad) == clip(weight, 1.0) == 3 and weight.grad.item() == pytest.approx(1)
     assert seen[:2] == ["norm", "clip"]
+
+
+def test_what_probe_runs_need():
+    calls = []
+    with internals.KernelHandler(lambda op, args, kwargs: calls.append(op) or op(*args, **kwargs)):
+        torch.ones(2).neg()
+    assert calls[-1] is torch.ops.aten.neg.default
+    with internals.as_if_exporting(True):
+        assert torch.compiler.is_compiling() and torch.compiler.is_exporting()
+    assert not torch.compiler.is_compiling()
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert internals.function_modes()[-1] is mode
+    with internals.fake_mode_without_pointers(), pytest.raises(RuntimeError, match="data pointer"):
+        torch.ones(2).data_ptr()
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda *_: 2)
+    assert internals.MODULE_CALL(module, 1) == 2

@@ -116,7 +116,8 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
         candidate_meshes(cluster, workload, pins)
     progress(f"Building {source} without weights")
     sizes = (SAMPLE_ROWS, None, None) if lengths else (2, flags.seq, flags.target_seq)
-    loaded = load(source, *sizes, weights=False)
+    share = None if lengths else workload.rows(pins.dp or 1)
+    loaded = load(source, *sizes, weights=False, share=share)
     loaded = adapted(loaded, flags.lora) if flags.lora else loaded
     if names_python(source) and flags.batch is None:
         workload = replace(workload, batch=Batch.of(loaded.example).rows)
@@ -137,7 +138,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
         workload,
         pins,
         bool(flags.profile),
-        load_with_lora=None if flags.lora else lambda rank: adapted(load(source, *sizes, weights=False), rank),
+        load_with_lora=None if flags.lora else lambda rank: adapted(load(source, *sizes, False, share), rank),
     )
 
 

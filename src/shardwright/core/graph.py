@@ -57,6 +57,8 @@ class Op:
     reads_batch: bool = False
     fused_loss: bool = False  # a linear layer and its loss, whose first input is the layer's
     fusible: bool = False  # elementwise, a reduction or a view
+    opaque: str | None = None  # if it runs as the user's own Python: which call it is, and why
+    replayable: bool = True  # activation checkpointing may run it again, with its old random state and buffers
 
     result_bytes: int = 0
     view: bool = False  # the result lies in the memory of the first input, or of a parameter

@@ -151,6 +151,7 @@ class ModelRecord:
     config: dict[str, Any] | None = None
     dtype: str | None = None  # of most of its weights, as they are trained
     lora: int | None = None  # the rank of the adapters that `--lora` added
+    opaque: tuple[str, ...] = ()  # the calls that run as the user's own Python, each with the reason
 
 
 @dataclass(frozen=True, repr=False)

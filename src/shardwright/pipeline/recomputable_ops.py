@@ -32,6 +32,7 @@ class RecomputableOps:
         self.graph, self.bounds, self._collectives = graph, bounds, collectives
         self.groups, self._starred = cache(self._groups), cache(starred)
         self.select, self.with_operands = cache(self._select), cache(self._with_operands)
+        self.unreplayable = frozenset(index for index, op in enumerate(graph.ops) if not op.replayable)
 
     def block_of(self, op: int) -> int:
         return bisect_right(self.bounds, op)

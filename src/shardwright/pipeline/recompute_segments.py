@@ -72,6 +72,7 @@ def split_stage(
     for start, stop, whole in reversed(list(_spans(len(blocks), checkpointing, by_block))):
         own = tuple(chain.from_iterable(blocks[start:stop]))
         ops, received = recomputable.with_operands(own)
+        whole = whole and recomputable.unreplayable.isdisjoint(own)
         segment = Segment(ops, received, frozenset(wanted.intersection(own)), whole)
         if not whole and (names := checkpointing.names_at(start)):
             selection = recomputable.select(recomputable.block_of(own[0]), names, ops)

@@ -38,6 +38,8 @@ class WeightStashing(WeightVersioning):
     def require_model(self, graph: Graph) -> None:
         if changed := [name for op in graph.ops for name in op.updates if name in graph.parameters]:
             raise InputError(f"The forward pass changes {changed[0]}, which an asynchronous schedule would lose.")
+        if opaque := next((op.opaque for op in graph.ops if op.opaque), None):
+            raise InputError(f"An asynchronous schedule cannot run an opaque call ({opaque}). Choose another.")
 
     def cost(
         self, graph: Graph, blocks: Sequence[Collection[str]], staleness: int, microbatches: int

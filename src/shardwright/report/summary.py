@@ -51,9 +51,12 @@ def _dtypes(plan: Plan) -> list[str]:
 
 def caveats(plan: Plan) -> list[str]:
     lines = ["The plan was edited by hand, so its predictions are stale."] if plan.edits else []
+    lines += [f"Opaque call, run as it is and never split: {call}." for call in plan.model.opaque]
     if plan.model.mixing and plan.workload.batch > 1:
-        is_cut = plan.microbatch < plan.workload.batch
+        is_cut = plan.microbatch < plan.workload.batch and plan.microbatch_pinned
         outcome = "training accumulates over microbatches" if is_cut else "a batch stays whole"
+        if plan.model.opaque and not is_cut:
+            outcome += ", and each replica has a loss of its own" if plan.dp > 1 else ". Pin dp for replicas"
         lines.append(f"The model mixes examples ({plan.model.mixing}), so {outcome}.")
     if staleness := max(stage.staleness for stage in plan.stages):
         lines.append(f"Every stage's gradients are {counted(staleness, 'update')} stale. Train with split.stream.")

@@ -194,8 +194,11 @@ def plan_model(
 
     def plan_with(parts: PlanningGraphs) -> Plan:
         about = replace(record, loss=parts.loss_kind, mixing=parts.whole.graph.mixing, dtype=weights_dtype(model))
+        about = replace(about, opaque=tuple(dict.fromkeys(call.description for call in parts.whole.opaque_calls)))
         graph_at = parts.profiled if profile else parts.graph
         found = make_plan(graph_at, about, cluster, workload, parts.pins, parts.graph, advise=False)
+        if about.opaque:  # unless the user has chosen a size, a batch of any size stays whole
+            found = replace(found, microbatch_pinned=pins.microbatch is not None)
         microbatch = parts.pins.microbatch if about.mixing else None
         plain = plain_fsdp(lambda rows, timed: parts.plain(rows, timed and profile), cluster, workload, microbatch)
         return replace(found, plain_fsdp=runner_up(plain))

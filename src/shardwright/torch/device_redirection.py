@@ -18,15 +18,18 @@ class CudaMeaning(TorchFunctionMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.was_named = device, False  # whether code has named one, and got the CPU
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        moves = func is torch.Tensor.to and len(args) > 1 and _names_cuda(args[1])
+        if self.device.type != "cuda" and (moves or func is torch.Tensor.cuda or _names_cuda(kwargs.get("device"))):
+            self.was_named = True
         if func is torch.Tensor.cuda:
             return args[0].to(self.device)
         if _names_cuda(kwargs.get("device")):
             kwargs = kwargs | {"device": self.device}
-        if func is torch.Tensor.to and len(args) > 1 and _names_cuda(args[1]):
+        if moves:
             args = (args[0], self.device, *args[2:])
         if any(map(self._is_elsewhere, args)) or any(map(self._is_elsewhere, kwargs.values())):
             args, kwargs = tree_map(self._moved, (args, kwargs))

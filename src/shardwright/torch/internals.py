@@ -13,6 +13,7 @@ from unittest import mock
 
 import sympy
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -51,6 +52,20 @@ class KernelReplacer(TorchDispatchMode):
         return self.replacements.get(op, op)(*args, **(kwargs or {}))
 
 
+class KernelHandler(TorchDispatchMode):
+    """Calls `handle(op, args, kwargs)` in place of every kernel, and of every operator that holds a graph."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, tuple, dict], Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return self.handle(op, args, kwargs or {})
+
+
+MODULE_CALL: Any = torch.nn.Module._call_impl  # a module's hooks, and its `forward`
 OPERATOR_TYPES = (type(torch.ops), torch._ops._OpNamespace, torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default  # the kernel behind `item`, `float` and `bool`
 
@@ -110,6 +125,22 @@ def is_tracing() -> bool:
     if torch.compiler.is_exporting():
         return get_proxy_mode() is not None
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def as_if_exporting(exporting: bool) -> AbstractContextManager[Any]:
+    """Sets what `is_compiling` and `is_exporting` answer. Libraries take other paths by them."""
+    return mock.patch.multiple(torch.compiler, _is_compiling_flag=exporting, _is_exporting_flag=exporting)
+
+
+def function_modes() -> list[Any]:
+    """The torch function modes that have been entered, from the outermost."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def fake_mode_without_pointers() -> FakeTensorMode:
+    """Its tensors raise when asked for their address. Otherwise a foreign kernel would get a null pointer."""
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode()
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -219,7 +250,7 @@ def intercept_gradient_norms(clip_grad_norm: Callable[..., Any], get_total_norm:
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks)
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 @cache

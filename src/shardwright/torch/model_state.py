@@ -37,6 +37,10 @@ class Slot:
         for place in self.places:
             setattr(place.module, place.attribute, tensor)
 
+    def device_beside(self, device: torch.device) -> torch.device:
+        """A plain attribute that holds one number may stay on the CPU beside a model on a GPU."""
+        return torch.device("cpu") if self.kind == "attribute" and not self.get().ndim else device
+
 
 def find_slots(model: nn.Module) -> dict[str, Slot]:
     """By each tensor's first name. Ties are found by object identity."""

@@ -48,7 +48,9 @@ def symbolic(argument: Any) -> list[sympy.Expr] | None:
 
 
 def where(node: fx.Node) -> str:
-    known = facts(node)
+    known = facts(producer(node))
+    if known.opaque:
+        return f"the opaque call {known.opaque.description.partition(': ')[0]}"
     line = model_line([known.stack_trace], otherwise="")
     return (
         f"{op_name(node)} in {known.calls[-1].path if known.calls else 'the model or its loss'}{line and ', at '}{line}"
@@ -66,7 +68,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def is_repeatable(node: fx.Node) -> bool:
-    return not (facts(node).updates or is_random(node) or is_custom(node))
+    return not (facts(node).updates or is_random(node) or is_custom(node) or facts(node).opaque)
 
 
 def operations(graph: fx.Graph) -> list[fx.Node]:
@@ -100,7 +102,9 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 def is_constant(node: fx.Node) -> bool:
     """Whether the node's value is the same in every step with these sizes."""
     sources = {other: facts(other).source for other in ancestors([node])}
-    return not any(source.kind in ("input", "parameter") if source else is_random(n) for n, source in sources.items())
+    if any(is_random(other) or facts(other).opaque for other, source in sources.items() if not source):
+        return False
+    return not any(source.kind in ("input", "parameter") for source in sources.values() if source)
 
 
 def producer(node: fx.Node) -> fx.Node:
@@ -144,7 +148,7 @@ def size_argument(graph: fx.Graph, size: sympy.Expr) -> int | fx.Node:
 def prune(graph: fx.Graph) -> None:
     """Drops the ops that affect neither an output nor the model's state."""
     for node in reversed(operations(graph)):
-        if not node.users and not facts(node).updates:
+        if not (node.users or facts(node).updates or facts(node).opaque):
             graph.erase_node(node)
 
 

@@ -21,6 +21,7 @@ from shardwright.report.chrome_trace import trace_json
 from shardwright.report.progress import announcing
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
+from shardwright.torch.capture.opaque.call_sites import OpaqueSites
 from shardwright.torch.model_state import evaluating, find_slots, require_planned
 from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
 from shardwright.torch.passes import PassContext, with_passes
@@ -93,11 +94,11 @@ class Split:
         self._stepper = self._stepper_class(plan, weights, device)
         if plan.workload.compile:
             start_compiler()
-        here = partial(self._capture, device)
+        here, outputs_here = (partial(self._capture, device, OpaqueSites(model)) for _ in range(2))
         context = PassContext(ranks.tp_group, weights.shards, unpad=plan.unpads)
         self._losses, self._outputs = (
             Microbatcher(model, loss, plan, ranks.pp_rank, with_passes(each, context), weights.working)
-            for each in (here, partial(capture_outputs, here))
+            for each in (here, partial(capture_outputs, outputs_here))
         )
         self._batch_sharder = BatchSharder(self._losses, ranks, device)
         self._stand_in = nn.Parameter(torch.empty(0, device=device))
@@ -108,18 +109,19 @@ class Split:
         self._batch_sharder.rank_known = True
         return self._ranks.dp_rank
 
-    def forward_backward(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
+    def forward_backward(self, /, *inputs: Any, **batch: Any) -> Any:
         """Adds the batch's gradients to this rank's parameters, and returns its loss on every rank.
 
         With replicas, each passes its share, and the loss and the gradients are those of all the shares together.
         Positional `inputs` are those that the loss takes after the model or, without a loss, those of `forward`.
+        If the loss returns `(loss, metrics)`, with a dict of sums or means, so does this.
         """
 
         def read() -> Mapping[str, Any]:
             self._stepper.require_drained("forward_backward")
             return self._named(self._loss, inputs, batch)
 
-        return self._stepper.run(Request("forward_backward", read, self._losses, self._batch_sharder, backward=True))[0]
+        return self._loss_of(Request("forward_backward", read, self._losses, self._batch_sharder, backward=True))
 
     def stream(
         self,
@@ -140,11 +142,11 @@ class Split:
         named = (as_keywords(self.model, self._loss, batch) for batch in batches)
         return Stream(self._stepper, self._batch_sharder, optimizer).run(named, scheduler, max_grad_norm)
 
-    def evaluate(self, /, *inputs: Any, **batch: Any) -> torch.Tensor:
-        """The batch's loss in eval mode, on every rank. Gradients and modes are left as they were."""
+    def evaluate(self, /, *inputs: Any, **batch: Any) -> Any:
+        """The batch's loss in eval mode, with any metrics, on every rank. Gradients and modes are left as they were."""
         read = partial(self._named, self._loss, inputs, batch)
         with evaluating(self.model):
-            return self._stepper.run(Request("evaluate", read, self._losses, self._batch_sharder, backward=False))[0]
+            return self._loss_of(Request("evaluate", read, self._losses, self._batch_sharder, backward=False))
 
     def predict(self, /, *inputs: Any, **batch: Any) -> Mapping[str, torch.Tensor] | torch.Tensor:
         """`model(...)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""
@@ -222,6 +224,10 @@ class Split:
     def eval(self) -> "Split":
         return self.train(False)
 
+    def _loss_of(self, request: Request) -> Any:
+        loss, metrics = self._stepper.run(request)
+        return (loss, metrics) if metrics else loss
+
     def _working_tensors(self) -> list[torch.Tensor]:
         """For our own checks: what the stages compute with."""
         return [self._weights.working(name) for name in self._weights.local]
@@ -231,9 +237,11 @@ class Split:
         self._batch_sharder.enabled = False
 
     @staticmethod
-    def _capture(device: torch.device, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths) -> Program:
+    def _capture(
+        device: torch.device, sites: OpaqueSites, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths
+    ) -> Program:
         with announcing("Capturing the model for this kind of batch"):
-            return capture(model, loss, batch, lengths, device)
+            return capture(model, loss, batch, lengths, device, sites=sites)
 
     def _named(self, loss: LossFunction | None, inputs: Sequence[Any], batch: Mapping[str, Any]) -> Mapping[str, Any]:
         if not inputs:

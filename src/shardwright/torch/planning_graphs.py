@@ -76,8 +76,7 @@ class PlanningGraphs:
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
         self._stacks, self.short_model = stacks, shortened(model, stacks)
         self.whole, self._exact = self._captures()
-        if self.whole.mixing and self.whole.mixing.indivisible:  # only the user may give each replica a part of it
-            self.pins = replace(pins, dp=pins.dp or 1, microbatch=workload.microbatches(1, pins.dp or 1))
+        self.pins = self._demanded(pins)
         if stacks:
             parameters = self.whole.graph.parameters
             if any(
@@ -101,6 +100,16 @@ class PlanningGraphs:
         """As other tools run the model: with its padding, and with whole logits."""
         short = self._timed(self._plain_program, rows)
         return self._grown(self._profiled(self._plain_program, short, rows) if profile else short)
+
+    def _demanded(self, pins: Pins) -> Pins:
+        """With those that keep the result from depending on the planner's choice."""
+        mixing, calls = self.whole.mixing, self.whole.opaque_calls
+        if any(call.draws for call in calls):
+            pins = replace(pins, tp=pins.tp or 1)
+        if not (mixing and (mixing.indivisible or (calls and pins.microbatch is None))):
+            return pins
+        dp = pins.dp or 1  # only the user may give each replica a part of the batch
+        return replace(pins, dp=dp, microbatch=self.workload.microbatches(1, dp))
 
     def _profiled(self, program: Program, short: Graph, rows: int) -> Graph:
         example = self.example.picked(self._rows(program).typical_rows(rows), self.whole.signature.batched)

@@ -29,6 +29,8 @@ def capture_outputs(
         return torch.stack([torch.nansum(tensor, dtype=torch.float32) for tensor in kept.values()]).sum()
 
     program = capture(model, sum_of_outputs, batch, lengths)
+    if not any(op.kind == "nansum" for op in program.graph.ops):
+        raise CaptureError("The model's call is opaque, and returns more than tensors. For its loss, use evaluate.")
     sums = [op for op in program.graph.ops if op.kind == "nansum"][-len(names) :]
     rows, outputs = ROWS if program.signature.has_rows else batch.rows, {}
     for name, op in zip(names, sums, strict=True):

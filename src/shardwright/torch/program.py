@@ -11,19 +11,25 @@ import sympy
 import torch
 from torch import fx
 
-from shardwright.core.graph import Call, Graph
+from shardwright.core.graph import Call, Graph, Work
 from shardwright.core.placement import Placement
 from shardwright.torch.batch import Batch
 from shardwright.torch.collectives import AxisGroup, Redistribute
 from shardwright.torch.guards import Guards
 
-LossFunction = Callable[..., torch.Tensor]
+LossFunction = Callable[..., Any]  # returns the loss, or a pair of the loss and a dict of metrics
 Lengths = Collection[tuple[int, int]]  # sizes of a batch that may change: a tensor's position, and a dimension
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a microbatch
 ALL_ROWS = sympy.Symbol("all_rows", integer=True, positive=True)  # of the batch that it is cut from
 KEPT_SHAPES = 64
 MEAN, SUM = 1, 2  # the values of a loss op's `reduction`
+
+
+def with_metrics(returned: Any) -> tuple[Any, Mapping[str, Any]]:
+    """What a loss function has returned, as a pair."""
+    is_pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)
+    return returned if is_pair else (returned, {})
 
 
 class Spec(NamedTuple):
@@ -72,6 +78,35 @@ class Product(NamedTuple):
     extra: Any  # the bias; a lookup's padding index
 
 
+class ProbedCost(NamedTuple):
+    """Of an opaque call, on tensor arguments with so many `entries`."""
+
+    forward: Work
+    backward: Work
+    weight_bytes: tuple[int, int]  # of each pass's traffic
+    saves: tuple[int, ...]  # positions among those arguments
+    saved_bytes: int
+    scratch_bytes: int
+    entries: tuple[int, ...]
+
+
+class Opaque(NamedTuple):
+    """What is known of a call that runs as the user's own Python."""
+
+    description: str  # which call, and why
+    cost: ProbedCost
+    shapes: Sequence[tuple[int, ...]]  # of its results for the traced batch
+    state: tuple[str, ...]  # the buffers and Python values that it uses and that change from call to call
+    independent: bool  # it keeps examples apart
+    indivisible: bool  # it cannot be given only some of them
+    summed: frozenset[int]  # the results that are a sum over the examples,
+    averaged: frozenset[int]  # their mean,
+    shared: frozenset[int]  # or the same for any
+    replayable: bool  # activation checkpointing may run it again
+    has_own_backward: bool  # which may add to a weight's gradient more than once
+    draws: bool  # from Python's or NumPy's global generator
+
+
 @dataclass
 class Facts:
     """What we know about a node."""
@@ -92,6 +127,7 @@ class Facts:
     redistribute: Redistribute | None = None  # it takes a tensor to another placement
     random_per_rank: AxisGroup | None = None  # it is random, and each rank of this group has its own shard
     placement: tuple[AxisGroup, Placement] | None = None  # of a parameter, in its tensor-parallel group
+    opaque: Opaque | None = None
 
     @property
     def parameter(self) -> str | None:
@@ -186,7 +222,6 @@ class Mixing(NamedTuple):
     """A model whose examples meet. Each microbatch then runs as a batch of its own, and its loss gets one weight."""
 
     cause: str
-    labels: fx.Node | None = None  # what the loss averages over, if not rows
     indivisible: bool = False  # a batch cannot be cut into rows, and so is one microbatch
 
 
@@ -196,7 +231,8 @@ class Results(NamedTuple):
     loss: fx.Node
     totals: tuple[fx.Node, ...] = ()  # computed on the whole batch beforehand, for the sources of that kind
     mixing: Mixing | None = None
-    outputs: Mapping[str, fx.Node] = {}  # what the caller wants, besides the loss
+    outputs: Mapping[str, fx.Node] = {}  # what the caller wants besides the loss: its metrics, or the model's rows
+    labels: fx.Node | None = None  # the count that the loss averages over, if not rows
 
 
 def results(graph: fx.Graph) -> Results:
@@ -216,6 +252,7 @@ class Program:
     signature: Signature
     random: bool
     guards: Guards  # on the Python values that it took as constants
+    opaque_guards: Guards  # on those that its opaque calls read, which they may also change
     literals: int = 0  # a digest of the numbers that the trace took as constants
     averaged: bool = False  # the loss is a mean. If not, and the model mixes examples, every microbatch weighs 1
 
@@ -226,6 +263,10 @@ class Program:
     @cached_property
     def mixing(self) -> Mixing | None:
         return results(self.fx_graph).mixing
+
+    @cached_property
+    def opaque_calls(self) -> list[Opaque]:
+        return [opaque for node in self.nodes if (opaque := facts(node).opaque)]
 
     @cached_property
     def outputs(self) -> Mapping[str, int]:

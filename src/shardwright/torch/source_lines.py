@@ -24,16 +24,18 @@ def is_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_MODEL)
 
 
-def model_line(frames: Iterable[str], otherwise: str = "the forward pass") -> str:
-    """`file:line (code)` for the innermost of the formatted frames that is neither torch's nor ours."""
-    found = re.findall(r'File "(.+)", line (\d+).*(?:\n    (.*))?', "".join(frames))
-    own = [frame for frame in found if is_users(frame[0])]
-    if not own:
-        return otherwise
-    file, line, code = own[-1]
-    return f"{file}:{line}" + (f" ({code.strip()})" if code.strip() else "")
+def find_line(frames: Iterable[str]) -> tuple[str, int] | None:
+    """The file and the line of the innermost of the formatted frames that is neither torch's nor ours."""
+    found = re.findall(r'File "(.+)", line (\d+)', "".join(frames))
+    return next(((file, int(number)) for file, number in reversed(found) if is_users(file)), None)
 
 
 def source_line(line: tuple[str, int]) -> str:
-    """The same for a file and a line's number."""
-    return model_line([f'File "{line[0]}", line {line[1]}\n    {linecache.getline(*line)}'])
+    """`file:line (code)`."""
+    code = linecache.getline(*line).strip()
+    return f"{line[0]}:{line[1]}" + (f" ({code})" if code else "")
+
+
+def model_line(frames: Iterable[str], otherwise: str = "the forward pass") -> str:
+    line = find_line(frames)
+    return source_line(line) if line else otherwise

@@ -102,6 +102,10 @@ def sizes_at(program: Program, rows: int, packed: Mapping[Any, int] = {}) -> Siz
         sizes = sizes.with_symbols({each: packed.get(each, sizes[size]) for each, size in liveness.padded.items()})
     for node in program.nodes:
         result = facts(node).spec
+        if result and (opaque := facts(producer(node)).opaque):  # its sizes are planned for as they were found
+            for size, found in zip(result.shape, opaque.shapes[node.args[1]], strict=True):  # type: ignore[index]
+                if size.is_Symbol:
+                    sizes.symbols.setdefault(size, max(found * rows // program.signature.traced[ROWS], 1))
         unknown = {s for size in result.shape + result.strides for s in size.free_symbols} if result else set()
         for symbol in unknown - sizes.symbols.keys():
             tensors = [tensor for operand in node.all_input_nodes if (tensor := facts(operand).spec)]

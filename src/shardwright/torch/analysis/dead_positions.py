@@ -120,6 +120,8 @@ class DeadPositions:
             step = self._loss(node, demands[0])
         elif demands and None not in demands:
             step = self._attention(node, demands[0]) or self._by_token(node, results, demands)  # type: ignore[arg-type]
+        layouts = (demand.layout for demand in step.operands.values()) if step else ()
+        step = step if all(self.known.knows([axis.size]) for layout in layouts for axis in layout) else None
         reaches_operand = step is not None and (not has(node, Trait.LOOKUP) or node.args[0] in step.operands)
         if not reaches_operand and facts(node).spec and self._reads_part(node, demands[0]):
             return

@@ -90,13 +90,13 @@ class DimensionFlow:
         return source is not None and source.kind == "size" and self._varies(source.key)
 
     def sums_items(self, node: fx.Node) -> bool:
-        """Whether a loss or a matrix product adds up one term for each item."""
-        call = OpCall(node, [node], self.sizes, self.known)
-        states: Any = {operand: self.state[operand] for operand in node.all_input_nodes if operand in self.state}
+        """Whether a loss, a matrix product or an opaque call adds up one term for each item."""
+        call = OpCall(op := producer(node), [node], self.sizes, self.known)
+        states: Any = {operand: self.state[operand] for operand in op.all_input_nodes if operand in self.state}
         apart = all(isinstance(state, Layout) and state.holds == "data" for state in states.values())
         if not (states and apart) or self._computes_with_count(call):
             return False
-        factors = self._factors(call, None) if entry(node).terms or "reduction" in call.named else []
+        factors = self._factors(call, None) if entry(op).terms or facts(op).opaque or "reduction" in call.named else []
         return any(not factor.bias and self._common(0, self._along(call, factor, states)) for factor in factors)
 
     def _of_source(self, node: fx.Node) -> Layout | Pooled | None:
@@ -113,6 +113,8 @@ class DimensionFlow:
             return Pooled(node) if states else None
         if not (states or self.has_dim(node) or any(map(self.counts_items, op.all_input_nodes))):
             return None
+        if (opaque := facts(op).opaque) and opaque.independent and node.args[1] in opaque.shared:
+            return None if self.symbol is ROWS else Pooled(op)
         call = OpCall(op, [node], self.sizes, self.known)
         self._note_selection(call, states)
         dims = self.varying_dims(spec(node))
@@ -153,7 +155,8 @@ class DimensionFlow:
 
     def _factors(self, call: OpCall, dim: int | None) -> list[Factor]:
         """Those that end in this dimension of the result, and along which any part stands on its own."""
-        describe = entry(call.node).factors
+        own = entry(call.node)
+        describe = (own.example_factors if self.symbol is ROWS else None) or own.factors
         found = describe(call) if describe else []
         return [factor for factor in found if factor.dims[-1] == dim and not (factor.groups or factor.vocabulary)]
 

@@ -38,6 +38,8 @@ def _op_that_needs_all_rows(
     numbers: set[fx.Node] = set()  # what comes from the examples' numbers alone
     for node in operations(graph):
         operands, name = node.all_input_nodes, op_name(node)
+        if (opaque := facts(node).opaque) and opaque.indivisible:
+            return f"{where(node)} cannot be given only some of the examples"
         repeats_shared = has(node, Trait.REPEATS) and not shared.isdisjoint(operands)
         counts_rows = any(map(flow.counts_items, operands)) and not repeats_shared
         with_rows = counts_rows or not by_example.isdisjoint(operands)

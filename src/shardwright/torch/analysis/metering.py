@@ -15,7 +15,7 @@ from shardwright.torch.ops.cost_types import Cost, Operand, arithmetic
 from shardwright.torch.program import facts
 
 
-class _Meter:
+class Meter:
     """Counts the kernels of one pass."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class _Meter:
 
 def metered_cost(node: fx.Node, target: Any, operands: Sequence[Any], differentiable: bool) -> Cost:
     known = facts(node)
-    forward, backward, weight, saved = _Meter(), _Meter(), _Meter(), []
+    forward, backward, weight, saved = Meter(), Meter(), Meter(), []
 
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor)

@@ -41,7 +41,7 @@ def relate(program: Program, rows: int) -> Related:
         whole = bool(facts(node).updates) or not wanted_whole.isdisjoint(call.operands)
         relations.append(_relation(call, whole, sizes, position))
     inputs = [at for at, source in sources.items() if source.kind == "input" and batched[source.key]]
-    fixed = frozenset(name for op in graph.ops for name in op.updates)
+    fixed = frozenset(name for op in graph.ops for name in (*op.updates, *(op.parameters if op.opaque else ())))
     parameters = {name: held[name] for name in graph.parameters}
     return Related(Relations(values, relations, parameters, inputs, fixed=fixed), tensors, ops)
 

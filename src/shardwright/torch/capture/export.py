@@ -1,6 +1,6 @@
 """Runs `torch.export` on the loss, with fake tensors in place of the model's own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,16 +10,17 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from shardwright.core.errors import CaptureError
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.autocast_overrides import CastingExperts
 from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.capture.fake_tensors import faking
+from shardwright.torch.capture.opaque.call_sites import call_loss
+from shardwright.torch.capture.opaque.tracing import OpaqueTracer
 from shardwright.torch.capture.python.side_effects import Effects, undo
-from shardwright.torch.capture.unsupported_constructs import refusing_reads, refusing_side_effects, trained_parameters
+from shardwright.torch.capture.unsupported_constructs import noticing_reads, noticing_side_effects, trained_parameters
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import FakeTensorMode, tree_leaves
-from shardwright.torch.model_state import Slot, find_slots, first_names
+from shardwright.torch.model_state import find_slots, first_names
 from shardwright.torch.program import Lengths, LossFunction
 
 Visit = tuple[str, list[tuple[int, ...]] | None]
@@ -27,19 +28,17 @@ Visit = tuple[str, list[tuple[int, ...]] | None]
 
 @dataclass(frozen=True)
 class Trace:
-    exported: ExportedProgram  # returns the loss, the reassigned tensors' new values, and the notes
+    exported: ExportedProgram  # returns the loss, the reassigned tensors' new values, the metrics and the notes
     reassigned: tuple[str, ...]
+    metrics: tuple[str, ...]
     notes: tuple[str, ...]  # tensors that the forward pass leaves in an object, other than in one of the model's slots
     overwritten: frozenset[str]  # the notes that took the place of a tensor
     trained: frozenset[str]
 
 
 def export(
-    model: nn.Module,
-    slots: Mapping[str, Slot],
-    loss: LossFunction,
+    opaque: OpaqueTracer,
     batch: Batch,
-    device: torch.device,
     lengths: Lengths,
     passes: list[Effects],
     constants: Constants | None,
@@ -49,8 +48,10 @@ def export(
 
     With `unread`, a second pass must repeat the first, and not read those notes. The trace is then good for no more.
     """
+    model, slots, loss, device, _ = opaque.subject
     left: dict[str, tuple[torch.Tensor, bool]] = {}
     reassigned: list[str] = []
+    metric_names: list[str] = []
     trained: set[str] = set()
     first_name = first_names(slots)
     undo(passes, everything=True)
@@ -65,24 +66,33 @@ def export(
             return super().named_modules(memo, prefix)
 
         def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-            def run() -> torch.Tensor:
+            def run() -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
                 passes.append(effects := Effects(model, loss))
-                with CudaMeaning(device), CastingExperts(), constants or nullcontext(), effects.watching():
-                    return _scalar(loss(self.model, **batch.keywords(tensors)))
+                with (
+                    CudaMeaning(device),
+                    CastingExperts(),
+                    constants or nullcontext(),
+                    opaque.tracing(effects.tracer.reads.knows) as own_modes_entered,
+                    effects.watching(),
+                ):
+                    own_modes_entered()
+                    return call_loss(loss, self.model, batch.keywords(tensors))
 
             before = {name: slot.get() for name, slot in slots.items()}
-            with refusing_side_effects(model):
-                value = run()
+            with noticing_side_effects():
+                value, metrics = run()
+            metric_names.extend(metrics)
             # Export forgets `self.buffer = new`, so the new values are returned.
             after, first = {name: slot.get() for name, slot in slots.items()}, passes[-1]
             reassigned.extend(name for name in slots if after[name] is not before[name] and after[name] is not None)
-            trained.update(first_name[name] for name in trained_parameters(model, value, run))
+            trained.update(first_name[name] for name in trained_parameters(model, value))
             left.update(first.left_tensors(others_than=after.values()))
             if unread is not None:
-                with refusing_reads({name: left[name][0] for name in unread}):
+                with noticing_reads({name: left[name][0] for name in unread}):
                     run()
                 first.require_repeated_by(passes[-1], builds_tables=bool(left))
-            return value, *(after[name] for name in reassigned), *(tensor for tensor, _ in left.values())
+            notes = (tensor for tensor, _ in left.values())
+            return value, *(after[name] for name in reassigned), *metrics.values(), *notes
 
     fake_mode = FakeTensorMode()
     with fake_mode:
@@ -101,7 +111,7 @@ def export(
         finally:
             undo(passes, everything=False)
     overwritten = frozenset(name for name, (_, replaces) in left.items() if replaces)
-    return Trace(exported, tuple(reassigned), tuple(left), overwritten, frozenset(trained))
+    return Trace(exported, tuple(reassigned), tuple(metric_names), tuple(left), overwritten, frozenset(trained))
 
 
 def visits(
@@ -127,10 +137,3 @@ def visits(
             finally:
                 undo([effects], everything=True)
     return found
-
-
-def _scalar(loss: Any) -> torch.Tensor:
-    if not (isinstance(loss, torch.Tensor) and loss.is_floating_point() and loss.numel() == 1):
-        what = f"{loss.dtype} tensor of {loss.ndim} dimensions" if torch.is_tensor(loss) else type(loss).__name__
-        raise CaptureError(f"The loss must be a tensor that holds one floating-point number, not a {what}.")
-    return loss.reshape(()) if loss.ndim else loss

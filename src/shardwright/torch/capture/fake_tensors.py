@@ -5,34 +5,56 @@ import logging
 import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
+from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.internals import FakeTensorMode, unvalidated_distributions
+from shardwright.torch.kernels.opaque_call import configs_with_cache, without_cache
 from shardwright.torch.model_state import Slot
-from shardwright.torch.source_lines import model_line
+from shardwright.torch.source_lines import find_line, model_line
 
 _CONTAINERS = (dict, OrderedDict, list, set)
+_SIGNS_OF_READING = ("DataDependent", "data-dependent", ".numpy()")
 
 
 @contextmanager
 def faking(
     model: nn.Module, slots: Mapping[str, Slot], fake_mode: FakeTensorMode, device: torch.device
 ) -> Iterator[None]:
-    """Whatever the block raises becomes a `CaptureError` that names the model's line."""
+    """Whatever the block raises becomes an `UntraceableError` that names the model's line."""
     try:
-        with _restoring(model), _without_cache(model), _quiet(), unvalidated_distributions():
-            _fake_tensors(slots, fake_mode, device)
+        with standing_in(model, slots, partial(_fake_tensor, fake_mode, device)):
             yield
     except ShardwrightError:
         raise
     except Exception as error:
-        raise _explain(error) from error
+        reads = any(sign in f"{type(error).__name__} {error}" for sign in _SIGNS_OF_READING)
+        what = "reads a tensor's values" if reads else f"cannot be traced ({summary(error).rstrip('.'):.100})"
+        line = find_line(traceback.format_tb(error.__traceback__))
+        raise UntraceableError(what, line).with_traceback(error.__traceback__) from error
+
+
+@contextmanager
+def standing_in(
+    model: nn.Module, slots: Mapping[str, Slot], stand_in: Callable[[Slot], torch.Tensor]
+) -> Iterator[None]:
+    """Within the block the model has these in place of its tensors."""
+    with _restoring(model), without_cache(configs_with_cache(model)), _quiet(), unvalidated_distributions():
+        for slot in slots.values():
+            tensor = stand_in(slot)
+            if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
+                for _, module, attribute in slot.places:
+                    delattr(module, attribute)
+                    module.register_buffer(attribute, tensor, persistent=False)
+            slot.set(tensor)
+        yield
 
 
 @contextmanager
@@ -49,32 +71,12 @@ def _restoring(model: nn.Module) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(content)
 
 
-def _fake_tensors(slots: Mapping[str, Slot], fake_mode: FakeTensorMode, device: torch.device) -> None:
+def _fake_tensor(fake_mode: FakeTensorMode, device: torch.device, slot: Slot) -> torch.Tensor:
     """The model's tensors may be anywhere, even on the meta device, but ops and branches must see `device`."""
-    for slot in slots.values():
-        real = slot.get()
-        # A plain attribute that holds one number may stay on the CPU beside a model on a GPU.
-        where = "cpu" if slot.kind == "attribute" and not real.ndim else device
-        with fake_mode:
-            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=where)
-            fake = (nn.Parameter(fake, False) if slot.kind == "parameter" else fake).requires_grad_(real.requires_grad)
-        if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
-            for _, module, attribute in slot.places:
-                delattr(module, attribute)
-                module.register_buffer(attribute, fake, persistent=False)
-        slot.set(fake)
-
-
-@contextmanager
-def _without_cache(model: nn.Module) -> Iterator[None]:
-    """A key-value cache serves generation. For a loss it is only extra work."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            config: Any = vars(module).get("config")
-            if getattr(config, "use_cache", None) is True:
-                config.use_cache = False
-                undo.callback(setattr, config, "use_cache", True)
-        yield
+    real = slot.get()
+    with fake_mode:
+        fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=slot.device_beside(device))
+        return (nn.Parameter(fake, False) if slot.kind == "parameter" else fake).requires_grad_(real.requires_grad)
 
 
 @contextmanager
@@ -89,15 +91,9 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _explain(error: Exception) -> CaptureError:
-    line = model_line(traceback.format_tb(error.__traceback__))
-    if any(sign in f"{type(error).__name__} {error}" for sign in ("DataDependent", "data-dependent", ".numpy()")):
-        return CaptureError(
-            f"Cannot capture the model: at {line}, Python reads a tensor's values, so the ops would differ from batch "
-            "to batch. Use torch.where or a mask in place of the branch, or turn the feature off (set layer drop to 0; "
-            "give experts a grouped implementation; pass is_causal beside a mask for nn.Transformer)."
-        )
+def refusal(error: Exception) -> CaptureError:
+    """For a model that fails even as one opaque call."""
     return CaptureError(
-        f"Cannot capture the model: {line} raised {summary(error)} Check that the model itself runs on this batch. "
-        "If it does, write that line in plain torch ops."
+        f"Cannot capture the model: {model_line(traceback.format_tb(error.__traceback__))} raised {summary(error)} "
+        "Check that the model itself runs on this batch. It must also do so with random weights."
     )

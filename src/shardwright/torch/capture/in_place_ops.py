@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardwright.core.errors import CaptureError
+from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.internals import arguments, tree_leaves, written_arguments
-from shardwright.torch.nodes import add, op_name, operations, where
+from shardwright.torch.nodes import add, op_name, operations
 from shardwright.torch.program import Mode, Results, Source, facts
 
 aten = torch.ops.aten
 
 
-def isolate_writes(graph: fx.Graph, reassigned: Sequence[str]) -> None:
-    """Leaves the loss as the graph's only output."""
+def isolate_writes(graph: fx.Graph, reassigned: Sequence[str], metrics: Sequence[str]) -> None:
+    """Leaves the loss and its metrics as the graph's only outputs."""
     for node in operations(graph):
         if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
             _view_out_of_place(node)
@@ -32,7 +32,7 @@ def isolate_writes(graph: fx.Graph, reassigned: Sequence[str]) -> None:
             writer.visit(node)
 
     loss, *new_values = tree_leaves(output.args)
-    output.args = (Results(loss),)
+    output.args = (Results(loss, outputs=dict(zip(metrics, new_values[len(reassigned) :], strict=False))),)
     finals = {name: writer.latest[node] for name, node in state.items() if node in writer.latest}
     for name, new in zip(reassigned, new_values, strict=False):
         if _keeps_assignment(state[name], new):
@@ -53,7 +53,7 @@ def _view_out_of_place(node: fx.Node) -> None:
     """`x.unsqueeze_(0)` and the like. Export already points later uses of `x` at this node."""
     twin = getattr(getattr(aten, op_name(node), None), node.target.__name__.split(".")[1], None)  # type: ignore[union-attr]
     if twin is None or op_name(node) in ("resize", "resize_as", "set"):
-        raise CaptureError(f"Cannot capture the model: {where(node)} changes a tensor's storage. Make a new tensor.")
+        raise UntraceableError.at(node, "changes a tensor's storage")
     node.target = twin
 
 
@@ -82,10 +82,7 @@ class _Writer:
         root = self.root(node)
         version = self.latest.get(root, root)
         if root in self.outdated:
-            raise CaptureError(
-                f"Cannot capture the model: the result of {where(root)} and the tensor that it was detached from are "
-                "both changed in place. Clone it."
-            )
+            raise UntraceableError.at(root, "detaches a tensor, and both are then changed in place")
         if node is root:
             return version
         if self.taken[node][1] is not version:
@@ -121,10 +118,7 @@ class _Writer:
         for operand in (named[name] for name in written if named[name] is not None):
             source = _state(operand)
             if source is None or operand in self.latest:
-                raise CaptureError(
-                    f"Cannot capture the model: {where(node)} writes into one of its arguments. "
-                    "Use the form of the op that returns its result."
-                )
+                raise UntraceableError.at(node, "writes into one of an op's arguments")
             self.updated_unseen.add(source.key)
         return False
 
@@ -142,9 +136,7 @@ class _Writer:
         root, views = self.root(target), self._views(target)
         source = facts(root).source
         if source and source.kind == "constant":
-            raise CaptureError(
-                f"Cannot capture the model: {where(value)} changes a tensor that is not the model's. Make it a buffer."
-            )
+            raise UntraceableError.at(value, "changes a tensor that is not the model's")
         if views or through:
             write = _write_through([facts(view).mode.apply(view.target) for view in views])  # type: ignore[arg-type]
             args = (self.latest.get(root, root), value, [[list(view.args[1:]), dict(view.kwargs)] for view in views])
@@ -186,10 +178,7 @@ def _keeps_assignment(old: fx.Node, new: fx.Node) -> bool:
     assert source and before and after
     alike = (before.shape, before.dtype) == (after.shape, after.dtype)
     if not alike and (old.users or source.kind != "attribute"):
-        raise CaptureError(
-            f"Cannot capture the model: its forward pass replaces {source.key} with a tensor of another shape or "
-            "dtype. Give it its final size when the model is built."
-        )
+        raise UntraceableError.at(new, f"replaces {source.key} with a tensor of another shape or dtype")
     return alike and (bool(old.users) or source.kind != "attribute")
 
 

@@ -11,15 +11,16 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
-from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.core.graph import Call
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.export import Trace
+from shardwright.torch.capture.untraceable import UntraceableError
+from shardwright.torch.guards import Line
 from shardwright.torch.internals import assumptions, expression, tree_leaves
 from shardwright.torch.model_state import Slot, first_names
 from shardwright.torch.nodes import add_source, size_argument
 from shardwright.torch.program import ALL_ROWS, ROWS, Facts, Mode, Signature, Sizes, Source, Spec
-from shardwright.torch.source_lines import model_line
+from shardwright.torch.source_lines import find_line
 
 
 def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Graph, Signature]:
@@ -79,23 +80,21 @@ def _row_symbols(
     return free if any_number else {}
 
 
-def _line(node: fx.Node) -> str:
+def _line(node: fx.Node) -> Line | None:
     """An op that sets up a transform has no line of its own, and gets that of the next op."""
     while node.op != "output" and not node.meta.get("stack_trace"):
         node = node.next
-    return model_line([node.meta.get("stack_trace") or ""])
+    return find_line([node.meta.get("stack_trace") or ""])
 
 
 @contextmanager
 def _blaming(node: fx.Node) -> Iterator[None]:
     try:
         yield
-    except ShardwrightError:
-        raise
+    except UntraceableError as error:
+        raise UntraceableError(error.what, error.line or _line(node)) from None
     except Exception as error:
-        raise CaptureError(
-            f"Cannot capture the model: {_line(node)} makes a kind of tensor that cannot be split. {summary(error)}"
-        ) from error
+        raise UntraceableError("makes a kind of tensor that cannot be split", _line(node)) from error
 
 
 class _Copier:
@@ -110,7 +109,7 @@ class _Copier:
 
     def spec(self, tensor: torch.Tensor) -> Spec:
         if tensor.layout != torch.strided:
-            raise CaptureError(f"Cannot capture the model: it uses a {tensor.layout} tensor. Make that tensor dense.")
+            raise UntraceableError(f"uses a {tensor.layout} tensor", None)
         shape, strides = (tuple(map(self.size, sizes)) for sizes in (tensor.shape, tensor.stride()))
         return Spec(shape, strides, tensor.dtype, tensor.device)
 
@@ -133,10 +132,7 @@ class _Copier:
     def _copy_call(self, node: Any, args: Any, kwargs: Any, mode: Mode) -> Any:
         value, name = node.meta.get("val"), node.target.__name__
         if "_functorch" in str(getattr(node.target, "__module__", "")):
-            raise CaptureError(
-                f"Cannot capture the model: {_line(node)} uses torch.vmap or another of torch.func's transforms. "
-                "Write it in plain torch ops, or leave out the input that takes this path."
-            )
+            raise UntraceableError("uses torch.vmap or another of torch.func's transforms", None)
         if name == "wrap_with_set_grad_enabled":
             return self.copy(args[1], args[2:], mode._replace(no_grad=not args[0]))
         if name == "wrap_with_autocast":
@@ -150,10 +146,7 @@ class _Copier:
             return self.size_nodes[size]
         stack_trace = node.meta.get("stack_trace") or ""
         if any(isinstance(argument, fx.GraphModule) for argument in args):
-            raise CaptureError(
-                f"Cannot capture the model: {_line(node)} uses {name}, which holds a graph of its own. "
-                "Write it in plain torch ops."
-            )
+            raise UntraceableError(f"uses {name}, which holds a graph of its own", None)
         copy = self.graph.call_function(node.target, args, dict(kwargs))
         first = self.values.get(args[0]) if args and isinstance(args[0], fx.Node) else None
         if node.target is operator.getitem:

@@ -13,6 +13,7 @@ from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Call, Graph, Op, Parameter
 from shardwright.core.names import abridge
 from shardwright.core.placement import Shard
+from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.model_state import Slot
 from shardwright.torch.nodes import from_batch_alone, is_repeatable, ndim, op_name, operations, spec, where
 from shardwright.torch.ops import Trait, entry, has
@@ -52,7 +53,7 @@ def describe_model(
 
 def describe(graph: fx.Graph, model: Graph, signature: Signature) -> tuple[tuple[fx.Node, ...], Graph]:
     """The graph's ops, and an earlier description of the `model` with all that follows from the graph derived anew."""
-    nodes, (loss, _, mixing, _) = operations(graph), results(graph)
+    nodes, (loss, _, mixing, *_) = operations(graph), results(graph)
     trained = {name for name, parameter in model.parameters.items() if parameter.trained}
     ops, casts = _ops(graph, nodes, trained, signature), _kept_casts(nodes, trained)
     held = {facts(node).parameter: node for node in graph.find_nodes(op="placeholder")}
@@ -102,7 +103,7 @@ def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], si
     differentiable = _differentiable(graph, loss, trained)
     lost = set(trained).difference(source.key for node in differentiable if (source := facts(node).source))
     if lost:
-        raise CaptureError(f"Cannot capture the model: the trace loses the gradient of {abridge(sorted(lost))}.")
+        raise UntraceableError(f"would lose the gradient of {abridge(sorted(lost))} in a trace", None)
     strided = _read_by_strides(nodes)
     ops = []
     for node, calls in zip(nodes, _calls(nodes), strict=True):
@@ -125,6 +126,8 @@ def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], si
                 fused_loss=has(node, Trait.FUSED_LOSS),
                 fusible=not known.redistribute and (known.view or has(node, Trait.FUSIBLE)),
                 view=known.view,
+                opaque=known.opaque.description if known.opaque else None,
+                replayable=known.opaque is None or known.opaque.replayable,
             )
         )
     return tuple(ops)

@@ -1,7 +1,7 @@
-"""Refuses the constructs that `torch.export` would silently drop, since each would train wrongly."""
+"""Finds the constructs that `torch.export` would silently drop, since each would train wrongly."""
 
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from unittest import mock
@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.backports import traceable
-from shardwright.torch.internals import FakeTensor, custom_function, has_backward_hooks, tree_leaves
-from shardwright.torch.source_lines import model_line
+from shardwright.torch.capture.untraceable import UntraceableError
+from shardwright.torch.internals import FakeTensor, custom_function, tree_leaves, tree_map
 
-_CUSTOM_OP = "register it as an operator with torch.library.custom_op and register_autograd"
-_TO_PYTHON = ("item", "tolist", "__float__", "__int__", "__bool__")
+_TO_PYTHON = ("item", "__float__", "__int__", "__bool__")
+_IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*[^_]_|__setitem__|__i(add|sub|mul|\w+div|pow|mod|and|x?or)__")
 _BUILTIN_LEN = len
 T = TypeVar("T")
 
@@ -40,35 +40,50 @@ def keeping_len_symbolic(export: Callable[[], T]) -> T:
         return export()
 
 
+class CustomFunctionError(UntraceableError):
+    """The loss goes through an `autograd.Function`, whose backward pass a trace would lose."""
+
+    def __init__(self, function: type) -> None:
+        super().__init__("has a backward pass of its own", None)
+        self.function = function
+
+
+class InnerGradientError(UntraceableError):
+    """The forward pass differentiates, which may need any of the ops before it."""
+
+
+_UNTRACEABLE = {
+    torch.Tensor.register_hook: (UntraceableError, "hooks a tensor's gradient"),
+    torch.Tensor.data.__set__: (UntraceableError, "assigns to .data"),  # type: ignore[attr-defined]
+    **dict.fromkeys((torch.Tensor.backward, torch.autograd.grad), (InnerGradientError, "differentiates")),
+}
+
+
 class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.draw: torch.Tensor | None = None
-        differentiates = "differentiates inside the forward pass. Leave all gradients to forward_backward"
-        self.refused = {
-            torch.Tensor.register_hook: f"hooks a tensor's gradient. Write the hook in torch ops, or {_CUSTOM_OP}",
-            torch.Tensor.data.__set__: "assigns to .data. Use copy_() under torch.no_grad()",  # type: ignore[attr-defined]
-            torch.Tensor.backward: differentiates,
-            torch.autograd.grad: differentiates,
-        }
+        self.frozen: dict[int, UntraceableError] = {}  # parameters, by their ids, each with the error if it stays so
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in self.refused:
-            raise CaptureError(
-                f"Cannot capture the model: {model_line(traceback.format_stack())} {self.refused[func]}."
-            )
-        if getattr(func, "__name__", "") in _TO_PYTHON and not isinstance(args[0], FakeTensor):
-            raise CaptureError(
-                f"Cannot capture the model: {model_line(traceback.format_stack())} turns a tensor into a Python "
-                "value, which would keep its first value. Compute with the tensor itself."
-            )
+        if func in _UNTRACEABLE:
+            kind, what = _UNTRACEABLE[func]
+            raise kind.here(what)
+        if args and type(args[0]) in (torch.Tensor, nn.Parameter):  # it is from outside the model
+            _require_untouched(getattr(func, "__name__", ""))
+        if kwargs and kwargs.get("generator") is not None:
+            raise UntraceableError.here("draws from a generator of its own")
+        if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+            return self._require_grad(*args, **(kwargs or {}))
+        if self.frozen and func == torch.Tensor.requires_grad.__get__ and id(args[0]) in self.frozen:  # type: ignore[attr-defined]
+            return False
+        if self.frozen and getattr(func, "__name__", "") != "__get__":
+            args, kwargs = tree_map(lambda each: each.detach() if id(each) in self.frozen else each, (args, kwargs))
         if torch.is_inference_mode_enabled():  # export records no_grad, and not this
             with torch.inference_mode(False), torch.no_grad():
                 return func(*args, **(kwargs or {}))
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # the same meaning, in a form that export records
-        if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
-            return _require_grad(*args, **(kwargs or {}))
         if func is torch.Tensor.__len__ and isinstance(args[0].shape[0], torch.SymInt) and len is _BUILTIN_LEN:
             raise _UsesLen
         # Layer drop at a rate of zero still asks `torch.rand([]) < rate`, which export cannot decide.
@@ -80,31 +95,49 @@ class _Watch(TorchFunctionMode):
             self.draw = result if func is torch.rand and not result.ndim else None
         return result
 
+    def _require_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+        """A parameter may be frozen for a part of the pass, as peft's `disable_adapter` does.
 
-def _require_grad(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
-    """Models set this on an activation for the sake of checkpointing. Nobody reads that gradient, so we skip it."""
-    if tensor.requires_grad != requires_grad and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
-        line = model_line(traceback.format_stack())
-        raise CaptureError(f"Cannot capture the model: {line} freezes or thaws a parameter. Do that between steps.")
-    return tensor
+        Models also set this on an activation for the sake of checkpointing. Nobody reads that gradient, so we skip it.
+        """
+        if tensor.requires_grad == requires_grad:
+            self.frozen.pop(id(tensor), None)
+        elif tensor.requires_grad and isinstance(tensor, nn.Parameter):
+            self.frozen[id(tensor)] = UntraceableError.here("freezes a parameter")
+        elif tensor.requires_grad or isinstance(tensor, nn.Parameter):
+            raise UntraceableError.here("sets requires_grad")
+        return tensor
+
+
+def _require_untouched(method: str) -> None:
+    """A trace would really change such a tensor, and would keep its first value."""
+    if method in _TO_PYTHON:
+        raise UntraceableError.here("turns a tensor into a Python value")
+    if _IN_PLACE.fullmatch(method):
+        raise UntraceableError.here("changes a tensor that is not the model's")
 
 
 @contextmanager
-def refusing_side_effects(model: nn.Module) -> Iterator[None]:
+def noticing_side_effects() -> Iterator[None]:
     """Around the traced forward pass: Python runs once while capturing, and never again."""
-    for path, module in model.named_modules():
-        if has_backward_hooks(module):  # those of `register_backward_hook` leave no trace in the backward graph
-            raise CaptureError(
-                f"Cannot capture the model: {path or 'it'} has a backward hook, which would not run. Remove the hook."
-            )
-    seed = torch.initial_seed()
-    with _Watch():
+    seed, tolist = torch.initial_seed(), FakeTensor.tolist
+
+    def constants_only(tensor: FakeTensor) -> Any:
+        """Other values could be traced, but for one number of examples only, and with no telling whether they meet."""
+        values = tolist(tensor)
+        if any(type(value) not in (bool, int, float) for value in tree_leaves(values)):
+            raise UntraceableError.here("reads a tensor's values")
+        return values
+
+    with _Watch() as watch, mock.patch.object(FakeTensor, "tolist", constants_only):
         yield
+    for error in watch.frozen.values():
+        raise error
     if torch.initial_seed() != seed:
-        raise CaptureError("Cannot capture the model: its forward pass seeds torch. Make that draw a buffer.")
+        raise UntraceableError("seeds torch", None)
 
 
-def refusing_reads(notes: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
+def noticing_reads(notes: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
     """Around a second forward pass. A capture always replays the first, so it must not matter what that left behind."""
     names = {id(tensor): name for name, tensor in notes.items()}
 
@@ -112,54 +145,39 @@ def refusing_reads(notes: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
         def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
             for leaf in tree_leaves((args, kwargs)):
                 if id(leaf) in names:
-                    raise CaptureError(
-                        f"Cannot capture the model: {model_line(traceback.format_stack())} reads {names[id(leaf)]}, "
-                        "which an earlier forward pass created. Register it as a buffer of the model, or of one of "
-                        "its submodules, when the model is built."
-                    )
+                    raise UntraceableError.here(f"reads {names[id(leaf)]}, which an earlier forward pass created")
             return func(*args, **(kwargs or {}))
 
     return Reads()
 
 
-def trained_parameters(model: nn.Module, loss: torch.Tensor, run_again: Callable[[], torch.Tensor]) -> list[str]:
+def trained_parameters(model: nn.Module, loss: torch.Tensor) -> list[str]:
     """The parameters that autograd reaches from the loss, provided that the capture will reach them the same way."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     reached = []
-    for node in _backward_graph(loss):
-        if custom_function(node):
-            raise _lost_backward(run_again)
+    for node in backward_graph([loss]):
+        if function := custom_function(node):
+            raise CustomFunctionError(function)
         if hasattr(node, "variable"):
             if id(node.variable) not in names:
-                raise CaptureError(
-                    f"The loss uses a trainable tensor of shape {list(node.variable.shape)} that is not a parameter "
-                    "of the model, so it would get no gradient. Register it on the model, or detach it."
-                )
+                raise not_a_parameter(node.variable)
             reached.append(names[id(node.variable)])
     return reached
 
 
-def _backward_graph(loss: torch.Tensor) -> Iterator[Any]:
-    pending, seen = [loss.grad_fn], set()
+def not_a_parameter(tensor: torch.Tensor) -> CaptureError:
+    return CaptureError(
+        f"The loss uses a trainable tensor of shape {list(tensor.shape)} that is not a parameter of the model, so it "
+        "would get no gradient. Register it on the model, or detach it."
+    )
+
+
+def backward_graph(results: Sequence[torch.Tensor], before: Sequence[torch.Tensor] = ()) -> Iterator[Any]:
+    """The nodes that lead to the results, back to those tensors."""
+    pending, seen = [result.grad_fn for result in results], {tensor.grad_fn for tensor in before}
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             yield node
             pending += [following for following, _ in node.next_functions]
-
-
-def _lost_backward(run_again: Callable[[], torch.Tensor]) -> CaptureError:
-    with torch.autograd.set_detect_anomaly(True):  # slow, but it records where each node was made
-        loss = run_again()
-    node, function = next((node, found) for node in _backward_graph(loss) if (found := custom_function(node)))
-    advice = {
-        "CheckpointFunction": "Checkpoint with use_reentrant=False, or not at all",
-        "BackwardHookFunction": "Remove the module's backward hook",
-    }.get(
-        function.__name__, f"Write it in torch ops (x + (f(x) - x).detach() passes straight through), or {_CUSTOM_OP}"
-    )
-    return CaptureError(
-        f"Cannot capture the model: {model_line(node.metadata.get('traceback_', ()))} applies the custom autograd "
-        f"function {function.__name__}, whose backward would be lost. {advice}."
-    )

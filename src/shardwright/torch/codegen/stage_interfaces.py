@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
-from torch import fx
+from torch import fx, nn
 
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.plan import Plan
@@ -20,7 +20,7 @@ from shardwright.torch.model_state import Slot, evaluating, find_slots
 from shardwright.torch.models.loading import Loaded
 from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.nodes import op_name, spec
-from shardwright.torch.program import ROWS, Program, Spec, facts
+from shardwright.torch.program import ROWS, Lengths, LossFunction, Program, Spec, facts
 
 Port = tuple[str, int]  # ("input", a position in the batch), or ("op", an index)
 
@@ -111,9 +111,9 @@ def cut_in_both_modes(plan: Plan, loaded: Loaded) -> list[Cut]:
         if tensor.shape[dim] > 1 and (not tensor.is_floating_point() or (dim, tensor.ndim) == (1, 3))
     }
     model = model if model.training else model.train()  # a training model's frozen modules stay in eval mode
-    training = Cut(capture(model, loss, batch, lengths), plan)
+    training = Cut(_traced(model, loss, batch, lengths), plan)
     with evaluating(model):
-        program = capture(model, loss, batch, lengths)
+        program = _traced(model, loss, batch, lengths)
     cuts = [training, Cut(program, plan)] if _differ_beyond_dropout(training.program, program) else [training]
 
     def interface(cut: Cut) -> Any:
@@ -163,3 +163,10 @@ def _tensors(plan: Plan, cuts: Iterable[Cut], slots: Mapping[str, Slot]) -> list
         raise InputError(f"The plan lists the parameter {min(unknown)}, which the model does not have.")
     held[0] |= {name for name, slot in slots.items() if slot.kind != "attribute"}.difference(*held)
     return [[place.path for name, slot in slots.items() if name in names for place in slot.places] for names in held]
+
+
+def _traced(model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths) -> Program:
+    program = capture(model, loss, batch, lengths)
+    for call in program.opaque_calls:
+        raise CaptureError(f"Generated code cannot make an opaque call ({call.description}). Train with parallelize.")
+    return program

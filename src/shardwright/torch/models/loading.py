@@ -1,14 +1,12 @@
 """Loads the model that a Hub id, a folder, a config file or `file.py:function` names, alike in every process."""
 
-import random
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -25,6 +23,7 @@ from shardwright.torch.models.example_lengths import with_lengths
 from shardwright.torch.models.lora import with_lora
 from shardwright.torch.models.positional_to_keywords import as_keywords
 from shardwright.torch.program import LossFunction
+from shardwright.torch.randomness import seeded
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def load(
 def adapted(loaded: Loaded, lora: int) -> Loaded:
     """With adapters of that rank, which are added to the model itself."""
     name, has_values = loaded.record.name, not all(each.is_meta for each in loaded.model.parameters())
-    with _seeded(cuda=False), nullcontext() if has_values else torch.device("meta"):
+    with seeded(cuda=False), nullcontext() if has_values else torch.device("meta"):
         model = with_lora(loaded.model, lora, name)
     return replace(loaded, model=model, record=replace(model_record(model, name, loaded.record.config), lora=lora))
 
@@ -120,7 +119,7 @@ def _from_config(
     share: int | None,
 ) -> Loaded:
     pretrained = weights and from_config.has_weights(source)
-    with _seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
+    with seeded(cuda=False), nullcontext() if weights else torch.device("meta"):
         model = from_config.build(source, config, pretrained)
     try:
         example = Example(model, rows, seq, target_seq, text_only=share is None)
@@ -143,13 +142,13 @@ def load_shapes(source: str) -> nn.Module:
     """The model alone, without weights. It need not be of a kind that we can make an example for."""
     if names_python(source):
         return _from_function(source, weights=False).model
-    with _seeded(cuda=False), torch.device("meta"):
+    with seeded(cuda=False), torch.device("meta"):
         return from_config.build(source, from_config.read_config(source), pretrained=False)
 
 
 def _from_function(source: str, weights: bool) -> Loaded:
     cuda = torch.cuda.is_available()
-    with _seeded(cuda), nullcontext() if cuda else CudaMeaning(torch.device("cpu")):
+    with seeded(cuda), nullcontext() if cuda else CudaMeaning(torch.device("cpu")):
         function, _ = import_object(source)
         made = None if weights else _call_without_weights(function)
         if made is None:
@@ -178,21 +177,3 @@ def _call_without_weights(function: Callable[[], Any]) -> Any:
         loose = {id(on_meta) for _, on_meta in moved.values()} - set(map(id, made[0].parameters()))
         return None if loose and len(made) > 2 else made  # the loss may use another model, such as a teacher
     return None
-
-
-@contextmanager
-def _seeded(cuda: bool) -> Iterator[None]:
-    """Python's, NumPy's and torch's generators start from 0, and afterwards go on where they were.
-
-    With `cuda` so do those of all the cards. Reading them starts CUDA, so it is for code that may use one.
-    """
-    cards = range(torch.cuda.device_count() if cuda else 0)
-    with ExitStack() as undo, torch.random.fork_rng(cards):
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reach every kind of device
-        if cuda:
-            torch.cuda.manual_seed_all(0)
-        yield

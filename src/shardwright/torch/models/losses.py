@@ -1,6 +1,7 @@
 """The losses that we use when the user gives none."""
 
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.torch.internals import tree_leaves
-from shardwright.torch.program import LossFunction
+from shardwright.torch.program import LossFunction, with_metrics
 
 
 class NoLossError(CaptureError):
@@ -16,10 +17,17 @@ class NoLossError(CaptureError):
 
 
 def loss_of_kind(kind: str, given: LossFunction | None) -> LossFunction:
-    """The loss that a plan of this kind was made with."""
+    """The loss that a plan of this kind was made with, without its metrics."""
     if kind == "custom" and given is None:
         raise InputError("The plan was made with loss=fn. Return it from your function: (model, example, loss).")
-    return given or (stand_in_loss if kind == "stand-in" else own_loss)
+    if given is None:
+        return stand_in_loss if kind == "stand-in" else own_loss
+
+    @wraps(given)
+    def loss_alone(model: nn.Module, /, **batch: Any) -> torch.Tensor:
+        return with_metrics(given(model, **batch))[0]
+
+    return loss_alone
 
 
 def own_loss(model: nn.Module, /, **batch: Any) -> torch.Tensor:

@@ -9,6 +9,7 @@ from shardwright.torch.ops import (  # noqa: F401 (importing a family registers 
     losses,
     matmul,
     normalization,
+    opaque,
     packing,
     reductions,
     views,

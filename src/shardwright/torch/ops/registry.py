@@ -58,6 +58,7 @@ class Entry(NamedTuple):
     product: Callable[[fx.Node, fx.Node], Product | None] | None = None  # if this weight's gradient can be deferred
     kept_cast: Callable[[fx.Node], tuple[Any, torch.dtype] | None] | None = None  # a weight that it casts once a step
     indexing: Callable[[OpCall], Indexing] | None = None
+    example_factors: Callable[[OpCall], Sequence[Factor]] | None = None  # if it has one for whole examples only
     pools: str = "other"  # how replicas join its results when it reduces over examples: sum, mean, max or min
 
 

@@ -10,12 +10,13 @@ import operator
 from dataclasses import replace
 from functools import cache
 from itertools import zip_longest
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import sympy
 import torch
 from torch import fx
 
+from shardwright.core.errors import InputError
 from shardwright.torch.analysis.dimension_flow import DimensionFlow, Layout, Pooled
 from shardwright.torch.analysis.expert_routing import mark_routing
 from shardwright.torch.analysis.indivisible_batches import why_indivisible
@@ -27,6 +28,7 @@ from shardwright.torch.nodes import (
     from_batch_alone,
     op_name,
     operations,
+    producer,
     prune,
     set_argument,
     size_argument,
@@ -57,19 +59,20 @@ _NEGLIGIBLE = 1e-5  # as is added to a count, so as not to divide by zero
 def scale_loss(program: Program, context: PassContext) -> Program:
     """Also finds out how the model mixes examples, if it does, and whether its loss is a mean."""
     graph, signature = copy_graph(program), program.signature
-    (loss, _, _, outputs), flow = results(graph), DimensionFlow.of_examples(graph, signature)
+    (loss, _, _, outputs, _), flow = results(graph), DimensionFlow.of_examples(graph, signature)
     if signature.has_rows:
         mark_routing(flow)
         walk, mean = _Walk(graph, flow), _is_mean(loss, flow)
         share = walk.share(loss)
         cause = _explain(walk.causes[0]) if walk.causes else _stateful(graph, loss, flow)
+        set_results(graph, labels=next(iter(walk.counts), None))
         if cause is None:
-            outputs = {name: walk.share(node) for name, node in outputs.items()}
+            outputs = {name: _share_of_output(name, node, walk) for name, node in outputs.items()}
             set_results(graph, loss=share, totals=tuple(walk.totals), outputs=outputs)
             _mark_pools(walk)
             guards = (*signature.guards, *sorted(flow.guards - {sympy.true}, key=str))
             return with_graph(program, graph, averaged=mean, signature=replace(signature, guards=guards, _bound={}))
-        mixing, mean = Mixing(cause, next(iter(walk.counts), None)), walk.averaged
+        mixing, mean = Mixing(cause), walk.averaged
     else:
         mixing, mean = _with_fixed_rows(graph, flow)
     set_results(graph, mixing=mixing)
@@ -79,9 +82,22 @@ def scale_loss(program: Program, context: PassContext) -> Program:
     return with_graph(program, graph, averaged=mean)
 
 
+def _share_of_output(name: str, node: fx.Node, walk: "_Walk") -> fx.Node:
+    """A metric must not decide how the model is trained, so one that needs the whole batch at once is refused."""
+    causes, share = len(walk.causes), walk.share(node)
+    if walk.causes[causes:] and not spec(node).shape:
+        raise InputError(
+            f"The metric {name} is not a sum or a mean over the examples ({_explain(walk.causes[-1])}), so it would "
+            "depend on the microbatches. Return the sums or means that it is made of."
+        )
+    return share
+
+
 def _explain(origin: fx.Node) -> str:
     if origin.op != "call_function":
         return "it depends on the number of examples"
+    if facts(producer(origin)).opaque:
+        return f"{where(origin)} is not known to keep them apart"
     if entry(origin).factors is None:
         return f"that is only assumed, because Shardwright does not know the op {where(origin)}"
     return where(origin)
@@ -104,7 +120,17 @@ def _with_fixed_rows(graph: fx.Graph, flow: DimensionFlow) -> tuple[Mixing, bool
         if mean := from_batch_alone(graph).issuperset(filter(None, counted[:2])):
             with graph.inserting_before(last):
                 labels = add(graph, count_labels, counted, facts(last), spec=spec(last)._replace(dtype=torch.float64))
-    return Mixing(cause, labels, indivisible=not mean), mean
+    if _is_opaque_result(last, "averaged"):
+        mean = True
+    elif isinstance(divisor, fx.Node) and _is_opaque_result(last.args[0], "summed") and op_name(divisor) == "clamp":
+        mean, labels = divisor in from_batch_alone(graph), divisor.all_input_nodes[0]
+    set_results(graph, labels=labels if mean else None)
+    return Mixing(cause, indivisible=not mean), mean
+
+
+def _is_opaque_result(node: Any, kind: Literal["summed", "averaged"]) -> bool:
+    opaque = facts(producer(node)).opaque if isinstance(node, fx.Node) else None
+    return opaque is not None and node.target is operator.getitem and node.args[1] in getattr(opaque, kind)
 
 
 def _is_mean(loss: fx.Node, flow: DimensionFlow) -> bool:
@@ -117,6 +143,8 @@ def _is_mean(loss: fx.Node, flow: DimensionFlow) -> bool:
             return 1 if ROWS not in (facts(value).source.key / ROWS).free_symbols else None  # type: ignore[union-attr]
         if not isinstance(value, fx.Node) or not isinstance(flow.state.get(value), Pooled):
             return 0
+        if facts(producer(value)).opaque:
+            return 1 if _is_opaque_result(value, "summed") else 0 if _is_opaque_result(value, "averaged") else None
         name, args = op_name(value), cast(Any, value.args)
         first = next(iter(args), None)
         if has(value, Trait.MULTIPLY | Trait.DIVIDE):
@@ -204,15 +232,28 @@ class _Walk:
         name, named = op_name(node), arguments(node)
         args: list[Any] = list(node.args)
         has_rows = self.flow.has_dim(node)
+        if facts(producer(node)).opaque:
+            return self._of_opaque_call(node)
         if not spec(node).dtype.is_floating_point and name != "sum":
             return None
         if name in ("sum", "nansum", "mean") or named.get("reduction") in (MEAN, SUM):
             return None if has_rows else self._reduction(node)
-        if (has(node, Trait.KEEPS_ENTRIES) or name in ("neg", "select")) and has_rows == self.flow.has_dim(args[0]):
+        if (has(node, Trait.KEEPS_ENTRIES) or name in ("neg", "select", "detach")) and has_rows == self.flow.has_dim(
+            args[0]
+        ):
             return self._again(node, [self.share(args[0]), *args[1:]])
         if has(node, Trait.MULTIPLY | Trait.DIVIDE) and named.get("rounding_mode") is None:
             return self._product(node, args)
         return None if has_rows else self._sum_of_terms(node, args)
+
+    def _of_opaque_call(self, node: fx.Node) -> fx.Node | None:
+        is_mean = _is_opaque_result(node, "averaged")
+        if not (is_mean or _is_opaque_result(node, "summed")):
+            return None
+        self.averaged |= is_mean
+        if not self.flow.sums_items(node):
+            self.causes.append(cast(Pooled, self.flow.state[node]).cause)
+        return self._scaled(node, node) if is_mean else node
 
     def _product(self, node: fx.Node, args: list[Any]) -> fx.Node | None:
         for term, factor in [(0, 1)] if has(node, Trait.DIVIDE) else [(0, 1), (1, 0)]:

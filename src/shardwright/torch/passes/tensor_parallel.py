@@ -28,7 +28,12 @@ def split_layers(program: Program, context: PassContext) -> Program:
         return program
     relations, tensors, ops = context.related or relate(program, program.signature.traced[ROWS])
     if changed := relations.fixed.intersection(context.shards):
-        raise InputError(f"The forward pass changes {min(changed)}, so it cannot be split. Replicate it.")
+        cause = "changes" if any(min(changed) in op.updates for op in program.graph.ops) else "has an opaque call on"
+        raise InputError(f"The forward pass {cause} {min(changed)}, so it cannot be split. Replicate it.")
+    if drawing := next((call for call in program.opaque_calls if call.draws), None):
+        raise InputError(
+            f"Ranks that share a layer would each draw their own numbers in {drawing.description}. Use tp=1."
+        )
     shards, choices = propagate(OpPropagator(relations, tp_group.size, uneven=True), context.shards)
     writer = _Writer(tp_group, {tensors[value]: shard for value, shard in shards.items()}, program)
     chosen = dict(zip(ops, zip(relations.ops, choices, strict=True), strict=True))

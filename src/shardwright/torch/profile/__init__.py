@@ -59,6 +59,8 @@ def profiled(
     for index, op in enumerate(graph.ops):
         if not op.rematerialized:
             blocks[bisect_right(bounds, index)].append(index)
+    # An opaque call needs the model's own weights and a real batch, so its block keeps its analytic time.
+    blocks = {at: block for at, block in blocks.items() if not any(graph.ops[index].opaque for index in block)}
     share_bytes = sum(parameter.size_bytes for parameter in graph.parameters.values()) // cluster.size
     clock = Clock(device, share_bytes)
     bench = Bench(graph, program, model, batch, workload.compile, clock)

@@ -79,6 +79,11 @@ class Agreement:
         assumed_rows, self._all_rows = self._all_rows, sum(share.rows for share in ranks.mesh.along("dp", shares))
         if ranks.mesh.dp > 1 and assumed_rows != self._all_rows and any(share.needs_all_rows for share in shares):
             cut, shares = self._cut_again(request, keywords)
+        if len({share.mixes for share in shares if share.rows}) > 1:  # as when only some replicas have images
+            with ranks.all_or_none() as meeting:
+                cut = cut and cut.as_one_term()
+                meeting.note = self._describe(cut.whole.batch, cut) if cut else shares[ranks.rank]
+            shares = tuple(meeting.notes)
         require_agreement(shares, ranks.mesh)
         if cut and shares[0].settings is not None and len({share.settings for share in shares}) == 1:
             cut, shares = self._balance(request.microbatcher, cut, shares)
@@ -163,6 +168,10 @@ class Agreement:
             cut.needs_all_rows,
             cut.row_times_s,
             cut.whole.digest_of_settings() if cut.row_times_s else None,
+            pipelines[0].program.mixing is not None,
+            bool(pipelines[0].program.outputs),
+            any(pipeline.program.opaque_calls for pipeline in pipelines),
+            as_bits(frozenset().union(*(pipeline.opaque_only for pipeline in pipelines)), slots),
         )
         if not self.weights.plan.fully_sharded:
             return metadata

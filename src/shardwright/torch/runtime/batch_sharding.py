@@ -90,6 +90,6 @@ class BatchSharder:
         if not self._whole and batch.rows * plan.dp == plan.workload.batch:
             return keywords
         together = plan.microbatch if program.mixing else 1  # examples that meet stay on one replica
-        together = batch.rows if program.mixing and program.mixing.indivisible else together
+        together = batch.rows if self.microbatcher.keeps_whole(program) else together
         shares = batch.split(-(-batch.rows // (together * plan.dp)) * together, program.signature.batched)
         return shares[self.ranks.dp_rank].keywords() if self.ranks.dp_rank < len(shares) else {}

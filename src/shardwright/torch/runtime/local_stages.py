@@ -39,6 +39,7 @@ class LocalSegment(NamedTuple):
     results: tuple[int, ...]
     recomputed: bool  # as a whole. A selective segment's function does its own recomputing
     block: int  # of the plan's, under FSDP
+    opaque_parameters: tuple[str, ...]  # those that its opaque calls look for in the model
 
 
 class LocalStage(NamedTuple):
@@ -62,6 +63,9 @@ class LocalPipeline:
         uses = Counter(name for op in graph.ops for name in op.parameters)
         self.used_once = {name for name, count in uses.items() if count == 1 and graph.parameters[name].trained}
         self.used_once.difference_update(plan.copied)
+        opaque = {op: known for op, node in enumerate(program.nodes) if (known := facts(node).opaque)}
+        self.used_once -= {name for op in opaque if opaque[op].has_own_backward for name in graph.ops[op].parameters}
+        self.draws = any(known.draws and self._devices[op] == device for op, known in opaque.items())
         # Autograd may adopt a view of an activation's gradient as a parameter's first, and later add to it in place,
         # while a weight pass or a transfer still needs it. These start from zeros instead. The others never adopt one.
         self.start_from_zeros = {
@@ -70,6 +74,7 @@ class LocalPipeline:
             for name in op.parameters
             if op.differentiable and not has(op.kind, Trait.OWN_GRADIENT)
             if not (op.defers and len(graph.parameters[name].shape) > 1)
+            if not op.opaque or plan.stages[1:] or plan.stages[0].pace.deferred
         }
         self.pools = [node for node in program.nodes if facts(node).pools]
         self.crossings: dict[tuple[Phase, int, int], list[Crossing]] = {}
@@ -77,6 +82,9 @@ class LocalPipeline:
             values = self.crossings["forward", source, target] = list(map(self._crossing, ops))
             self.crossings["backward", target, source] = [value for value in values if value.differentiable]
         self.trained = frozenset(name for name, parameter in graph.parameters.items() if parameter.trained)
+        self.opaque_only = self.trained.difference(
+            *(op.parameters for op in graph.ops if op.differentiable and not op.opaque)
+        )
         self.updaters: dict[str, int] = {}  # the device that changes each buffer
         self.stages: dict[int, LocalStage] = {}
         self._functions = Functions(program, plan.workload.compile)
@@ -104,7 +112,8 @@ class LocalPipeline:
                 self.stages[index] = LocalStage(tuple(local), tuple(sorted(results)), plan.fully_sharded)
         functions = (segment.function for stage in self.stages.values() for segment in stage.segments)
         self.masks = {key: None for function in functions for kind, key in function.sources if kind == "pattern"}.keys()
-        self.digest = zlib.crc32(repr(([op.kind for op in graph.ops], split.crossings, sorted(self.trained))).encode())
+        form = [op.kind for op in graph.ops], split.crossings, sorted(self.trained), program.mixing is None
+        self.digest = zlib.crc32(repr(form).encode())
         self._from_batch: dict[tuple[fx.Node, ...], Function] = {}
 
     def device_of(self, op: int) -> int:
@@ -128,7 +137,9 @@ class LocalPipeline:
     def _local(self, stage: Stage, segment: Segment, block: int) -> LocalSegment:
         received, made = tuple(sorted(segment.received)), tuple(sorted(segment.results))
         function = self._functions.build(segment.ops, received, made, stage.pace.deferred > 0, segment.selection)
-        return LocalSegment(function, received, made, segment.recomputed_whole, block)
+        ops = (self._graph.ops[op] for op in segment.ops)
+        looked_for = tuple(dict.fromkeys(name for op in ops if op.opaque for name in op.parameters))
+        return LocalSegment(function, received, made, segment.recomputed_whole, block, looked_for)
 
     def _crossing(self, op: int) -> Crossing:
         spec = facts(self.program.nodes[op]).spec

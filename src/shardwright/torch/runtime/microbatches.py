@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -22,8 +22,8 @@ from shardwright.torch.internals import has_values
 from shardwright.torch.kernels.liveness import Packing
 from shardwright.torch.kernels.masks import Mask
 from shardwright.torch.kernels.segments import Pattern
-from shardwright.torch.model_state import checksum, find_slots
-from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts
+from shardwright.torch.model_state import Slot, checksum, find_slots
+from shardwright.torch.program import Lengths, LossFunction, Program, Sizes, Source, facts, results
 from shardwright.torch.runtime.load_balancing import cut_by_work
 from shardwright.torch.runtime.local_stages import LocalPipeline
 
@@ -39,6 +39,7 @@ class Microbatch:
     batch: Batch
     sizes: Sizes
     tensor_of: Callable[[str], torch.Tensor]  # the model's
+    slots: Mapping[str, Slot]
     weight: float = 1.0
     whole: "Microbatch | None" = None  # the batch whose counts of labels the loss divides by
     totals: dict[fx.Node, Any] = field(default_factory=dict)
@@ -79,9 +80,9 @@ class Microbatch:
         return zlib.crc32(repr((self.pipeline.digest, program.literals, self.batch.layout, sums)).encode())
 
     def count_labels(self) -> float:
-        """That the loss of a model which mixes examples averages over; 0 if it has none."""
-        mixing = self.pipeline.program.mixing
-        return float(self.total(mixing.labels)) if mixing and mixing.labels else 0.0
+        """That the loss averages over; 0 if it has none."""
+        labels = results(self.pipeline.program.fx_graph).labels
+        return float(self.total(labels)) if labels else 0.0
 
     def total(self, node: fx.Node) -> Any:
         if node not in self.totals:
@@ -119,6 +120,7 @@ class CutBatch:
     needs_all_rows: bool  # it holds only if all the replicas together have as many rows as was assumed
     row_times_s: tuple[float, ...] = ()  # predicted, if its rows may go to another replica
     guests: "CutBatch | None" = None  # rows from another replica, which has counted their labels
+    is_one_term: bool = False  # it is weighed as a whole, since another replica's share mixes examples
 
     @property
     def all_microbatches(self) -> list[Microbatch]:
@@ -128,12 +130,22 @@ class CutBatch:
     def pipelines(self) -> list[LocalPipeline]:
         return list(dict.fromkeys(microbatch.pipeline for microbatch in self.all_microbatches))
 
+    def as_one_term(self) -> "CutBatch":
+        if self.whole.pipeline.program.mixing:
+            return self
+        return replace(self, labels=[self.whole.count_labels()], row_times_s=(), is_one_term=True)
+
     def pools(self) -> tuple[tuple[str, Any], ...]:
-        return tuple((str(facts(node).pools), self.whole.total(node).tolist()) for node in self.whole.pipeline.pools)
+        nodes = () if self.is_one_term else self.whole.pipeline.pools
+        return tuple((str(facts(node).pools), self.whole.total(node).tolist()) for node in nodes)
 
     def weighed(self, rows: int, labels: float, pooled: Sequence[torch.Tensor] = ()) -> list[Microbatch]:
         """The arguments are those of all the replicas together."""
         program = self.whole.pipeline.program
+        if self.is_one_term:
+            own_rows = self.whole.batch.rows
+            weight = (self.labels[0] / labels if labels else own_rows / rows) if program.averaged else 1.0
+            return [replace(each, weight=weight) for each in replace(self, is_one_term=False).weighed(own_rows, 0)]
         if program.mixing is None:
             specs = {node: spec for node in self.whole.pipeline.pools if (spec := facts(node).spec)}
             values = {
@@ -183,19 +195,26 @@ class Microbatcher:
             require_replicable(program.graph)
         if self.plan.unpadding and whole.pipeline.liveness and program.mixing is None:
             return self.cut_by_work(whole.with_packing(), range(batch.rows))
-        rows = batch.rows if program.mixing and program.mixing.indivisible else self.plan.microbatch
-        parts = batch.split(rows, program.signature.batched)
+        parts = batch.split(
+            batch.rows if self.keeps_whole(program) else self.plan.microbatch, program.signature.batched
+        )
         microbatches = [whole.part(part) for part in parts]
         if program.mixing is None:
             return CutBatch(whole, [each.prepared() for each in microbatches], [], signature.branches_on_rows)
-        if not self.plan.microbatch_pinned and (len(parts) > 1 or all_rows != batch.rows):
+        was_chosen = self.plan.microbatch_pinned or bool(self.plan.model.opaque and self.plan.model.mixing)
+        if not was_chosen and (len(parts) > 1 or all_rows != batch.rows):
             raise InputError(
                 f"The model now mixes the examples of a batch: {program.mixing.cause}. It did not when it was "
                 "planned, so nobody chose the microbatch size that the result depends on. Plan again with microbatch=."
             )
         alone = [self._as_one(part).prepared() for part in parts]
         counts = [each.count_labels() for each in (microbatches if program.signature.has_rows else alone)]
-        return CutBatch(whole, alone, counts, not self.plan.microbatch_pinned or not mixing)
+        return CutBatch(whole, alone, counts, not was_chosen or not mixing)
+
+    def keeps_whole(self, program: Program) -> bool:
+        """Whether a replica's batch is one microbatch, of whatever size."""
+        unasked = bool(program.opaque_calls or self.plan.model.opaque) and not self.plan.microbatch_pinned
+        return program.mixing is not None and (program.mixing.indivisible or unasked)
 
     def cut_by_work(self, whole: Microbatch, rows: Sequence[int], fewest: int = 1) -> CutBatch:
         """These rows of a batch whose packing is known, in microbatches of equal work within the plan's memory."""
@@ -214,8 +233,9 @@ class Microbatcher:
     def as_whole(self, batch: Batch) -> Microbatch:
         """The batch, uncut, with the program that is valid for it now."""
         self.conditions = self._conditions(batch)
-        self.changed = cache(lambda pipeline: pipeline.program.guards.changed())
-        if batch.rows == 1 and self.plan.dp > 1:  # a capture of one row could not tell how it counts among others
+        self.changed = cache(lambda each: each.program.guards.changed() or each.program.opaque_guards.changed())
+        # A capture of one row could not tell how it counts among others. But opaque calls need a real batch.
+        if batch.rows == 1 and self.plan.dp > 1 and not (self.plan.model.opaque and self.plan.model.mixing):
             return self._as_part_of(batch, 2, batch.may_be_batched)
         return self._as_one(batch)
 
@@ -254,15 +274,17 @@ class Microbatcher:
             sizes = pipeline.program.signature.bind(batch) if assumed == self.conditions else None
             if sizes is not None and self.changed(pipeline) is None:
                 self.captured.insert(0, self.captured.pop(position))
-                return Microbatch(pipeline, batch, sizes, self.tensor_of)
+                return Microbatch(pipeline, batch, sizes, self.tensor_of, self.slots)
             outdated_by = outdated_by or (None if sizes is None else self.changed(pipeline))
         if outdated_by:
             self._note_change(outdated_by)
         changed = [name for name, slot in find_slots(self.model).items() if slot != self.slots.get(name)]
+        if any(pipeline.program.opaque_calls for _, pipeline in self.captured):  # which may leave tensors behind
+            changed = [name for name in changed if name in dict(self.model.named_parameters())]
         if changed:
             raise InputError(f"{abridge(changed)}: added or replaced since parallelize. Plan and parallelize again.")
         pipeline = LocalPipeline(
             self.capture(self.model, self.loss, batch, self._lengths(batch)), self.plan, self.device
         )
         self.captured = [(self.conditions, pipeline), *self.captured[: KEPT_PROGRAMS - 1]]
-        return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.tensor_of)
+        return Microbatch(pipeline, batch, pipeline.program.signature.traced, self.tensor_of, self.slots)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from shardwright.pipeline.recomputable_ops import Selection
 from shardwright.torch.internals import may_return_view
 from shardwright.torch.kernels import matmul, weight_gradients
+from shardwright.torch.nodes import producer
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.ops.matmul import Linear, linear_layer
 from shardwright.torch.program import Mode, Program, Source, facts
@@ -123,7 +124,14 @@ def start_compiler() -> None:
 def _may_compile(node: fx.Node) -> bool:
     known = facts(node)
     return (
-        not (known.product or known.kernel or known.updates or known.redistribute or known.random_per_rank)
+        not (
+            known.product
+            or known.kernel
+            or facts(producer(node)).opaque
+            or known.updates
+            or known.redistribute
+            or known.random_per_rank
+        )
         and known.mode == Mode()
         and not _frozen_layer(node)
     )

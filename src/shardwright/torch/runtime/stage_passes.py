@@ -6,6 +6,7 @@ too, on its own thread, which is where FSDP gathers and reduces.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from shardwright.torch.kernels.weight_gradients import Context
 from shardwright.torch.runtime.activation_checkpointing import recomputed
 from shardwright.torch.runtime.local_stages import LocalSegment
 from shardwright.torch.runtime.microbatches import Microbatch
+from shardwright.torch.runtime.opaque_calls import lending
 from shardwright.torch.runtime.stage_codegen import Function
 
 Tensors = dict[int, Tensor]  # by the op that made them
@@ -28,6 +30,7 @@ class _InFlight(NamedTuple):
     leaves: Tensors
     roots: dict[int, GradientEdge]  # edges let the results themselves be freed
     start_from_zeros: list[Tensor]
+    opaque_parameters: tuple[str, ...]
 
 
 class StagePasses:
@@ -49,14 +52,16 @@ class StagePasses:
             for segment in self.stage.within(block):
                 uses.subtract(segment.received)
                 leaves = {op: _leaf(values[op] if uses[op] else values.pop(op)) for op in segment.received}
-                values |= self._run(segment, context, leaves)
+                with self._lending(segment.opaque_parameters):
+                    values |= self._run(segment, context, leaves)
         return {op: values[op].detach() for op in results}
 
     def backward(self, gradients: Tensors, blocks: Iterable[int]) -> Tensors:
         """Takes the results' gradients, which it lets go of one by one, and returns those of the inputs."""
         for block in blocks:
             while self.in_flight[block]:
-                _run_backward(self.in_flight[block].pop(), gradients)
+                with self._lending(self.in_flight[block][-1].opaque_parameters):
+                    _run_backward(self.in_flight[block].pop(), gradients)
         inputs, self.inputs = self.inputs, {}
         return {op: gradients[op] if op in gradients else torch.zeros_like(each) for op, each in inputs.items()}
 
@@ -67,6 +72,9 @@ class StagePasses:
             work.reverse()  # the list itself must be emptied: its items refer back to it, and hold activations
             while work:
                 work.pop()()
+
+    def _lending(self, parameters: Sequence[str]) -> AbstractContextManager[None]:
+        return lending(parameters, self.microbatch.slots, self.microbatch.tensor_of)
 
     def _run(self, segment: LocalSegment, context: Context, leaves: Tensors) -> Tensors:
         microbatch, function, trains = self.microbatch, segment.function, torch.is_grad_enabled()
@@ -89,6 +97,7 @@ class StagePasses:
                     {op: leaf for op, leaf in leaves.items() if leaf.requires_grad},
                     {op: get_gradient_edge(results[op]) for op in roots},
                     [sources[at] for name, at in weights.items() if name in zeroed and sources[at].requires_grad],
+                    segment.opaque_parameters,
                 )
             )
         return results

@@ -29,6 +29,10 @@ class StepMetadata(NamedTuple):
     needs_all_rows: bool = False  # it was cut for an assumed number of rows on all the replicas
     row_times_s: tuple[float, ...] = ()  # predicted, if its rows may go to another replica
     settings: int | None = None  # a digest of all that the other replica must have alike
+    mixes: bool = False  # its program mixes examples
+    has_outputs: bool = False
+    has_opaque_calls: bool = False
+    opaque_only: int = 0  # of the trained parameters, those that only opaque calls use, and so perhaps nothing
     weight_use: tuple[int, ...] = ()  # under FSDP: each field of a `WeightUse`, as a bit for each slot
     edges: tuple[tuple[int, int, bool], ...] = ()  # under FSDP, where all replicas take one schedule
 

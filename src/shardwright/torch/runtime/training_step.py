@@ -1,6 +1,7 @@
 """One call on a batch: the ranks agree on it, and each runs its part of the schedule."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import NamedTuple
@@ -24,7 +25,9 @@ from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.gradient_clipping import Clipper
 from shardwright.torch.runtime.gradient_memory_pool import GradientBuffers
 from shardwright.torch.runtime.local_weights import Weights
+from shardwright.torch.runtime.metrics import joined_metrics
 from shardwright.torch.runtime.microbatches import Microbatch
+from shardwright.torch.runtime.opaque_calls import OpaqueStep
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.step_metadata import StepMetadata, from_bits, take_same_actions
 from shardwright.torch.runtime.timeline_recorder import Recorder, Spanning, unrecorded
@@ -51,7 +54,7 @@ class Stepper:
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, weights))
 
     def run(self, request: Request) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """The whole batch's loss, and the program's outputs for this replica's share."""
+        """The whole batch's loss, and its metrics or, for `predict`, the outputs for this replica's share."""
         step = self.prepare(request)
         assert step is not None
         with self.ranks.connected():
@@ -60,10 +63,16 @@ class Stepper:
             use = step.executor.gatherer.use if step.executor.gatherer else None
             distinct, overlap = (max(counts),) if use else tuple(dict.fromkeys(counts)), take_same_actions(step.shares)
             actions = self._actions(step.edges, distinct, request.backward, step.trained, overlap, use)
+            has_opaque_calls = any(share.has_opaque_calls for share in step.shares)
+            opaque = OpaqueStep(self.weights, step.shares, step.trained) if has_opaque_calls else None
             with ParameterCollectives(self.weights, step.trained, actions) as collectives:
-                self._execute(step.executor, actions, self.spanning(), collectives)
-                outputs = self._share_outputs(step.executor.microbatches, step.executor.outputs)
-                return self.conclude(step, collectives), outputs
+                with opaque.watching() if opaque else nullcontext():
+                    self._execute(step.executor, actions, self.spanning(), collectives)
+                outputs = self._outputs(step, are_metrics=request.batch_sharder is not None)
+                loss = self.conclude(step, collectives)
+            if opaque:
+                opaque.conclude(list({each.pipeline for each in step.executor.microbatches}))
+            return loss, outputs
 
     def gather_weights(self) -> None:
         """Outside a step, those that ZeRO-1 keeps whole."""
@@ -119,6 +128,12 @@ class Stepper:
         """All of a step's activations are made in here."""
         executor.run(actions, span, collectives)
         executor.settle()
+
+    def _outputs(self, step: Step, are_metrics: bool) -> dict[str, torch.Tensor]:
+        if not any(share.has_outputs for share in step.shares):
+            return {}
+        join = partial(joined_metrics, self.ranks) if are_metrics else self._share_outputs
+        return join(step.executor.microbatches, step.executor.outputs)
 
     def _share_outputs(
         self, microbatches: Sequence[Microbatch], made: Mapping[tuple[int, int], torch.Tensor]

@@ -8,8 +8,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike
+from shardwright.core.names import abridge
+from shardwright.core.param_tree import ParamTree
 from shardwright.formats.checkpoint_files import CheckpointFiles
+from shardwright.formats.quantization import with_quantization
 from shardwright.torch.model_state import Slot
 from shardwright.torch.storage import peft_adapters
 from shardwright.torch.storage.peft_adapters import stored_name
@@ -52,6 +56,17 @@ class BaseCheckpoint:
         self._expected = {alias for aliases in self.aliases.values() for alias in aliases.values()}
         self.provided, self.values = converted(self._converting, stored, self._expected)
         self._follow_ties()
+
+    def require_unquantized(self, looks_further: bool) -> None:
+        """By the files that are at hand. With `looks_further`, that includes a shard with an unexpected tensor."""
+        unexpected = (name for name in self._files.names if name not in self._expected)
+        if looks_further and (name := next(unexpected, None)):
+            self._files.find(name)
+        if quantization := with_quantization(ParamTree(tuple(self._files.opened))).quantization:
+            raise InputError(
+                f"{self.source} is quantized ({abridge(list(quantization.tensors))}), so weights= cannot read it. For "
+                "QLoRA, load it with from_pretrained and bitsandbytes' 4-bit layers. Or use the original weights."
+            )
 
     def stored_aliases(self, name: str) -> dict[str, str]:
         return {key: alias for key, alias in self.aliases.get(name, {}).items() if alias in self.provided}

@@ -83,6 +83,8 @@ class _Loader:
         missing = [name for name, names in aliases.items() if names and name not in found]
         head = outside_the_body(base, (alias for name in missing for alias in aliases[name]), source)
         new = [name for name in missing if head.issuperset(aliases[name]) and not has_adapters]
+        if all(slot.get().is_floating_point() for slot in self.slots.values() if slot.kind == "parameter"):
+            checkpoint.require_unquantized(looks_further=new != missing)
         if not found or new != missing:
             raise InputError(f"{source} lacks {abridge([name for name in missing if name not in new] or missing)}.")
         if new:

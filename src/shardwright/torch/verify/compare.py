@@ -11,6 +11,7 @@ from shardwright.torch.batch import Batch
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.model_state import checksum, mixed_precision
 from shardwright.torch.program import LossFunction
+from shardwright.torch.randomness import seeded
 
 WeightedBatches = Sequence[tuple[Batch, float]]  # the parts of a batch, each with the weight of its loss
 
@@ -18,11 +19,14 @@ WeightedBatches = Sequence[tuple[Batch, float]]  # the parts of a batch, each wi
 def run_unsplit(
     model: nn.Module, loss: LossFunction, parts: WeightedBatches, device: torch.device, precision: str
 ) -> tuple[float, dict[str, torch.Tensor]]:
-    """Runs the model's own code under plain autograd, over the weighted parts. Returns the loss and gradients."""
+    """Runs the model's own code under plain autograd, over the weighted parts. Returns the loss and gradients.
+
+    Each part draws the same numbers from Python and NumPy, as each replica then must.
+    """
     model.to(device).zero_grad()
     total = 0.0
     for part, weight in parts:
-        with mixed_precision(precision, device), CudaMeaning(device):
+        with mixed_precision(precision, device), CudaMeaning(device), seeded(cuda=False):
             value = loss(model, **part.keywords([tensor.to(device, copy=True) for tensor in part.tensors]))
         if weight:
             (value * weight).backward()

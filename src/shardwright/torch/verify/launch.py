@@ -25,6 +25,8 @@ from shardwright.torch.models.losses import loss_of_kind
 from shardwright.torch.nodes import is_random, where
 from shardwright.torch.parallel_model import require_match
 from shardwright.torch.passes import PassContext, with_passes
+from shardwright.torch.program import Program
+from shardwright.torch.randomness import seeded
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.storage.distributed_writer import writing_safetensors
 from shardwright.torch.verify.compare import (
@@ -86,7 +88,7 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
     unsharded: dict[str, Any] = {"sharded": False, "fully_sharded": False, "shard_degree": None}
-    whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, **unsharded)
+    whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, microbatch_pinned=True, **unsharded)
     shards = plan.shards({name: parameter.shape for name, parameter in model.named_parameters()})
     context = PassContext(AxisGroup(plan.tp), shards, unpad=plan.unpads)
     microbatcher = Microbatcher(
@@ -101,16 +103,12 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
     draw = next(filter(is_random, first.pipeline.program.nodes), None)
     if draw is not None:
         raise InputError(f"verify cannot turn off the randomness of {where(draw)}. Pass that draw in the batch.")
+    if plan.microbatches > 1 and any(call.draws for call in first.pipeline.program.opaque_calls):
+        raise InputError("verify can repeat Python's and NumPy's draws only if a replica's batch is one microbatch.")
     accumulates = first.pipeline.program.mixing is not None and len(microbatches) > 1
     parts = [(microbatch.batch, microbatch.weight) for microbatch in microbatches] if accumulates else [(batch, 1.0)]
     _save({name: slot.get() for name, slot in slots.items()}, folder / _WEIGHTS)
-    rows, batched = plan.microbatches * plan.microbatch, first.pipeline.program.signature.batched
-    shares = {
-        f"{replica} {index}": tensor[replica * rows : (replica + 1) * rows] if has_rows else tensor
-        for replica in range(plan.dp)
-        for index, (tensor, has_rows) in enumerate(zip(batch.tensors, batched, strict=True))
-    }
-    _save(shares, folder / _BATCH)
+    _save(_shares(batch, first.pipeline.program, plan), folder / _BATCH)
     try:
         with full_precision():
             value, gradients = run_unsplit(model, loss, parts, local_device(plan), plan.workload.precision)
@@ -122,6 +120,20 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
         )
     _save(gradients, folder / _GRADIENTS)
     return value, first.pipeline.program.graph.mixing if accumulates else None, parts
+
+
+def _shares(batch: Batch, program: Program, plan: Plan) -> dict[str, torch.Tensor]:
+    """Each replica's tensors. Only in an example of ours do all rows have equally many images."""
+    rows, is_whole = plan.microbatches * plan.microbatch, bool(program.mixing and program.mixing.indivisible)
+
+    def share(replica: int, tensor: torch.Tensor, has_rows: bool) -> torch.Tensor:
+        if is_whole and tensor.ndim and plan.model.config is None:
+            return tensor[:0] if replica else tensor
+        each = rows * len(tensor) // batch.rows if has_rows or (is_whole and tensor.ndim) else None
+        return tensor if each is None else tensor[replica * each : (replica + 1) * each]
+
+    pairs = list(enumerate(zip(batch.tensors, program.signature.batched, strict=True)))
+    return {f"{replica} {index}": share(replica, *pair) for replica in range(plan.dp) for index, pair in pairs}
 
 
 def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
@@ -150,7 +162,7 @@ def _run_rank(source: str, plan: Plan, folder: Path) -> RankResult:
     split = parallelize(loaded.model, plan, loss=without_randomness(loss))
     split._expect_shares()
     batch = example.keywords([tensors[f"{split.dp_rank} {at}"] for at in range(len(example.tensors))])
-    with full_precision():
+    with full_precision(), seeded(cuda=False):
         value = split.forward_backward(**batch).item()
     errors = gradient_errors(split.named_parameters(), load_file(folder / _GRADIENTS))
     digests = gradient_digests(split.named_parameters())

@@ -13,6 +13,7 @@ import os
 import random
 import sys
 import time
+import traceback
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardwright.torch.capture.python.reads import FOREIGN, UNKNOWN, Reads
-from shardwright.torch.capture.python.trace_rules import is_logging, kind_of_module
+from shardwright.torch.capture.python.trace_rules import is_library, is_logging, kind_of_module
 from shardwright.torch.capture.python.writes import MISSING
 from shardwright.torch.guards import Line
 
@@ -60,6 +61,7 @@ class Tracer:
         self.reads = Reads(self._line)
         self.reads_clock = False
         self.file_line: Line | None = None  # where it first read a file
+        self.frames: dict[CodeType, FrameType] = {}  # the first call of each function, which knows its callers
         self._dropping = self._seeding = False  # of the call that is being made: its result, and a generator's seed
         self._frame: FrameType | None = None
         self._paused = self._opens_files = False
@@ -84,6 +86,22 @@ class Tracer:
                 self._frame, self._paused = None, True
                 if collecting:
                     gc.enable()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        following, paused, self._paused = sys.gettrace(), self._paused, True
+        sys.settrace(None)
+        try:
+            yield
+        finally:
+            sys.settrace(following)
+            self._paused = paused
+
+    def stack_at(self, line: Line) -> list[FrameType]:
+        """The calls that first led to the function with that line, from the innermost outwards."""
+        own = (code for code in self.frames if code.co_filename == line[0])
+        found = [code for code in own if any(number == line[1] for *_, number in code.co_lines())]
+        return [frame for frame, _ in traceback.walk_stack(self.frames[found[0]])] if found else []
 
     def _line(self) -> Line:
         """Where the code is or, within Python's own library, where it was called from."""
@@ -125,6 +143,7 @@ class Tracer:
         if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
             self.reads.refuse(DRAWING)
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        self.frames.setdefault(frame.f_code, frame)
         return _Frame(self, frame.f_code).event
 
     def _resume_on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -169,6 +188,9 @@ class _Frame:
     def _follow(self, frame: FrameType, instruction: _Instruction) -> None:
         (operation, operand, is_stored_to, is_dropped), stack = instruction, self.stack
         self.tracer._dropping = is_dropped and operation.startswith("CALL")
+        if operation in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
+            key = stack[-1] if operation == "STORE_SUBSCR" and stack else operand
+            self.reads.stored.add(key if type(key) in (str, int) else None)
         if self.seeds:
             self.seeds = self.tracer._seeding = False
         if is_stored_to and operation in _LOADING_TARGETS and self._is_statistic(operation):
@@ -229,6 +251,8 @@ class _Frame:
     def _global(self, frame: FrameType, name: str) -> Any:
         self.reads.reach(frame.f_globals)
         value = self.reads.item(frame.f_globals, name, name)
+        if is_library(self.code.co_filename):
+            self.reads.snapshots.of_libraries.update(map(id, (frame.f_globals, value)))
         value = frame.f_builtins.get(name, UNKNOWN) if value is MISSING else value
         if value is super and self.code.co_argcount:
             self.reads.escape(frame.f_locals.get(self.code.co_varnames[0]))

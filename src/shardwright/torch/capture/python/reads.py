@@ -16,7 +16,7 @@ import threading
 import weakref
 import zlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -58,6 +58,8 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     np.random.Generator: (attrgetter("bit_generator.state"), lambda own, old: setattr(own.bit_generator, "state", old)),
 }
 
+Place = tuple[int, Any]  # an object's id, and an attribute or a key. `...` is all of a container's items
+
 
 class _Aspect(NamedTuple):
     """Something about an object that is not one of its attributes or items."""
@@ -69,12 +71,14 @@ class Reads:
     def __init__(self, line: Callable[[], Line]) -> None:
         """`line` says where the code is."""
         self.line, self.snapshots = line, Snapshots()
-        self.found: dict[Hashable, tuple[Read, Any]] = {}  # each with the value that was first read
+        self.found: dict[tuple[Any, ...], tuple[Read, Any]] = {}  # each with the value that was first read
+        self.touched: set[Place] = set()  # those too that it has read after writing them
+        self.stored: set[Any] = set()  # the names and keys that it has assigned to, in any object
         self.cells: dict[str, list[CellType]] = defaultdict(list)  # the known functions' free variables
         self.generators: list[tuple[Any, Any, Line]] = []  # of random numbers: each with its state, and a line
         self.unguardable: list[tuple[Line, str]] = []  # lines, and what they do that no guard could follow
         self.counting = False  # the code reads a place only to add to it. That counts once it reads the sum.
-        self._counters: dict[Hashable, tuple[Read, Any]] = {}
+        self._counters: dict[tuple[Any, ...], tuple[Read, Any]] = {}
         self._known: dict[int, Any] = {}
         self._escaped: set[int] = set()
         self._with_attributes: list[Any] = []  # of those
@@ -197,6 +201,30 @@ class Reads:
         """The places that the code has written after reading them, each with its new value."""
         return ((read, now) for read, first in self.found.values() if not same(first, now := read.get()))
 
+    def found_places(self) -> Iterator[Place]:
+        """Those that it has read before writing them."""
+        return map(_place, self.found)
+
+    def changed_places(self) -> Iterator[Place]:
+        return (_place(key) for key, (read, first) in self.found.items() if not same(first, read.get()))
+
+    def settings(self, other_than: Container[Place]) -> Iterator[Read]:
+        """The places that hold neither a tensor nor facts about one."""
+        for key, (read, first) in self.found.items():
+            if not (_is(first, torch.Tensor) or key[-1] == _Aspect("memory") or _place(key) in other_than):
+                yield read
+
+    def drawn_from(self) -> list[Any]:
+        """The known random generators whose state has changed."""
+        return [generator for generator, state, _ in self.generators if repr(_state_of(generator)) != repr(state)]
+
+    def rewind(self) -> None:
+        """Undoes all that the code has done to known objects."""
+        for write in list(self.snapshots.writes()):
+            if not write.is_registration:
+                write.undo()
+        self.rewind_generators()
+
     def rewind_generators(self) -> list[Line]:
         """Restores the known random generators, and returns the lines that have drawn from them."""
         lines = []
@@ -210,6 +238,8 @@ class Reads:
         """Reads a place, and guards it unless the code has itself put the value there."""
         value, place = get(), (id(holder), type(key), key)
         found = self._counters if self.counting else self.found
+        if not self.counting:
+            self.touched.add((id(holder), ... if key == _Aspect("bytes") else key))
         if place in self._counters and place not in found:
             found[place] = self._counters[place]
         elif place not in found and (type(key) is _Aspect or self.snapshots.is_original(holder, key, value)):
@@ -267,6 +297,7 @@ class Reads:
     def _escape_contents(self, container: Any, name: str) -> None:
         contents = _contents(container)
         if not _is(container, tuple | frozenset):
+            self.touched.add((id(container), ...))
             length, original = Read(partial(len, container), name, self.line()), self.snapshots.original(container)
             self.found[id(container), "length"] = length, len(original)
             if contents and not any(_is(item, FakeTensor) for item in contents):  # those are a capture's inputs
@@ -282,6 +313,11 @@ class Reads:
                 self.escape_attributes(owner)
             elif not name.startswith("__") and any(name in namespace for namespace in namespaces):
                 self.escape(self.attribute(owner, name))
+
+
+def _place(key: tuple[Any, ...]) -> Place:
+    """Of a key of `found`."""
+    return key[0], key[2] if key[2:] and key[2] != _Aspect("bytes") else ...
 
 
 def _is(value: Any, kinds: Any) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.python.bytecode_tracer import DRAWING, Tracer
 from shardwright.torch.capture.python.writes import MISSING, Write
-from shardwright.torch.guards import Guards, Line, Read
+from shardwright.torch.capture.untraceable import UntraceableError
+from shardwright.torch.guards import Guards, Read
 from shardwright.torch.internals import FakeTensor, example_value, tree_leaves
-from shardwright.torch.source_lines import is_users, source_line
+from shardwright.torch.source_lines import is_users
 
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _METADATA = (torch.dtype, torch.device, torch.Size, torch.SymInt, int)  # to ask a tensor for these computes nothing
@@ -37,7 +37,8 @@ class Effects:
             self.writes = list(reads.snapshots.writes())
             drawing = [(line, DRAWING) for line in reads.rewind_generators()]
         if refusals := drawing + reads.unguardable:
-            raise _frozen(*refusals[0])
+            line, what = refusals[0]
+            raise UntraceableError(what, line)
         # torch's recurrent layers note anew which tensors stand in for their weights.
         self.changed = [read for read, new in reads.changed() if not _traced_leaves(new) and is_users(read.line[0])]
 
@@ -58,19 +59,15 @@ class Effects:
         return left
 
     def require_repeated_by(self, second: "Effects", builds_tables: bool) -> None:
-        """Refuses a second pass that differs, as with a counter. A value that is cached on first use is harmless."""
+        """Raises for a second pass that differs, as with a counter. A value that is cached on first use is harmless."""
         if second.tracer.file_line:
-            raise _frozen(second.tracer.file_line, "reads a file")
+            raise UntraceableError("reads a file", second.tracer.file_line)
         later = iter(self.calls)
         alike = all(call in later for call in second.calls) if builds_tables else self.calls == second.calls
         if changed := second.changed or ([] if alike else self.changed):
-            read = changed[-1]
-            raise CaptureError(
-                f"Cannot capture the model: {source_line(read.line)} changes the Python value {read.name}, which would "
-                "keep its first value. Make it a buffer of the model, or change it between steps."
-            )
+            raise UntraceableError(f"changes the Python value {changed[-1].name}", changed[-1].line)
         if not alike:
-            raise CaptureError("Cannot capture the model: its ops depend on the clock. Pass that value in the batch.")
+            raise UntraceableError("computes with the clock", None)
 
 
 @contextmanager
@@ -88,7 +85,7 @@ def undo(passes: Sequence[Effects], everything: bool) -> None:
     """Undoes all writes, or only those of traced values. Then a list that a hook logs to keeps its new entry."""
     for effects in reversed(passes):
         for write in effects.writes:
-            if everything or _traced_leaves(write.new):
+            if (everything and not write.is_registration) or _traced_leaves(write.new):
                 write.undo()
         effects.writes = [write for write in effects.writes if not (everything or _traced_leaves(write.new))]
 
@@ -98,13 +95,6 @@ def guards_of(passes: Sequence[Effects], own_tensors: Iterable[torch.Tensor]) ->
     own = set(map(id, own_tensors))
     found = {place: item for effects in passes for place, item in effects.tracer.reads.found.items()}
     return Guards(read for read, first in found.values() if not (_stood_in(first) and id(read.get()) in own))
-
-
-def _frozen(line: Line, what: str) -> CaptureError:
-    return CaptureError(
-        f"Cannot capture the model: {source_line(line)} {what}, so every step would repeat one value. "
-        "Pass that value in the batch as a tensor, or draw it with torch."
-    )
 
 
 def _stood_in(value: Any) -> bool:

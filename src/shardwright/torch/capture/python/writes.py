@@ -3,15 +3,16 @@
 import builtins
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from types import CellType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from shardwright.torch.guards import same
+from shardwright.torch.internals import tree_leaves
 
 MISSING = object()
 LARGEST_ARRAY_BYTES = 2**20  # that is copied
@@ -19,10 +20,27 @@ _COLLECTIONS = (list, set, deque)  # whose one member, `...`, is all of their it
 
 
 class Write(NamedTuple):
-    name: str
+    holder: Any
+    key: Any
     old: Any
     new: Any
-    undo: Callable[[], object]
+    in_library: bool  # in the globals of an installed module, or in a container there
+
+    @property
+    def is_registration(self) -> bool:
+        """Such as of a class on first use. Its other half may lie with torch, where it cannot be undone."""
+        return self.in_library and not any(map(torch.is_tensor, tree_leaves(self.new)))
+
+    @property
+    def name(self) -> str:
+        return self.key if isinstance(self.key, str) else "an item"
+
+    @property
+    def place(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
+    def undo(self) -> None:
+        _put(self.holder, self.key, self.old)
 
 
 class Snapshots:
@@ -30,6 +48,7 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        self.of_libraries: set[int] = set()
 
     def take(self, holder: Any) -> None:
         if id(holder) not in self._copies and (members := _members(holder)) is not None:
@@ -52,7 +71,7 @@ class Snapshots:
             for key in before | after:
                 old, new = before.get(key, MISSING), after.get(key, MISSING)
                 if not same(old, new) and not issubclass(type(new), ModuleType):  # an import stays
-                    yield Write(key if isinstance(key, str) else "an item", old, new, partial(_put, holder, key, old))
+                    yield Write(holder, key, old, new, id(holder) in self.of_libraries)
 
 
 def _members(holder: Any) -> dict[Any, Any] | None:

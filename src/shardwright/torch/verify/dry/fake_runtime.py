@@ -12,6 +12,7 @@ from shardwright.core.mesh import Group, Mesh
 from shardwright.core.schedule import Action, Collective
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
+from shardwright.torch.capture.opaque.call_sites import OpaqueSites
 from shardwright.torch.internals import FakeTensor, FakeTensorMode
 from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.parallel_model import Split
@@ -98,9 +99,11 @@ class DrySplit(Split):
     _stepper: DryStepper
 
     @staticmethod
-    def _capture(device: torch.device, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths) -> Program:
+    def _capture(
+        device: torch.device, sites: OpaqueSites, model: nn.Module, loss: LossFunction, batch: Batch, lengths: Lengths
+    ) -> Program:
         """Without a word, since the command line shows the progress."""
-        return capture(model, loss, batch, lengths, device)
+        return capture(model, loss, batch, lengths, device, sites=sites)
 
     @property
     def stepped_microbatches(self) -> int:

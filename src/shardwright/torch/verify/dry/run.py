@@ -37,6 +37,10 @@ def dry_run(source: str, plan: Plan, rank: int, progress: Callable[[str], None])
         raise InputError(
             "A dry run steps one batch at a time, so it would miss an asynchronous plan's stashed weights."
         )
+    if plan.model.opaque:
+        raise InputError(
+            f"A dry run has no values, which an opaque call may need ({plan.model.opaque[0]}). Use verify."
+        )
     if dist.is_initialized():
         raise InputError("A dry run makes up its own job, so it cannot run in a process that has joined one.")
     progress(f"Building {source} without weights")

@@ -1,0 +1,135 @@
+"""Runs an opaque call in a step: the user's own Python, under autograd, with a check of what it returns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardwright.core.errors import CaptureError
+from shardwright.torch.internals import TreeSpec, tree_flatten, tree_unflatten
+
+ANY_SIZE = -1  # of a dimension that depends on values
+
+
+class Arguments(NamedTuple):
+    """A call's positional and keyword arguments, flattened."""
+
+    leaves: list[Any]
+    tree: TreeSpec
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    def with_tensors(self, tensors: Sequence[Any]) -> "Arguments":
+        remaining = iter(tensors)
+        return self._replace(leaves=[next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves])
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        args, kwargs = tree_unflatten(self.leaves, self.tree)
+        return function(*args, **kwargs)
+
+
+class LabelCount(NamedTuple):
+    """What a mean divides by: the entries of a tensor argument that are not `ignored` or, without that, their sum."""
+
+    argument: int
+    ignored: int | Literal["negative"] | None
+    skipped: int = 0  # at the start of each row, as when labels are shifted
+
+    def of(self, tensors: Sequence[Tensor]) -> Tensor:
+        labels = tensors[self.argument][..., self.skipped :] if self.skipped else tensors[self.argument]
+        if self.ignored is None:
+            return labels.sum()
+        return (labels >= 0 if self.ignored == "negative" else labels != self.ignored).sum()
+
+
+class Result(NamedTuple):
+    dtype: torch.dtype
+    mean_over: LabelCount | None = None  # the op returns the sum, which is zero and not 0/0 where there are no labels
+
+
+class Blank(Enum):
+    """Stands for an argument or a result that differs from step to step."""
+
+    TENSOR, SIZE = auto(), auto()
+
+
+@dataclass(frozen=True)
+class OpaqueKernel:
+    name: str
+    function: Callable[..., Any]
+    arguments: Arguments  # with blanks
+    overwritten: tuple[int, ...]  # tensor arguments. The call gets copies, which follow its own results
+    returned: Arguments  # what it returns, with blanks
+    results: tuple[Result, ...]
+    modes: tuple[TorchFunctionMode, ...]  # that traced code had entered around the call
+    configs: tuple[Any, ...]  # those whose key-value cache the trace has turned off
+
+    def as_op(self) -> Callable[..., Any]:
+        def opaque_call(tensors: Sequence[Tensor], sizes: Sequence[int], shapes: Any, parameters: Any) -> Any:
+            """The parameters are operands only for the graph's sake. The user's code finds them in the model."""
+            return self._run(tensors, sizes, shapes)
+
+        return opaque_call
+
+    def _run(self, given: Sequence[Tensor], sizes: Sequence[int], shapes: Sequence[Sequence[int]]) -> Any:
+        tensors = [tensor.clone() if at in self.overwritten else tensor for at, tensor in enumerate(given)]
+        with ExitStack() as modes, without_cache(self.configs):
+            for mode in self.modes:
+                modes.enter_context(mode)
+            leaves, tree = tree_flatten(filled(self.arguments, tensors, sizes).call(self.function))
+        if blanked(Arguments(leaves, tree)) != self.returned:
+            raise self._unexpected("other values, or more or fewer tensors")
+        results = [*Arguments(leaves, tree).tensors, *(tensors[at] for at in self.overwritten)]
+        return tuple(self._checked(*each, given) for each in zip(results, self.results, shapes, strict=True))
+
+    def _checked(self, tensor: Tensor, expected: Result, shape: Sequence[int], given: Sequence[Tensor]) -> Tensor:
+        fits = all(size in (ANY_SIZE, actual) for size, actual in zip(shape, tensor.shape, strict=False))
+        if not fits or tensor.ndim != len(shape) or tensor.dtype != expected.dtype:
+            raise self._unexpected(
+                f"a {tensor.dtype} tensor of shape {list(tensor.shape)} in place of {expected.dtype} and {list(shape)}"
+            )
+        if expected.mean_over is None:
+            return tensor.contiguous()
+        count = expected.mean_over.of(given).item()
+        total = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        return total * count if count else torch.zeros_like(total)
+
+    def _unexpected(self, what: str) -> CaptureError:
+        return CaptureError(
+            f"{self.name} runs as an opaque call, and for this batch it returned {what}. The code after it was "
+            "captured for what it returned before. Move that code into the same function or module."
+        )
+
+
+def blanked(arguments: Arguments) -> Arguments:
+    def blank(leaf: Any) -> Any:
+        return Blank.TENSOR if isinstance(leaf, Tensor) else Blank.SIZE if isinstance(leaf, torch.SymInt) else leaf
+
+    return arguments._replace(leaves=list(map(blank, arguments.leaves)))
+
+
+def filled(arguments: Arguments, tensors: Sequence[Tensor], sizes: Sequence[int] = ()) -> Arguments:
+    given: dict[Blank, Iterator[Any]] = {Blank.TENSOR: iter(tensors), Blank.SIZE: iter(sizes)}
+    return arguments._replace(leaves=[next(given[each]) if type(each) is Blank else each for each in arguments.leaves])
+
+
+def configs_with_cache(model: torch.nn.Module) -> tuple[Any, ...]:
+    configs = {id(config): config for module in model.modules() for config in [vars(module).get("config")]}
+    return tuple(config for config in configs.values() if getattr(config, "use_cache", None) is True)
+
+
+@contextmanager
+def without_cache(configs: Sequence[Any]) -> Iterator[None]:
+    """A key-value cache serves generation. For a loss it is only extra work."""
+    with ExitStack() as undo:
+        for config in configs:
+            undo.callback(setattr, config, "use_cache", config.use_cache)
+            config.use_cache = False
+        yield

@@ -1,0 +1,96 @@
+"""What opaque calls need of a step: the weights where their code looks for them, and a meeting on what they did."""
+
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from shardwright.core.errors import CaptureError
+from shardwright.core.names import abridge
+from shardwright.torch.internals import members_of
+from shardwright.torch.model_state import Slot
+from shardwright.torch.runtime.local_stages import LocalPipeline
+from shardwright.torch.runtime.local_weights import Weights
+from shardwright.torch.runtime.step_metadata import StepMetadata, as_bits, from_bits
+from shardwright.torch.source_lines import source_line
+
+
+@contextmanager
+def lending(names: Collection[str], slots: Mapping[str, Slot], working: Callable[[str], Tensor]) -> Iterator[None]:
+    """Within the block the model has these parameters' working tensors in place of the user's DTensors.
+
+    That is for backward passes too, in which checkpointing runs the model's code again.
+    """
+    lent = []
+    for name in names:
+        tensor = working(name)
+        for _, module, attribute in slots[name].places:
+            if (own := members_of(module)[0])[attribute] is not tensor:
+                lent.append((own, attribute, own[attribute]))
+                own[attribute] = tensor
+    try:
+        yield
+    finally:
+        for own, attribute, parameter in lent:
+            own[attribute] = parameter
+
+
+class _Outcome(NamedTuple):
+    """On one rank."""
+
+    reached: int  # a bit for each slot that autograd has added to
+    changed: str | None  # a value that captured code had taken for a constant
+    generators: Any  # their states, if it has drawn from them
+
+
+class OpaqueStep:
+    """Only running the user's Python shows which parameters it uses and what it draws, so the ranks meet after it."""
+
+    def __init__(self, weights: Weights, shares: Sequence[StepMetadata], trained: Collection[str]) -> None:
+        self.weights, self.trained = weights, trained
+        certain = reduce(or_, (share.trained & ~share.opaque_only for share in shares))
+        self.doubtful = set(weights.local).difference(from_bits(certain, weights.slots)) if trained else set()
+        self.without_gradient = [name for name in self.doubtful if weights.slots[name].get().grad is None]
+        self.reached: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the passes."""
+        with ExitStack() as hooks:
+            for name in self.doubtful:
+                if (weight := self.weights.working(name)).requires_grad:
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._reach, name)))
+            yield
+
+    def conclude(self, pipelines: Sequence[LocalPipeline]) -> None:
+        """As under plain autograd, a parameter that no rank has used gets no gradient. An optimizer can tell."""
+        ranks, slots = self.weights.ranks, self.weights.slots
+        read = next(filter(None, (each.program.guards.changed() for each in pipelines)), None)
+        states = (random.getstate(), np.random.get_state()) if any(each.draws for each in pipelines) else None
+        changed = read and f"{read.name}, which {source_line(read.line)} reads"
+        outcomes = ranks.share(_Outcome(as_bits(self.reached, slots), changed, states))
+        reached = set(from_bits(reduce(or_, (each.reached for each in outcomes)), slots))
+        if unforeseen := sorted(reached.difference(self.trained)):
+            raise _unforeseen(f"used {abridge(unforeseen)}, outside its own module")
+        if changed := next((each.changed for each in outcomes if each.changed), None):
+            raise _unforeseen(f"changed {changed}")
+        for name in set(self.without_gradient) - reached:
+            slots[name].get().grad = None
+        for states in filter(None, (outcomes[rank].generators for rank in ranks.pp_ranks)):
+            random.setstate(states[0])  # so that the pipeline's data loaders stay in step
+            np.random.set_state(states[1])
+
+    def _reach(self, name: str, weight: Tensor) -> None:
+        self.reached.add(name)
+
+
+def _unforeseen(what: str) -> CaptureError:
+    return CaptureError(
+        f"An opaque call {what}. It had not done so when it was captured, so this step's gradients are wrong. "
+        "Move that code into one module with all that it uses."
+    )

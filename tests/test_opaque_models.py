@@ -1,0 +1,147 @@
+"""transformers' models and features that need opaque calls, against one process."""
+
+import pytest
+import torch
+import transformers
+from oracle import assert_same_gradients, backward, split_and_twin
+from test_opaque import assert_same_seeded_step
+
+SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEXT = SIZES | {"vocab_size": 50, "num_key_value_heads": 2}
+VISION = SIZES | {"image_size": 8, "patch_size": 4}
+IMAGE, IMAGE_START, IMAGE_TOKENS = 49, 47, 4
+
+
+def text(rows=4, length=12):
+    draws = torch.Generator().manual_seed(rows)
+    tokens = torch.randint(3, 46, (rows, length), generator=draws)
+    mask = torch.arange(length) < length - torch.arange(rows)[:, None] % 3
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.where(mask, -100)}
+
+
+def causal(config, **options):
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
+def bloom():
+    return causal(transformers.BloomConfig(vocab_size=50, hidden_size=16, n_head=2))
+
+
+def experts_in_a_loop():
+    return causal(transformers.MixtralConfig(**TEXT, num_local_experts=4), experts_implementation="eager")
+
+
+def longformer():
+    dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.LongformerConfig(**SIZES, **dropouts, vocab_size=50, attention_window=4)
+    return transformers.LongformerForMaskedLM(config)
+
+
+def dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}
+    return causal(
+        transformers.LlamaConfig(**TEXT, rope_parameters=rope, max_position_embeddings=13, initializer_range=0.5)
+    )
+
+
+def every_layer_dropped():
+    return causal(transformers.OPTConfig(**SIZES, vocab_size=50, ffn_dim=32, dropout=0.0, layerdrop=1.0))
+
+
+def reentrant_checkpointing():
+    model = causal(transformers.LlamaConfig(**TEXT))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return model
+
+
+MODELS = [bloom, experts_in_a_loop, longformer, dynamic_rope, every_layer_dropped, reentrant_checkpointing]
+
+
+def train(build, pins):
+    torch.manual_seed(0)
+    split, twin = split_and_twin(build().train(), text(), **pins)
+    for batch in text(), text(6, 17):
+        assert_same_seeded_step(split, twin, batch)
+    return split.plan.model
+
+
+@pytest.mark.parametrize("build", MODELS)
+def test_in_a_pipeline(workers, build):
+    [record, _] = workers.run(2, train, build, {"pp": 2})
+    assert record.opaque
+
+
+def llava():
+    config = transformers.LlavaConfig(
+        text_config=TEXT | {"model_type": "llama"},
+        vision_config=VISION | {"model_type": "clip_vision_model"},
+        image_token_index=IMAGE,
+        vision_feature_layer=-1,
+    )
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def gemma3():
+    config = transformers.Gemma3Config(
+        text_config=TEXT | {"head_dim": 8}, vision_config=VISION, mm_tokens_per_image=4, image_token_index=IMAGE
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    return model
+
+
+def qwen():
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 100.0}
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 16}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=TEXT | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 2},
+        vision_config=tower | {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]},
+        image_token_id=IMAGE,
+        vision_start_token_id=IMAGE_START,
+    )
+    return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def with_images(build, counts, length=16):
+    """So many in each row."""
+    batch, draws = text(len(counts), length), torch.Generator().manual_seed(sum(counts))
+    for row, count in enumerate(counts):
+        for start in range(1, count * (IMAGE_TOKENS + 1), IMAGE_TOKENS + 1):
+            batch["input_ids"][row, start : start + IMAGE_TOKENS + 1] = torch.tensor(
+                [IMAGE_START, *[IMAGE] * IMAGE_TOKENS]
+            )
+    is_image = batch["input_ids"] == IMAGE
+    batch["labels"][is_image] = -100
+    if build is not llava:
+        batch["mm_token_type_ids" if build is qwen else "token_type_ids"] = is_image.long()
+    if build is qwen and sum(counts):
+        batch["image_grid_thw"] = torch.tensor([[1, 4, 4], [1, 2, 8]]).repeat(sum(counts), 1)[: sum(counts)]
+        batch["pixel_values"] = torch.randn(16 * sum(counts), 24, generator=draws)
+    elif sum(counts):
+        batch["pixel_values"] = torch.randn(sum(counts), 3, 8, 8, generator=draws)
+    return batch
+
+
+def joined(shares):
+    names = dict.fromkeys(name for share in shares for name in share)
+    return {name: torch.cat([share[name] for share in shares if name in share]) for name in names}
+
+
+def train_on_images(build, pins):
+    torch.manual_seed(0)
+    split, twin = split_and_twin(build().train(), with_images(build, [1, 1, 1, 1]), **pins)
+    for counts in ([2, 0], [1, 2]), ([0, 0], [1, 0]), ([0, 0], [0, 0, 0]):
+        shares = [with_images(build, each) for each in counts]
+        loss = split.forward_backward(**shares[split.dp_rank] if split.dp_size > 1 else joined(shares))
+        assert loss.item() == pytest.approx(backward(twin, joined(shares)), rel=1e-4)
+        assert_same_gradients(split, twin)
+        for model in split, twin:
+            model.zero_grad()
+    return split.plan
+
+
+@pytest.mark.parametrize("pins", [{"pp": 2}, {"dp": 2, "state": "fully-sharded"}], ids=str)
+@pytest.mark.parametrize("build", [llava, gemma3, qwen])
+def test_any_number_of_images(workers, build, pins):
+    [plan, _] = workers.run(2, train_on_images, build, pins)
+    assert not any(call.startswith(("model:", "model.language_model")) for call in plan.model.opaque)
