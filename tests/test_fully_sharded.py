@@ -1,10 +1,12 @@
 """Under FSDP a rank holds only its shards, and the gradients are those of one process."""
 
 import copy
+import os
 import random
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import cycle, product
 from unittest import mock
 
 import nets
@@ -74,8 +76,15 @@ def test_gradients_equal_one_process(workers):
     workers.run(2, uneven_shares, zoo.gpt2, {})
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+def families_and_layouts():
+    """Each family has replicas and one further layout, in turn. All 52 pairs take ten minutes."""
+    if os.environ.get("SHARDWRIGHT_EVERY_LAYOUT"):
+        return list(product(FAMILIES, LAYOUTS))
+    first, *others = LAYOUTS
+    return [(family, layout) for family, other in zip(FAMILIES, cycle(others)) for layout in (first, other)]
+
+
+@pytest.mark.parametrize(("family", "layout"), families_and_layouts())
 def test_every_family_in_every_layout(workers, family, layout):
     ranks, pins = LAYOUTS[layout]
     workers.run(ranks, uneven_shares, family, pins)

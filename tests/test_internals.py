@@ -44,6 +44,7 @@ def test_operator_types():
 
 
 def test_distributions_are_validated_again_afterwards():
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns that off for good
     with internals.unvalidated_distributions():
         torch.distributions.Normal(0.0, -1.0)
     with pytest.raises(ValueError, match="scale"):

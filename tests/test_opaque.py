@@ -466,6 +466,23 @@ def test_on_two_ranks(workers):
     workers.run(2, train_in_layouts, [*layouts, (with_draws, {"pp": 2})])
 
 
+def shares_of_a_mixing_model():
+    pins = {"dp": None, "tp": None}
+    split, _ = split_and_twin(WhollyOpaque(lambda: centred), batch(), **pins)
+    with pytest.raises(InputError, match="plan with dp=2"):
+        split.forward_backward(**batch(seed=split.dp_rank))
+    split, twin = split_and_twin(WhollyOpaque(lambda: centred), batch(), **pins | {"dp": 2})
+    shares = [batch(seed=replica) | {"labels": batch()["labels"].clamp(min=0)} for replica in range(2)]
+    for share in shares:
+        (twin(**share | {"mask": batch()["mask"]}) / 2).backward()
+    split.forward_backward(**shares[split.dp_rank] | {"mask": batch()["mask"]})
+    assert_same_gradients(split, twin)
+
+
+def test_only_the_user_gives_shares_to_a_model_that_mixes_examples(workers):
+    workers.run(2, shares_of_a_mixing_model)
+
+
 class Growing(nn.Module):
     """It changes a value only for large inputs."""
 

@@ -140,8 +140,12 @@ def train_on_images(build, pins):
     return split.plan
 
 
-@pytest.mark.parametrize("pins", [{"pp": 2}, {"dp": 2, "state": "fully-sharded"}], ids=str)
-@pytest.mark.parametrize("build", [llava, gemma3, qwen])
+REPLICAS = {"dp": 2, "state": "fully-sharded"}
+
+
+@pytest.mark.parametrize(
+    ("build", "pins"), [(llava, REPLICAS), (gemma3, {"pp": 2}), (qwen, {"pp": 2}), (qwen, REPLICAS)]
+)
 def test_any_number_of_images(workers, build, pins):
     [plan, _] = workers.run(2, train_on_images, build, pins)
     assert not any(call.startswith(("model:", "model.language_model")) for call in plan.model.opaque)

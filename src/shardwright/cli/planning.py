@@ -181,4 +181,4 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
     if plan.tp > 1:
         pins = replace(pins, rules=plan.shards({name: p.shape for name, p in loaded.model.named_parameters()}))
     again = plan_model(loaded.model, loaded.example, loss, loaded.record, plan.cluster, workload, pins)
-    return replace(again, microbatch_pinned=plan.microbatch_pinned)
+    return replace(again, microbatch_pinned=plan.microbatch_pinned, dp_pinned=plan.dp_pinned)

@@ -183,6 +183,7 @@ class Plan:
     unpadding: Unpadding | None = None  # None if the example had nothing that could be skipped
     fully_sharded: bool = False  # whether the replicas shard the weights and gradients too (FSDP)
     shard_degree: int | None = None  # the replicas that share one copy of sharded state. None stands for all
+    dp_pinned: bool = False  # with opaque calls: the user has chosen `dp`, and so may pass shares that mix examples
     plain_fsdp: RunnerUp | None = None  # what users run by hand, with its best microbatch and recomputation
     remedy: str | None = None  # if it does not fit, the smallest change that would
     seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale

@@ -56,7 +56,7 @@ def caveats(plan: Plan) -> list[str]:
         is_cut = plan.microbatch < plan.workload.batch and plan.microbatch_pinned
         outcome = "training accumulates over microbatches" if is_cut else "a batch stays whole"
         if plan.model.opaque and not is_cut:
-            outcome += ", and each replica has a loss of its own" if plan.dp > 1 else ". Pin dp for replicas"
+            outcome += ", and each replica has a loss of its own" if plan.dp_pinned else ". Pin dp for replicas"
         lines.append(f"The model mixes examples ({plan.model.mixing}), so {outcome}.")
     if staleness := max(stage.staleness for stage in plan.stages):
         lines.append(f"Every stage's gradients are {counted(staleness, 'update')} stale. Train with split.stream.")

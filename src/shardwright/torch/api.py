@@ -198,7 +198,7 @@ def plan_model(
         graph_at = parts.profiled if profile else parts.graph
         found = make_plan(graph_at, about, cluster, workload, parts.pins, parts.graph, advise=False)
         if about.opaque:  # unless the user has chosen a size, a batch of any size stays whole
-            found = replace(found, microbatch_pinned=pins.microbatch is not None)
+            found = replace(found, microbatch_pinned=pins.microbatch is not None, dp_pinned=(pins.dp or 1) > 1)
         microbatch = parts.pins.microbatch if about.mixing else None
         plain = plain_fsdp(lambda rows, timed: parts.plain(rows, timed and profile), cluster, workload, microbatch)
         return replace(found, plain_fsdp=runner_up(plain))

@@ -14,6 +14,7 @@ from shardwright.core.placement import Shard
 from shardwright.core.unpadding import Unpadding
 from shardwright.core.workload import Workload
 from shardwright.cost.compile_fusion import fuse
+from shardwright.pipeline.cuts import possible_cuts
 from shardwright.pipeline.layer_expansion import NotRepeatingError, repeated
 from shardwright.search.pinned_options import Pins
 from shardwright.sharding.region_selection_ilp import Setting
@@ -108,7 +109,10 @@ class PlanningGraphs:
             pins = replace(pins, tp=pins.tp or 1)
         if not (mixing and (mixing.indivisible or (calls and pins.microbatch is None))):
             return pins
-        dp = pins.dp or 1  # only the user may give each replica a part of the batch
+        # Only the user may give each replica a part of the batch. A model without cuts gets idle replicas until then.
+        spare = self.cluster.size // (pins.tp or 1)
+        has_stages = not calls or pins.pp or len(possible_cuts(self.whole.graph)) + 1 >= spare
+        dp = pins.dp or (1 if has_stages else spare)
         return replace(pins, dp=dp, microbatch=self.workload.microbatches(1, dp))
 
     def _profiled(self, program: Program, short: Graph, rows: int) -> Graph:

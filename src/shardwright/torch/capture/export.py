@@ -72,7 +72,7 @@ def export(
                     CudaMeaning(device),
                     CastingExperts(),
                     constants or nullcontext(),
-                    opaque.tracing(effects.tracer.reads.knows) as own_modes_entered,
+                    opaque.tracing(effects.tracer) as own_modes_entered,
                     effects.watching(),
                 ):
                     own_modes_entered()

@@ -201,8 +201,13 @@ class Microbatcher:
         microbatches = [whole.part(part) for part in parts]
         if program.mixing is None:
             return CutBatch(whole, [each.prepared() for each in microbatches], [], signature.branches_on_rows)
-        was_chosen = self.plan.microbatch_pinned or bool(self.plan.model.opaque and self.plan.model.mixing)
+        was_chosen = self.plan.microbatch_pinned or bool(self.plan.dp_pinned and self.plan.model.mixing)
         if not was_chosen and (len(parts) > 1 or all_rows != batch.rows):
+            if self.plan.model.mixing:
+                raise InputError(
+                    f"The model mixes the examples of a batch: {program.mixing.cause}. So its result depends on the "
+                    f"replicas' shares. To train as DDP does, plan with dp={self.plan.dp}. Or pass the whole batch."
+                )
             raise InputError(
                 f"The model now mixes the examples of a batch: {program.mixing.cause}. It did not when it was "
                 "planned, so nobody chose the microbatch size that the result depends on. Plan again with microbatch=."

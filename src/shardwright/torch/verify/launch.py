@@ -48,6 +48,7 @@ _WEIGHTS, _BATCH, _GRADIENTS = "weights.safetensors", "batch.safetensors", "grad
 def verify(source: str, plan: Plan, progress: Callable[[str], None]) -> Verification:
     if plan.cluster.size > MAX_RANKS:
         raise InputError(f"verify starts every rank on this machine, {MAX_RANKS} at most. Use --dry-run RANK.")
+    plan = replace(plan, dp_pinned=bool(plan.model.opaque) and plan.dp > 1)  # each replica gets a share
     with TemporaryDirectory(prefix="shardwright-") as directory:
         folder = Path(directory)
         progress(f"Loading {source} with its weights")

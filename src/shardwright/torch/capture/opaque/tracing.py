@@ -20,6 +20,7 @@ from shardwright.torch.capture.opaque.probe_run import Subject
 from shardwright.torch.capture.opaque.probing import KnownCall
 from shardwright.torch.capture.opaque.result_shapes import result_shapes
 from shardwright.torch.capture.opaque.shared_state import GLOBAL_GENERATORS
+from shardwright.torch.capture.python.bytecode_tracer import Tracer
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import assume_equal, example_value, function_modes, tree_leaves, tree_unflatten
 from shardwright.torch.kernels.opaque_call import (
@@ -70,12 +71,14 @@ class OpaqueTracer:
         self._traced: list[tuple[OpaqueKernel, Opaque, str | None]] = []  # each with its module's path
 
     @contextmanager
-    def tracing(self, existed: Existed) -> Iterator[Callable[[], None]]:
+    def tracing(self, tracer: Tracer) -> Iterator[Callable[[], None]]:
         """Around one pass. What it yields is called once all of our own torch function modes have been entered."""
         traced: list[Any] = []
         own_modes: list[Any] = []
 
+        @tracer.paused()
         def handle(invocation: Invocation) -> Any:
+            existed = tracer.reads.knows
             number, given = len(traced), arguments_of(invocation, existed)
             if not self._is_as_probed(number, invocation, given, existed):
                 frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
