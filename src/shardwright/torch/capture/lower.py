@@ -131,8 +131,6 @@ class _Copier:
 
     def _copy_call(self, node: Any, args: Any, kwargs: Any, mode: Mode) -> Any:
         value, name = node.meta.get("val"), node.target.__name__
-        if "_functorch" in str(getattr(node.target, "__module__", "")):
-            raise UntraceableError("uses torch.vmap or another of torch.func's transforms", None)
         if name == "wrap_with_set_grad_enabled":
             return self.copy(args[1], args[2:], mode._replace(no_grad=not args[0]))
         if name == "wrap_with_autocast":

@@ -69,6 +69,8 @@ class _Watch(TorchFunctionMode):
         if func in _UNTRACEABLE:
             kind, what = _UNTRACEABLE[func]
             raise kind.here(what)
+        if "_functorch" in str(getattr(func, "__module__", "")):
+            raise UntraceableError.here("uses torch.vmap or another of torch.func's transforms")
         if args and type(args[0]) in (torch.Tensor, nn.Parameter):  # it is from outside the model
             _require_untouched(getattr(func, "__name__", ""))
         if kwargs and kwargs.get("generator") is not None:

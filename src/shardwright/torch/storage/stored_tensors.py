@@ -23,6 +23,9 @@ def saved_names(model: nn.Module, slots: Mapping[str, Slot]) -> dict[str, list[s
             names[slot_of[id(value)]].append(key)
         elif torch.is_tensor(value) and not key.endswith("_extra_state"):
             computed.append(key)
+    if getattr(model, "peft_config", None):  # its base is not saved, and so neither are a quantized weight's scales
+        frozen = tuple(f"{key}." for name, keys in names.items() if not slots[name].get().requires_grad for key in keys)
+        computed = [key for key in computed if not key.startswith(frozen)]
     if computed:
         raise InputError(
             f"The model's state_dict() computes {abridge(computed)}, which no rank can do from its part alone. "

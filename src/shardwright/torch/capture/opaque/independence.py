@@ -94,6 +94,8 @@ class Trial:
                     value = _weighted([part.results[at] for part in parts], weights)
                     own.append(max(_error(value, whole.results[at]), _gradient_error(whole, parts, weights)))
         totals = {rule: sum(min(error, 1.0) for error in own) for rule, own in errors.items()}
+        if all(max(own, default=0.0) >= self.tolerance for own in errors.values()):  # then a count may fit by chance
+            totals = {rule: total for rule, total in totals.items() if is_looked_for(rule, log)}
         plainest = next(rule for rule, total in totals.items() if total <= 1.01 * min(totals.values()) + 1e-5)
         return plainest, max(errors[plainest], default=float("inf"))
 
@@ -128,6 +130,13 @@ class Trial:
             gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in trained]
             outcomes.append(_Outcome(values, gradients))
         return outcomes[0], outcomes[1:]
+
+
+def is_looked_for(rule: Reduction, log: KernelLog) -> bool:
+    """False for a count of labels unless the call has compared them with its marker."""
+    if not isinstance(rule, LabelCount):
+        return True
+    return (-1 if rule.ignored == "negative" else rule.ignored) in log.ignored.get(rule.argument, ())
 
 
 def _holds_for_any_values(rule: Reduction, log: KernelLog) -> bool:

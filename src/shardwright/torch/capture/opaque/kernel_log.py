@@ -1,11 +1,12 @@
 """What a stretch of the user's code does, as seen from the kernels that it calls."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -34,6 +35,7 @@ class KernelLog:
         self.ignored: dict[int, list[int]] = defaultdict(list)  # by argument: what its integers are compared with
         self.counts: list[int] = []  # numbers that a loss may divide by
         self._thresholded, self._origins = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._varying = WeakSet(_storages(each for each in given if not isinstance(each, nn.Parameter)))
         for at, tensor in enumerate(given):
             self._origins.setdefault(tensor, set()).add(at)
 
@@ -41,6 +43,8 @@ class KernelLog:
         name, operands = op.__name__.partition(".")[0].removesuffix("_"), tensors_in((args, kwargs))
         self.read.update(self._names_of(operands))
         self.written.update(self._names_of(written_tensors(op, args, kwargs)))
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or self._varies(operands):
+            self._varying.update(_storages(tensors_in(result)))
         integers = [each for each in operands if _is_integer(each)]
         origins = set().union(*(self._origins.get(each, ()) for each in integers))
         self._origins.update({each: origins for each in tensors_in(result) if origins and _is_integer(each)})
@@ -50,7 +54,7 @@ class KernelLog:
         self.finds_nan |= name in ("isnan", "nansum") or (name in _EQUALITY and args[0] is args[1])
         self.reads_values |= _has_size_by_values(op, name, operands)
         if op is READ_NUMBER or name in ("equal", "allclose"):
-            self.note_read(operands[0])
+            self.note_read(next((each for each in operands if self._varies([each])), operands[0]))
             self.counts += [result] if type(result) is int else []
         elif name in _ORDERING + _EQUALITY:
             self._note_comparison(name, args, result)
@@ -62,8 +66,14 @@ class KernelLog:
         elif any(operand in self._thresholded for operand in operands):
             self._thresholded.update({each: True for each in tensors_in(result) if each.dtype == torch.bool})
 
+    def _varies(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether any comes from the arguments or from a draw, and not from weights and constants alone."""
+        return any(storage in self._varying for storage in _storages(tensors))
+
     def note_read(self, tensor: Tensor) -> None:
         self.reads_values = True
+        if not self._varies([tensor]):
+            return
         self.hides_integers |= _is_integer(tensor) and tensor.numel() > 1
         self.branches |= tensor.dtype == torch.bool
         self.reads_statistic |= tensor in self._thresholded or (tensor.is_floating_point() and tensor.numel() == 1)
@@ -81,8 +91,11 @@ class KernelLog:
             self.ignored[at] += [value for value in values if value not in self.ignored[at]]
 
     def _names_of(self, tensors: list[Tensor]) -> list[str]:
-        dense = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
-        return [self.names[storage] for storage in dense if storage in self.names]
+        return [self.names[storage] for storage in _storages(tensors) if storage in self.names]
+
+
+def _storages(tensors: Iterable[Tensor]) -> Iterator[torch.UntypedStorage]:
+    return (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
 
 
 def written_tensors(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:

@@ -11,7 +11,7 @@ from shardwright.core.errors import ShardwrightError
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.fake_tensors import refusal
 from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, WidenError
-from shardwright.torch.capture.opaque.independence import Finding, counts_in
+from shardwright.torch.capture.opaque.independence import Finding, counts_in, is_looked_for
 from shardwright.torch.capture.opaque.made_up_values import LARGE, tensors_in, wider
 from shardwright.torch.capture.opaque.probe_batches import PROBE_ROWS, probe_batches, without_padding
 from shardwright.torch.capture.opaque.probe_run import ProbedCall, ProbeRun, Subject
@@ -139,7 +139,7 @@ def _trial_against(alone: Sequence[ProbedCall]) -> Any:
 def _without_trial(call: ProbedCall) -> Finding:
     """A loss is taken for a mean over labels if the call has counted those, and otherwise for one over the examples."""
     given = call.given.tensors
-    marked = (each for each in counts_in(given, call.log) if each.ignored in call.log.ignored.get(each.argument, ()))
+    marked = (each for each in counts_in(given, call.log) if is_looked_for(each, call.log))
     counted = (each for each in marked if each.of(given) in call.log.counts)
     rule = next(counted, "mean")
     return Finding(False, {at: rule for at, result in enumerate(call.results) if result.numel() == 1})  # type: ignore[misc]

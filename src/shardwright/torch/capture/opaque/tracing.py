@@ -120,7 +120,7 @@ class OpaqueTracer:
         )
         # A branch that no run has taken may change a buffer or a value, as in a rotary embedding that grows.
         has_buffers = any(True for module in call.modules for _ in module.buffers())
-        may_change = bool(call.modules) and (call.log.reads_statistic or (has_buffers and call.log.branches))
+        may_change = bool(call.modules) and (call.log.reads_statistic or (has_buffers and call.log.reads_values))
         assert call.cost is not None
         opaque = Opaque(
             f"{call.site.name}: {sites.reasons[call.site]}",
