@@ -285,7 +285,8 @@ class Microbatcher:
             self._note_change(outdated_by)
         changed = [name for name, slot in find_slots(self.model).items() if slot != self.slots.get(name)]
         if any(pipeline.program.opaque_calls for _, pipeline in self.captured):  # which may leave tensors behind
-            changed = [name for name in changed if name in dict(self.model.named_parameters())]
+            parameters = dict(self.model.named_parameters())
+            changed = [name for name in changed if name in parameters]
         if changed:
             raise InputError(f"{abridge(changed)}: added or replaced since parallelize. Plan and parallelize again.")
         pipeline = LocalPipeline(

@@ -43,8 +43,8 @@ def probe(subject: Subject, batch: Batch, lengths: Lengths) -> list[KnownCall]:
     for at, (call, state, parameters) in enumerate(zip(run.calls, states, _parameters(run), strict=True)):
         _require_usable(call)
         others = {rows: calls[at] for rows, calls in variants.items() if _is_alike(calls[at], call)}
-        finding = next((each.finding for each in others.values() if each.finding), None) or _without_trial(call)
         tried = [each for each in others.values() if each.finding]
+        finding = (tried[0].finding if tried else None) or _without_trial(call)
         if state.is_private and tried and (tried[0].only_caches or not (call.writes or tried[0].writes)):
             state = state._replace(names=(), has_effects=state.has_effects and not tried[0].only_caches)
         # No trial takes every branch, and these could be taken for one number of examples and not for another.

@@ -324,13 +324,8 @@ class _PausingInKernels(TorchFunctionMode):
         self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        following, paused, self.tracer._paused = sys.gettrace(), self.tracer._paused, True
-        sys.settrace(None)
-        try:
+        with self.tracer.paused():
             return func(*args, **(kwargs or {}))
-        finally:
-            sys.settrace(following)
-            self.tracer._paused = paused
 
 
 @lru_cache(maxsize=4096)
