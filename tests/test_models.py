@@ -52,15 +52,22 @@ def test_models_that_mix_examples_equal_accumulation(workers, family, ranks, mic
     workers.run(ranks, accumulate, family, microbatch)
 
 
+def loss_in_float64(model, **batch):
+    """transformers takes a causal loss in fp32, which moves GPT-2's gradients by up to 2e-4, by the processor."""
+    logits, labels = model(**batch).logits, batch["labels"]
+    if not model.config.is_encoder_decoder:
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
 def pretrained(name):
-    """In fp32 these models' own gradients are up to 2e-4 from exact, by how the processor adds up."""
     import transformers
 
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     batch = zoo.language(4, 12)
     split, twin = split_and_twin(kind.from_pretrained(name).double(), batch, microbatch=1)
-    assert_same_step(split, twin, batch)
+    assert_same_step(split, twin, batch, loss_in_float64)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("google-t5/t5-small", 3), ("openai-community/gpt2", 2)])
