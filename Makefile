@@ -26,6 +26,7 @@ demo: setup
 # Matrices of models that would take `make test` past a quarter of an hour.
 WIDE := $(addprefix tests/test_unpadding.py::,test_gradients_under_any_padding_and_labels test_more_padding_is_no_more_work test_it_composes) \
 	tests/test_opaque.py::test_on_two_ranks tests/test_opaque_models.py tests/test_qlora.py tests/test_preference_losses.py \
+	$(addprefix tests/test_frozen_models.py::,test_a_teacher_is_split_like_the_model test_a_teacher_with_opaque_calls test_on_the_command_line) \
 	tests/test_tensor_parallel.py::test_what_a_tp_group_saves_has_the_original_layout tests/test_models.py::test_pretrained_models \
 	$(addprefix tests/test_fully_sharded.py::,test_every_family_in_every_layout test_it_composes_with_schedules_and_recomputation \
 		test_weights_checkpoints_and_saving_under_other_plans test_weights_are_gathered_in_bf16_and_gradients_reduced_in_fp32)

@@ -30,6 +30,8 @@ def export(
         plan = load_current(plan_file, model, say)
         if plan.tp > 1:
             raise InputError(f"{to} places whole layers, but the plan splits them over tp={plan.tp}. Plan with --tp 1.")
+        if plan.model.frozen:
+            raise InputError(f"{to} places one model, but the plan also has {min(plan.model.frozen)}. Plan without it.")
         if to == "python":
             say("Capturing the model in training and in eval mode")
             from shardwright.torch.codegen import generate

@@ -97,7 +97,7 @@ class Graph:
     parameters: Mapping[str, Parameter]
     modules: tuple[str, ...] = ()  # every module's path, whether it runs or not
     module_aliases: Mapping[str, str] = field(default_factory=dict)  # from a module's other paths to that of its calls
-    buffer_bytes: int = 0  # of all that every device holds and no optimizer does: buffers, a reference model
+    buffer_bytes: int = 0  # of all that every device holds and no optimizer does: buffers, the loss's own tensors
     example_bytes: int = 0  # of one row of the batch
     mixing: str | None = None  # why microbatching changes the result, if it does
     unpooled: str | None = None  # what the loss works out from the whole batch in a way that replicas cannot

@@ -18,6 +18,7 @@ from shardwright.core.unpadding import Unpadding
 from shardwright.core.workload import Workload, require_counts
 
 FORMAT = 1
+FROZEN_PREFIX = "frozen:"  # of the names in a frozen model that the loss calls: `frozen:teacher.lm_head.weight`
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ class ModelRecord:
     dtype: str | None = None  # of most of its weights, as they are trained
     lora: int | None = None  # the rank of the adapters that `--lora` added
     opaque: tuple[str, ...] = ()  # the calls that run as the user's own Python, each with the reason
+    frozen: dict[str, str] = field(default_factory=dict)  # the fingerprints of the frozen models that the loss calls
 
 
 @dataclass(frozen=True, repr=False)

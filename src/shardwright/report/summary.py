@@ -52,6 +52,7 @@ def _dtypes(plan: Plan) -> list[str]:
 def caveats(plan: Plan) -> list[str]:
     lines = ["The plan was edited by hand, so its predictions are stale."] if plan.edits else []
     lines += [f"Opaque call, run as it is and never split: {call}." for call in plan.model.opaque]
+    lines += [f"The loss calls {name}, which is placed and sharded too, and not saved." for name in plan.model.frozen]
     if plan.model.mixing and plan.workload.batch > 1:
         is_cut = plan.microbatch < plan.workload.batch and plan.microbatch_pinned
         outcome = "training accumulates over microbatches" if is_cut else "a batch stays whole"

@@ -195,6 +195,7 @@ def plan_model(
     def plan_with(parts: PlanningGraphs) -> Plan:
         about = replace(record, loss=parts.loss_kind, mixing=parts.whole.graph.mixing, dtype=weights_dtype(model))
         about = replace(about, opaque=tuple(dict.fromkeys(call.description for call in parts.whole.opaque_calls)))
+        about = replace(about, frozen={name: model_fingerprint(each) for name, each in parts.frozen.items()})
         graph_at = parts.profiled if profile else parts.graph
         found = make_plan(graph_at, about, cluster, workload, parts.pins, parts.graph, advise=False)
         if about.opaque:  # unless the user has chosen a size, a batch of any size stays whole

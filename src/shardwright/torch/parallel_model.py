@@ -22,6 +22,7 @@ from shardwright.report.progress import announcing
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.capture.opaque.call_sites import OpaqueSites
+from shardwright.torch.frozen_models import with_planned_frozen_models
 from shardwright.torch.model_state import evaluating, find_slots, require_planned
 from shardwright.torch.models.positional_to_keywords import as_keywords, require_takes
 from shardwright.torch.passes import PassContext, with_passes
@@ -30,6 +31,7 @@ from shardwright.torch.program import Lengths, LossFunction, Program
 from shardwright.torch.runtime.async_stream import Stream
 from shardwright.torch.runtime.batch_agreement import Request
 from shardwright.torch.runtime.batch_sharding import BatchSharder
+from shardwright.torch.runtime.frozen_calls import gather_when_called
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.runtime.rank_coordination import Ranks
@@ -68,15 +70,15 @@ class Split:
         ranks.lay_out(plan.mesh)
         if source is not None:
             with ranks.all_or_none() as meeting:
-                require_match(model, plan, ranks.size)
+                require_match(model, loss, plan, ranks.size)
                 meeting.note = digest_ties(model, plan, source, ranks)
             with ranks.all_or_none():
                 plan = untie_as_stored(model, plan, meeting.notes)
         self.model, self.plan, self.device, self._loss = model, plan, device, loss
         self.rank, self.backend, self.dp_size = ranks.rank, ranks.backend, plan.dp
         with ranks.all_or_none():
-            require_match(model, plan, ranks.size)
-            slots = find_slots(model)
+            models = require_match(model, loss, plan, ranks.size)
+            slots = find_slots(models)
             self._weights = weights = Weights(slots, plan, ranks)
             replaced = ReplacedParameters(slots, weights.local)
         with ranks.connected():
@@ -88,16 +90,18 @@ class Split:
         with ranks.connected():
             weights.distribute(sources, read, device)
             if source is not None:
-                spread_buffers(weights, read)
+                spread_buffers(weights.without_frozen_models(), read)
         with ranks.all_or_none():
             replaced.retire_replaced()
+        gather_when_called(models, weights, device)
+        self._stored = weights.without_frozen_models()
         self._stepper = self._stepper_class(plan, weights, device)
         if plan.workload.compile:
             start_compiler()
-        here, outputs_here = (partial(self._capture, device, OpaqueSites(model)) for _ in range(2))
+        here, outputs_here = (partial(self._capture, device, OpaqueSites(models)) for _ in range(2))
         context = PassContext(ranks.tp_group, weights.shards, unpad=plan.unpads)
         self._losses, self._outputs = (
-            Microbatcher(model, loss, plan, ranks.pp_rank, with_passes(each, context), weights.working)
+            Microbatcher(models, loss, plan, ranks.pp_rank, with_passes(each, context), weights.working)
             for each in (here, partial(capture_outputs, outputs_here))
         )
         self._batch_sharder = BatchSharder(self._losses, ranks, device)
@@ -165,13 +169,13 @@ class Split:
         """Saves the weights, the optimizer, the random state and rank 0's `extra`. The last save stays until then."""
         self._ranks.require_same_call(f"save_checkpoint with{'' if optimizer else 'out'} an optimizer")
         self._stepper.divergence_check.require_equal()
-        checkpoints.save(Path(path).resolve(), self.model, self.plan.model, self._weights, optimizer, extra)
+        checkpoints.save(Path(path).resolve(), self.model, self.plan.model, self._stored, optimizer, extra)
 
     def load_checkpoint(self, path: PathLike, optimizer: Optimizer | None = None) -> Any:
         """Loads what any plan of this model saved, and returns its `extra`. No code from the files is run."""
         self._ranks.require_same_call("load_checkpoint")
         self._stepper.require_drained("load_checkpoint")
-        return checkpoints.load(Path(path), self.model, self.plan.model, self._weights, optimizer)
+        return checkpoints.load(Path(path), self.model, self.plan.model, self._stored, optimizer)
 
     def save_pretrained(self, path: PathLike) -> None:
         """Writes a folder for `from_pretrained`; of a peft model, its adapters."""
@@ -179,7 +183,7 @@ class Split:
         self._stepper.divergence_check.require_equal()
         with self._ranks.connected():
             self._stepper.gather_weights()
-        save_pretrained(Path(path).resolve(), self.model, self._weights)
+        save_pretrained(Path(path).resolve(), self.model, self._stored)
 
     @contextmanager
     def record(self, path: PathLike | None = None) -> Iterator[list[Span]]:
@@ -275,8 +279,10 @@ def _one_plan(ranks: Ranks, plan: Plan, has_weights: bool) -> Plan:
     return plan if len(set(examples)) == 1 else ranks.share(None if ranks.rank else plan)[0]  # type: ignore[return-value]
 
 
-def require_match(model: nn.Module, plan: Plan, processes: int) -> None:
+def require_match(model: nn.Module, loss: LossFunction, plan: Plan, processes: int) -> nn.Module:
+    """Returns the model with the frozen ones that the plan places."""
     require_planned(model, plan)
+    models = with_planned_frozen_models(model, loss, plan)
     if plan.edits and is_asynchronous(plan.schedule):
         raise InputError(
             "The plan was edited, so its schedule must be fitted again. Run `shardwright show PLAN -o PLAN`."
@@ -291,5 +297,6 @@ def require_match(model: nn.Module, plan: Plan, processes: int) -> None:
             f"The plan is for {plan.cluster.size} processes, but this job has {processes}. "
             f"Launch it with `torchrun --nproc-per-node {plan.cluster.size}`, or plan for {processes}."
         )
-    members = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
+    members = (*models.named_modules(remove_duplicate=False), *models.named_parameters(remove_duplicate=False))
     require_known([stage.modules for stage in plan.stages], {name for name, _ in members})
+    return models

@@ -29,6 +29,7 @@ from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.capture.layer_truncation import require_repeats, shortened
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
+from shardwright.torch.frozen_models import find_frozen_models, frozen_owner, with_frozen_models
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
 from shardwright.torch.passes import PassContext, chunk_losses, run_passes, split_layers, unpad
@@ -67,16 +68,24 @@ class PlanningGraphs:
         A `made_up` example may lack inputs that real batches have, such as images. So every parameter that is not
         frozen then counts as trained, whether the example reaches it or not.
         """
-        self.model, self.loss, self.example, self.device = model, loss or own_loss, example, device
+        self.loss, self.example, self.device = loss or own_loss, example, device
         self.cluster, self.workload, self.pins = cluster, workload, pins
         self.loss_kind: Literal["model", "custom", "stand-in"] = "custom" if loss else "model"
         self._program, self._costed = cache(self._split), cache(self._with_costs)
         self._rows = cache(self._example_rows)
-        self._buffer_bytes = sum(slot.get().nbytes for slot in find_slots(model).values() if slot.kind != "parameter")
-        self._constants = Constants(model, device)
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
-        self._stacks, self.short_model = stacks, shortened(model, stacks)
-        self.whole, self._exact = self._captures()
+        self._stacks, short_model = stacks, shortened(model, stacks)
+        self.frozen = find_frozen_models(model, loss)
+        while True:  # the loss may name a frozen model that it does not call, which is left alone
+            self.model, self.short_model = (with_frozen_models(each, self.frozen) for each in (model, short_model))
+            self._constants = Constants(self.model, device)
+            self.whole, self._exact = self._captures()
+            called = {frozen_owner(name) for op in self.whole.graph.ops for name in op.parameters}
+            if called.issuperset(self.frozen):
+                break
+            self.frozen = {name: each for name, each in self.frozen.items() if name in called}
+        slots = find_slots(self.model).values()
+        self._buffer_bytes = sum(slot.get().nbytes for slot in slots if slot.kind != "parameter")
         self.pins = self._demanded(pins)
         if stacks:
             parameters = self.whole.graph.parameters
@@ -87,7 +96,7 @@ class PlanningGraphs:
                 raise NotRepeatingError  # a later layer may be what it is for
             # This also finds the constants of the layers that were left out.
             whole, short = (
-                visits(each, self.loss, example, device, self._constants) for each in (model, self.short_model)
+                visits(each, self.loss, example, device, self._constants) for each in (self.model, self.short_model)
             )
             require_repeats(whole, short, stacks)
 

@@ -19,6 +19,7 @@ from shardwright.torch.capture.opaque.tracing import OpaqueTracer
 from shardwright.torch.capture.python.side_effects import Effects, undo
 from shardwright.torch.capture.unsupported_constructs import noticing_reads, noticing_side_effects, trained_parameters
 from shardwright.torch.device_redirection import CudaMeaning
+from shardwright.torch.frozen_models import members, trained_model
 from shardwright.torch.internals import FakeTensorMode, tree_leaves
 from shardwright.torch.model_state import find_slots, first_names
 from shardwright.torch.program import Lengths, LossFunction
@@ -48,7 +49,8 @@ def export(
 
     With `unread`, a second pass must repeat the first, and not read those notes. The trace is then good for no more.
     """
-    model, slots, loss, device, _ = opaque.subject
+    models, slots, loss, device, _ = opaque.subject
+    model = trained_model(models)
     left: dict[str, tuple[torch.Tensor, bool]] = {}
     reassigned: list[str] = []
     metric_names: list[str] = []
@@ -59,7 +61,8 @@ def export(
     class Loss(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.model = model
+            for name, member in members(models).items():
+                self.add_module(name, member)
 
         def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Any:
             """Each module once. If export sees one twice, it puts proxies in place of all, and misnames their calls."""
@@ -76,7 +79,7 @@ def export(
                     effects.watching(),
                 ):
                     own_modes_entered()
-                    return call_loss(loss, self.model, batch.keywords(tensors))
+                    return call_loss(loss, model, batch.keywords(tensors))
 
             before = {name: slot.get() for name, slot in slots.items()}
             with noticing_side_effects():
@@ -105,7 +108,7 @@ def export(
         }
         for position, (tensor, batched) in enumerate(zip(inputs, batch.may_be_batched, strict=True))
     ]
-    with faking(model, slots, fake_mode, device), torch.enable_grad():
+    with faking(models, slots, fake_mode, device), torch.enable_grad():
         try:
             exported = torch.export.export(Loss(), (inputs,), dynamic_shapes=(dynamic,), strict=False)
         finally:
@@ -130,10 +133,10 @@ def visits(
             module.register_forward_hook(partial(end, path))
         with fake_mode, torch.random.fork_rng([]), CudaMeaning(device), CastingExperts():
             keywords = batch.keywords([torch.empty(t.shape, dtype=t.dtype, device=device) for t in batch.tensors])
-            effects = Effects(model, loss)
+            effects = Effects(trained_model(model), loss)
             try:
                 with constants, effects.watching():
-                    loss(model, **keywords)
+                    loss(trained_model(model), **keywords)
             finally:
                 undo([effects], everything=True)
     return found

@@ -1,4 +1,4 @@
-"""The tensors that a loss reads besides the model's own and the batch, such as a reference model's weights."""
+"""The tensors that a loss reads besides the models' own and the batch, such as weights of classes."""
 
 from typing import Any
 

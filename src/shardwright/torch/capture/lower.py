@@ -15,6 +15,7 @@ from shardwright.core.graph import Call
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.export import Trace
 from shardwright.torch.capture.untraceable import UntraceableError
+from shardwright.torch.frozen_models import frozen_owner
 from shardwright.torch.guards import Line
 from shardwright.torch.internals import assumptions, expression, tree_leaves
 from shardwright.torch.model_state import Slot, first_names
@@ -164,7 +165,7 @@ class _Copier:
     def _calls(self, node: fx.Node) -> tuple[Call, ...]:
         calls = []
         for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
-            if path.startswith("model."):
+            if path.startswith("model.") or frozen_owner(path):
                 numbers = self.call_numbers[path]
                 calls.append(Call(path.removeprefix("model."), numbers.setdefault(key, len(numbers) + 1)))
         return tuple(calls)

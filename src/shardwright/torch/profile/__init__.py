@@ -21,6 +21,7 @@ from shardwright.cost.gpu_data_sheets import CARDS
 from shardwright.cost.time import computing_s
 from shardwright.pipeline.cuts import block_bounds
 from shardwright.torch.batch import Batch
+from shardwright.torch.frozen_models import trained_model
 from shardwright.torch.profile.block_benchmark import Bench
 from shardwright.torch.profile.clock import Clock
 from shardwright.torch.profile.timing_cache import Timings
@@ -72,7 +73,7 @@ def profiled(
         key: partial(bench.time, block) for key, block in zip(block_keys, blocks.values(), strict=True)
     }
     jobs |= {
-        key: partial(time_update, key[1], model.get_parameter(name).dtype, key[0], clock)
+        key: partial(time_update, key[1], trained_model(model).get_parameter(name).dtype, key[0], clock)
         for name, key in update_keys.items()
     }
 

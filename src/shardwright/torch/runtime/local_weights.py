@@ -1,5 +1,6 @@
 """The parameters that this rank holds, and which other ranks hold them too."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from math import prod
@@ -17,6 +18,7 @@ from shardwright.core.plan import Plan
 from shardwright.pipeline.block_collectives import WeightUse
 from shardwright.pipeline.collective_buckets import ParameterLayout
 from shardwright.pipeline.step_collectives import StepCollectives, outside_blocks
+from shardwright.torch.frozen_models import frozen_owner
 from shardwright.torch.internals import has_gradient_hooks
 from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.absent_parameters import release
@@ -54,6 +56,14 @@ class Weights:
         self.layouts: dict[str, ParameterLayout] = {}  # of all the parameters, once they are laid out
         self._stages = [(stage.device, stage.parameters, stage.blocks) for stage in plan.stages]
         self.outside_blocks = outside_blocks(self._stages)
+        self.in_opaque_step = False  # the user's Python is running, on the working tensors
+
+    def without_frozen_models(self) -> "Weights":
+        """A view of those that are loaded and saved."""
+        view = copy.copy(self)
+        view.slots = {name: slot for name, slot in self.slots.items() if not frozen_owner(name)}
+        view.own, view.local = ([name for name in names if name in view.slots] for names in (self.own, self.local))
+        return view
 
     def working(self, name: str) -> torch.Tensor:
         """The plain tensor that the stages compute with."""

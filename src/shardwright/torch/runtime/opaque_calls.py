@@ -62,6 +62,8 @@ class OpaqueStep:
     def watching(self) -> Iterator[None]:
         """Around the passes."""
         with ExitStack() as hooks:
+            self.weights.in_opaque_step = True
+            hooks.callback(setattr, self.weights, "in_opaque_step", False)
             for name in self.doubtful:
                 if (weight := self.weights.working(name)).requires_grad:
                     hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._reach, name)))

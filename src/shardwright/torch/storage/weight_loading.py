@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.core.errors import InputError
 from shardwright.core.names import abridge
+from shardwright.torch.frozen_models import frozen_owner
 from shardwright.torch.runtime.absent_parameters import absent_on_meta
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.storage import peft_adapters
@@ -30,6 +31,9 @@ def fill(
     """
     if source is None and not empty:
         return set()
+    if frozen := next(filter(None, map(frozen_owner, empty)), None):
+        raise InputError(f"{frozen} is on the meta device, and weights= is not for it. Load it on at least one rank.")
+    weights = weights.without_frozen_models()
     with absent_on_meta(weights.slots):
         base, adapter_files, tuned = find_sources(model, weights.slots, empty, source)
         loader = _Loader(model, weights, [name for name in empty if name not in tuned], device)

@@ -18,6 +18,7 @@ from shardwright.torch.api import local_device, parallelize
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
 from shardwright.torch.collectives import AxisGroup
+from shardwright.torch.frozen_models import with_planned_frozen_models
 from shardwright.torch.launcher import MAX_RANKS, report_progress, run_ranks
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.loading import Loaded, load_with_weights
@@ -83,19 +84,19 @@ def _measure_rounding(
 
 def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, str | None, WeightedBatches]:
     model, loss = loaded.model, without_randomness(loss_of_kind(plan.model.loss, loaded.loss))
-    require_match(model, plan, plan.cluster.size)
-    slots = find_slots(model)
+    models = require_match(model, loss, plan, plan.cluster.size)
+    slots = find_slots(models)
     if any(slot.get().is_meta for slot in slots.values()):
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
     unsharded: dict[str, Any] = {"sharded": False, "fully_sharded": False, "shard_degree": None}
     whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, microbatch_pinned=True, **unsharded)
-    shards = plan.shards({name: parameter.shape for name, parameter in model.named_parameters()})
+    shards = plan.shards({name: parameter.shape for name, parameter in models.named_parameters()})
     context = PassContext(AxisGroup(plan.tp), shards, unpad=plan.unpads)
     microbatcher = Microbatcher(
-        model, loss, whole_plan, -1, with_passes(capture, context), lambda name: slots[name].get()
+        models, loss, whole_plan, -1, with_passes(capture, context), lambda name: slots[name].get()
     )
-    model.to(cpu)
+    models.to(cpu)
     batch = Batch.of(loaded.example | loaded.padding).to(cpu)
     if batch.rows != plan.workload.batch:
         batch = batch.resized(plan.workload.batch, microbatcher.cut(batch).whole.pipeline.program.signature.batched)
@@ -111,6 +112,7 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
     _save({name: slot.get() for name, slot in slots.items()}, folder / _WEIGHTS)
     _save(_shares(batch, first.pipeline.program, plan), folder / _BATCH)
     try:
+        models.to(local_device(plan))
         with full_precision():
             value, gradients = run_unsplit(model, loss, parts, local_device(plan), plan.workload.precision)
     except Exception as error:
@@ -147,7 +149,7 @@ def _save(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
 def _load_as_reference(source: str, plan: Plan, folder: Path) -> Loaded:
     """Loads the model again and gives it the reference's weights, since a user's function need not be deterministic."""
     loaded = load_with_weights(source, plan)
-    slots = find_slots(loaded.model)
+    slots = find_slots(with_planned_frozen_models(loaded.model, loaded.loss, plan))
     for name, tensor in load_file(folder / _WEIGHTS).items():
         if not torch.equal(own := slots[name].get().detach(), tensor.to(own.device)):  # it may be expanded
             own.copy_(tensor)

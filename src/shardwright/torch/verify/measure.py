@@ -64,7 +64,7 @@ def _steps(split: Split, batch: dict[str, Any], optimizer: torch.optim.Optimizer
 def resident_tensors(split: Split, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -> list[Any]:
     """The tensors that a rank holds between steps."""
     weights = [*split.parameters(), *split._working_tensors()]
-    return [*weights, *split.model.buffers(), *tree_leaves([list(optimizer.state.values()), batch])]
+    return [*weights, *split._losses.model.buffers(), *tree_leaves([list(optimizer.state.values()), batch])]
 
 
 def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignored: Sequence[torch.Tensor] = ()) -> int:

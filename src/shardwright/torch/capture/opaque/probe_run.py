@@ -28,6 +28,7 @@ from shardwright.torch.capture.python.bytecode_tracer import Tracer
 from shardwright.torch.capture.python.writes import Write
 from shardwright.torch.capture.unsupported_constructs import backward_graph, not_a_parameter
 from shardwright.torch.device_redirection import CudaMeaning
+from shardwright.torch.frozen_models import trained_model
 from shardwright.torch.guards import same
 from shardwright.torch.internals import (
     KernelHandler,
@@ -48,7 +49,7 @@ from shardwright.torch.randomness import FixedRandomness, seeded
 class Subject(NamedTuple):
     """What is being captured."""
 
-    model: nn.Module
+    model: nn.Module  # with any frozen models
     slots: Mapping[str, Slot]
     loss: LossFunction
     device: torch.device
@@ -103,7 +104,7 @@ class ProbeRun:
         self.values, self.cuda = MadeUpValues(subject.device, computes), CudaMeaning(subject.device)
         self.calls: list[ProbedCall] = []
         self.running: ProbedCall | None = None  # after a failure, the call that it was in
-        self.tracer = Tracer(subject.model, subject.loss)
+        self.tracer = Tracer(trained_model(subject.model), subject.loss)
         self.stand_ins: dict[str, Tensor] = {}
         self._names: dict[torch.UntypedStorage, str] = {}
         self.log = KernelLog(self._names)  # of the code outside the opaque calls
@@ -129,7 +130,7 @@ class ProbeRun:
                         modes.enter_context(mode)
                     modes.enter_context(torch.compiler.set_stance("force_eager"))
                     with as_if_exporting(True), self.tracer.following():
-                        call_loss(loss, model, batch.keywords(tensors))
+                        call_loss(loss, trained_model(model), batch.keywords(tensors))
                 self._require_same_parameters()
                 writes = list(self.tracer.reads.snapshots.writes())
             finally:

@@ -17,6 +17,7 @@ from shardwright.torch.capture.opaque.probe_batches import PROBE_ROWS, probe_bat
 from shardwright.torch.capture.opaque.probe_run import ProbedCall, ProbeRun, Subject
 from shardwright.torch.capture.opaque.result_shapes import Observed
 from shardwright.torch.capture.opaque.shared_state import State, states_of
+from shardwright.torch.frozen_models import frozen_owner
 from shardwright.torch.internals import has_values
 from shardwright.torch.program import Lengths
 
@@ -171,7 +172,8 @@ def _parameters(run: ProbeRun) -> Iterator[list[str]]:
     """Those that each call has used, and those that it could use in a branch that it has not taken.
 
     For a module's call that is all of the module's. A function may be handed the whole model, so it gets only those of
-    its modules' that nothing else uses, and only if a gradient passes through it.
+    its modules' that nothing else uses, and only if a gradient passes through it. Of a frozen model that it
+    calls, it gets all that nothing else uses.
     """
     slots = run.subject.slots
     names = {id(slot.get()): name for name, slot in slots.items() if slot.kind == "parameter"}
@@ -185,5 +187,7 @@ def _parameters(run: ProbeRun) -> Iterator[list[str]]:
     used = run.log.read.union(*sure)
     for call, own, found in zip(run.calls, within, sure, strict=True):
         trains = any(tensor.requires_grad for tensor in (*call.given.tensors, *call.results))
-        found = found | (own - used if trains else set())
+        called = set(map(frozen_owner, found)) - {None}
+        frozen = {name for name in names.values() if frozen_owner(name) in called}
+        found = found | (own - used if trains else set()) | (frozen - used)
         yield [name for name in names.values() if name in found]

@@ -111,7 +111,7 @@ class DrySplit(Split):
 
     def fake_counterparts(self, batch: dict[str, Any]) -> list[torch.Tensor]:
         """What the passes see in place of the real tensors. A view of one of these takes no further memory."""
-        tensors = (*Batch.of(batch).tensors, *self.model.buffers())
+        tensors = (*Batch.of(batch).tensors, *self._losses.model.buffers())
         return [self._ranks.faking.from_tensor(tensor) for tensor in tensors if not isinstance(tensor, FakeTensor)]
 
     def share_like(self, example: dict[str, Any]) -> dict[str, Any]:

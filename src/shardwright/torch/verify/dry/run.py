@@ -45,8 +45,8 @@ def dry_run(source: str, plan: Plan, rank: int, progress: Callable[[str], None])
         raise InputError("A dry run makes up its own job, so it cannot run in a process that has joined one.")
     progress(f"Building {source} without weights")
     loaded = load_planned(plan, source)
-    require_match(loaded.model, plan, plan.cluster.size)
     loss = loss_of_kind(plan.model.loss, loaded.loss)
+    require_match(loaded.model, loss, plan, plan.cluster.size)
     uncompiled = replace(plan, workload=replace(plan.workload, compile=False))  # compiled kernels need real memory
     with fake_job(rank, plan.cluster.size), autocast_rules_of(plan.cluster.platform, CPU):
         try:
