@@ -331,6 +331,74 @@ def test_results_that_a_trace_would_misread_make_the_caller_opaque(body):
     assert_same_step(split, twin, batch() | {"mask": torch.ones_like(batch()["mask"])})
 
 
+def masked_if_needed(hidden, kept):
+    return hidden.tanh() if kept is None else hidden.tanh() * kept
+
+
+class SharingItsMask(Net):
+    def forward(self, tokens, mask, labels):
+        return super().forward(tokens, none_if_full(mask), labels)
+
+
+class TellingOfItsMask(Block):
+    def forward(self, hidden, kept):
+        return hidden + self.down(scaled(self.up(hidden), kept, 2.0 if kept is None else 1.0))
+
+
+def scaled(hidden, kept, factor):
+    return masked_if_needed(hidden, kept) * factor * bool(lengths_of(hidden[..., 0] > 9))
+
+
+@pytest.mark.parametrize("example", ["padded", "full"])
+def test_a_result_that_may_be_none_is_left_to_the_calls_that_use_it(example):
+    batches = {"padded": batch(), "full": batch() | {"mask": torch.ones_like(batch()["mask"])}}
+    model = SharingItsMask(lambda: masked_if_needed)
+    split, twin = split_and_twin(model, batches[example], stages_per_device=2, microbatch=1)
+    assert opaque_names(split) == ["masked_if_needed"]
+    for given in *batches.values(), batch(3, 5, seed=1):
+        assert_same_step(split, twin, given)
+
+
+def test_traced_code_may_not_ask_whether_it_is_none():
+    model = SharingItsMask(lambda: masked_if_needed)
+    model.blocks[1] = TellingOfItsMask(None)
+    split, twin = split_and_twin(model, batch(), microbatch=4)
+    assert "blocks.*" in opaque_names(split)
+    assert_same_step(split, twin, batch() | {"mask": torch.ones_like(batch()["mask"])})
+
+
+def with_extra_if_padded(hidden, extra, mask):
+    return hidden if mask.all() else hidden + extra
+
+
+class Offering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), Checkpointed()
+
+    def forward(self, hidden, mask):
+        return with_extra_if_padded(hidden.tanh(), self.second(self.first(hidden), mask), mask)
+
+
+def ignore_an_argument(pins):
+    split, twin = split_and_twin(Net(Offering), batch(), **pins)
+    full = batch() | {"mask": torch.ones_like(batch()["mask"])}
+    one_padded_row = full | {"mask": full["mask"].index_put((torch.tensor(3), torch.tensor(-1)), torch.tensor(0))}
+    for given in full, one_padded_row, full:
+        for model in split, twin:
+            model.zero_grad()
+        split.forward_backward(**given)
+        backward(twin, given, microbatch=None if split.plan.model.mixing is None else split.plan.microbatch)
+        unused = {name for name, each in twin.named_parameters() if each.grad is None}
+        assert bool(unused) == (given is full)
+        assert all((each.grad is None) == (name in unused) for name, each in split.named_parameters())
+
+
+def test_layers_whose_result_a_call_ignores_get_no_gradient(workers):
+    for pins in {"pp": 2, "microbatch": 1}, {"dp": 2, "state": "fully-sharded"}:
+        workers.run(2, ignore_an_argument, pins)
+
+
 def test_a_call_that_logs_is_not_recomputed():
     class Logging(nn.Module):
         def __init__(self):

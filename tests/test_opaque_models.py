@@ -1,5 +1,7 @@
 """transformers' models and features that need opaque calls, against one process."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -69,6 +71,34 @@ def train(build, pins):
 def test_in_a_pipeline(workers, build):
     [record, _] = workers.run(2, train, build, {"pp": 2})
     assert record.opaque
+
+
+def attend_row_by_row(module, query, key, value, attention_mask, **_):
+    """As flash attention does, it unpads by the mask, which is `None` if nothing is padded."""
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    if attention_mask is None:
+        return attend(query, key, value).transpose(1, 2), None
+    result = torch.zeros_like(query)
+    for row, length in enumerate(attention_mask.sum(1).tolist()):
+        result[row, :, :length] = attend(*(each[row, :, :length] for each in (query, key, value)))
+    return result.transpose(1, 2), None
+
+
+def train_with_unpadding():
+    transformers.AttentionInterface.register("row_by_row", attend_row_by_row)
+    transformers.AttentionMaskInterface.register("row_by_row", transformers.masking_utils.flash_attention_mask)
+    torch.manual_seed(0)
+    model = causal(transformers.LlamaConfig(**TEXT), attn_implementation="row_by_row")
+    split, twin = split_and_twin(model, text(), pp=2, microbatch=1)
+    for batch in text(), text(6, 17), text(1):
+        assert_same_seeded_step(split, twin, batch)
+    return split.plan.model
+
+
+def test_attention_that_unpads_is_all_that_is_opaque(workers):
+    [record, _] = workers.run(2, train_with_unpadding)
+    assert [call.partition(":")[0] for call in record.opaque] == ["model.layers.*.self_attn.attend_row_by_row"]
+    assert record.mixing is None
 
 
 def llava():

@@ -2,18 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
 from shardwright.torch.internals import TreeSpec, tree_flatten, tree_unflatten
 
 ANY_SIZE = -1  # of a dimension that depends on values
+
+
+class DeferredCall(NamedTuple):
+    """Among an opaque call's arguments, it stands for the result of another call that has yet to be made."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Arguments(NamedTuple):
@@ -31,7 +40,10 @@ class Arguments(NamedTuple):
         return self._replace(leaves=[next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves])
 
     def call(self, function: Callable[..., Any]) -> Any:
-        args, kwargs = tree_unflatten(self.leaves, self.tree)
+        own = set(map(id, self.leaves))  # a list among them must stay that list
+        parts, tree = tree_flatten(tree_unflatten(*self), lambda part: type(part) is DeferredCall or id(part) in own)
+        made = [part.function(*part.args, **part.kwargs) if type(part) is DeferredCall else part for part in parts]
+        args, kwargs = tree_unflatten(made, tree)
         return function(*args, **kwargs)
 
 
@@ -70,12 +82,14 @@ class OpaqueKernel:
     results: tuple[Result, ...]
     modes: tuple[TorchFunctionMode, ...]  # that traced code had entered around the call
     configs: tuple[Any, ...]  # those whose key-value cache the trace has turned off
+    ignored: list[set[int]] = field(default_factory=list)  # in each run of this step: arguments that get no gradient
 
     def as_op(self) -> Callable[..., Any]:
         def opaque_call(tensors: Sequence[Tensor], sizes: Sequence[int], shapes: Any, parameters: Any) -> Any:
             """The parameters are operands only for the graph's sake. The user's code finds them in the model."""
             return self._run(tensors, sizes, shapes)
 
+        vars(opaque_call)["kernel"] = self
         return opaque_call
 
     def _run(self, given: Sequence[Tensor], sizes: Sequence[int], shapes: Sequence[Sequence[int]]) -> Any:
@@ -87,6 +101,8 @@ class OpaqueKernel:
         if blanked(Arguments(leaves, tree)) != self.returned:
             raise self._unexpected("other values, or more or fewer tensors")
         results = [*Arguments(leaves, tree).tensors, *(tensors[at] for at in self.overwritten)]
+        if torch.is_grad_enabled():
+            self.ignored.append(_ignored_arguments(results, given))
         return tuple(self._checked(*each, given) for each in zip(results, self.results, shapes, strict=True))
 
     def _checked(self, tensor: Tensor, expected: Result, shape: Sequence[int], given: Sequence[Tensor]) -> Tensor:
@@ -106,6 +122,27 @@ class OpaqueKernel:
             f"{self.name} runs as an opaque call, and for this batch it returned {what}. The code after it was "
             "captured for what it returned before. Move that code into the same function or module."
         )
+
+
+def _ignored_arguments(results: Sequence[Tensor], given: Sequence[Tensor]) -> set[int]:
+    """Those that need a gradient, and that no result depends on."""
+    edges = {at: get_gradient_edge(tensor)[:2] for at, tensor in enumerate(given) if tensor.requires_grad}
+    if not edges:
+        return set()
+    used = {get_gradient_edge(result)[:2] for result in results if result.requires_grad}
+    used.update(edge for node in backward_graph(results, before=given) for edge in node.next_functions)
+    return {at for at, edge in edges.items() if edge not in used}
+
+
+def backward_graph(results: Sequence[Tensor], before: Sequence[Tensor] = ()) -> Iterator[Any]:
+    """The nodes that lead to the results, back to those tensors."""
+    pending, seen = [result.grad_fn for result in results], {tensor.grad_fn for tensor in before}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
 
 
 def blanked(arguments: Arguments) -> Arguments:

@@ -65,6 +65,7 @@ class LocalPipeline:
         self.used_once.difference_update(plan.copied)
         opaque = {op: known for op, node in enumerate(program.nodes) if (known := facts(node).opaque)}
         self.used_once -= {name for op in opaque if opaque[op].has_own_backward for name in graph.ops[op].parameters}
+        self.ignored_arguments = {op: vars(program.nodes[op].target)["kernel"].ignored for op in opaque}
         self.draws = any(known.draws and self._devices[op] == device for op, known in opaque.items())
         # Autograd may adopt a view of an activation's gradient as a parameter's first, and later add to it in place,
         # while a weight pass or a transfer still needs it. These start from zeros instead. The others never adopt one.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,7 @@ from shardwright.core.errors import CaptureError
 from shardwright.core.names import abridge
 from shardwright.torch.internals import members_of
 from shardwright.torch.model_state import Slot
+from shardwright.torch.program import facts
 from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.step_metadata import StepMetadata, as_bits, from_bits
@@ -40,10 +41,19 @@ def lending(names: Collection[str], slots: Mapping[str, Slot], working: Callable
             own[attribute] = parameter
 
 
+class _Argument(NamedTuple):
+    """A tensor that an opaque call is given."""
+
+    program: int  # its digest
+    op: int
+    position: int
+
+
 class _Outcome(NamedTuple):
     """On one rank."""
 
     reached: int  # a bit for each slot that autograd has added to
+    ignored: set[_Argument]  # by the opaque calls that it has run
     changed: str | None  # a value that captured code had taken for a constant
     generators: Any  # their states, if it has drawn from them
 
@@ -55,7 +65,7 @@ class OpaqueStep:
         self.weights, self.trained = weights, trained
         certain = reduce(or_, (share.trained & ~share.opaque_only for share in shares))
         self.doubtful = set(weights.local).difference(from_bits(certain, weights.slots)) if trained else set()
-        self.without_gradient = [name for name in self.doubtful if weights.slots[name].get().grad is None]
+        self.without_gradient = [name for name in weights.local if weights.slots[name].get().grad is None]
         self.reached: set[str] = set()
 
     @contextmanager
@@ -75,13 +85,19 @@ class OpaqueStep:
         read = next(filter(None, (each.program.guards.changed() for each in pipelines)), None)
         states = (random.getstate(), np.random.get_state()) if any(each.draws for each in pipelines) else None
         changed = read and f"{read.name}, which {source_line(read.line)} reads"
-        outcomes = ranks.share(_Outcome(as_bits(self.reached, slots), changed, states))
+        ignored = {argument for pipeline in pipelines for argument in _take_ignored(pipeline)}
+        outcomes = ranks.share(_Outcome(as_bits(self.reached, slots), ignored, changed, states))
         reached = set(from_bits(reduce(or_, (each.reached for each in outcomes)), slots))
         if unforeseen := sorted(reached.difference(self.trained)):
             raise _unforeseen(f"used {abridge(unforeseen)}, outside its own module")
         if changed := next((each.changed for each in outcomes if each.changed), None):
             raise _unforeseen(f"changed {changed}")
-        for name in set(self.without_gradient) - reached:
+        unused = self.doubtful - reached
+        if any(each.ignored for each in outcomes):
+            ignored = ignored.union(*(outcomes[rank].ignored for rank in ranks.pp_ranks))
+            own = {name for pipeline in pipelines for name in _reaching_the_loss(pipeline, ignored)}
+            unused |= set(self.trained).difference(*ranks.share(own))
+        for name in unused.intersection(self.without_gradient):
             slots[name].get().grad = None
         for states in filter(None, (outcomes[rank].generators for rank in ranks.pp_ranks)):
             random.setstate(states[0])  # so that the pipeline's data loaders stay in step
@@ -89,6 +105,28 @@ class OpaqueStep:
 
     def _reach(self, name: str, weight: Tensor) -> None:
         self.reached.add(name)
+
+
+def _take_ignored(pipeline: LocalPipeline) -> Iterator[_Argument]:
+    """Those that were ignored in every microbatch."""
+    for op, runs in pipeline.ignored_arguments.items():
+        yield from (_Argument(pipeline.digest, op, at) for at in (set.intersection(*runs) if runs else ()))
+        runs.clear()
+
+
+def _reaching_the_loss(pipeline: LocalPipeline, ignored: Collection[_Argument]) -> set[str]:
+    """The parameters that do so other than through the `ignored` arguments."""
+    program = pipeline.program
+    reaching = {program.nodes[program.graph.loss]}
+    for op, node in reversed(list(enumerate(program.nodes))):
+        if node in reaching and program.graph.ops[op].differentiable:
+            if op in pipeline.ignored_arguments:
+                tensors, *_, parameters = cast(Any, node.args)
+                used = (each for at, each in enumerate(tensors) if (pipeline.digest, op, at) not in ignored)
+                reaching.update(used, parameters)
+            else:
+                reaching.update(node.all_input_nodes)
+    return {name for node in reaching if (name := facts(node).parameter)}
 
 
 def _unforeseen(what: str) -> CaptureError:

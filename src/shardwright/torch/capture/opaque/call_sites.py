@@ -17,6 +17,7 @@ from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.python.trace_rules import kind_of_module
 from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.internals import MODULE_CALL, has_backward_hooks
+from shardwright.torch.kernels.opaque_call import DeferredCall
 from shardwright.torch.program import LossFunction, with_metrics
 
 _FUNCTION_APPLY: Any = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
@@ -84,6 +85,7 @@ class OpaqueSites:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.paths = model, {id(module): path for path, module in model.named_modules()}
         self.reasons: dict[Site, str] = {}
+        self.deferred: set[Site] = set()  # of those, the ones that are left to the calls that take their results
         self._functions: dict[CodeType, list[FunctionType]] = {}
 
     def add_hooked_modules(self) -> None:
@@ -134,6 +136,8 @@ class OpaqueSites:
             site = self.site(original.__code__, args[0] if args else None)
             if is_inside or site not in self.reasons or threading.current_thread() is not thread:
                 return original(*args, **kwargs)
+            if site in self.deferred:
+                return DeferredCall(function, args, kwargs)
             is_inside = True
             try:
                 return handle(Invocation(site, function, original, args, kwargs))

@@ -34,11 +34,12 @@ def probe_batches(batch: Batch, lengths: Lengths) -> Iterator[Batch]:
         yield replace(base, tensors=tuple(_padded(each) if resizing and _is_mask(each) else each for each in tensors))
 
 
-def without_padding(batch: Batch) -> Batch | None:
-    """`None` if it has none."""
-    padded = [has_values(each) and _is_mask(each) and not each.all() for each in batch.tensors]
-    tensors = (torch.ones_like(each) if its else each for each, its in zip(batch.tensors, padded, strict=True))
-    return replace(batch, tensors=tuple(tensors)) if any(padded) else None
+def with_other_padding(batch: Batch) -> Batch | None:
+    """With none if it has some, and with some if it has none. `None` if it has no mask."""
+    masks = {at: each for at, each in enumerate(batch.tensors) if has_values(each) and _is_mask(each)}
+    change = _padded if all(mask.all() for mask in masks.values()) else torch.ones_like
+    tensors = (change(each) if at in masks else each for at, each in enumerate(batch.tensors))
+    return replace(batch, tensors=tuple(tensors)) if masks else None
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Learns all that the trace must know of each opaque call, from runs on the batch and on small variants of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from shardwright.torch.capture.fake_tensors import refusal
 from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, WidenError
 from shardwright.torch.capture.opaque.independence import Finding, counts_in, is_looked_for
 from shardwright.torch.capture.opaque.made_up_values import LARGE, tensors_in, wider
-from shardwright.torch.capture.opaque.probe_batches import PROBE_ROWS, probe_batches, without_padding
+from shardwright.torch.capture.opaque.optional_results import sites_to_defer
+from shardwright.torch.capture.opaque.probe_batches import PROBE_ROWS, probe_batches
 from shardwright.torch.capture.opaque.probe_run import ProbedCall, ProbeRun, Subject
 from shardwright.torch.capture.opaque.result_shapes import Observed
 from shardwright.torch.capture.opaque.shared_state import State, states_of
@@ -37,9 +38,13 @@ class KnownCall(NamedTuple):
 
 def probe(subject: Subject, batch: Batch, lengths: Lengths) -> list[KnownCall]:
     """The opaque calls of one pass, in order."""
-    run, states = _on_batch(subject, batch)
-    variants = _on_variants(subject, batch, lengths, run.calls) if run.calls else {}
-    _require_same_nones(subject, batch, run.calls, variants.values())
+    deferred = subject.sites.deferred = set()
+    while True:
+        run, states = _on_batch(subject, batch)
+        variants = _on_variants(subject, batch, lengths, run.calls) if run.calls else {}
+        if not (further := sites_to_defer(run, batch, states, variants.values())):
+            break
+        deferred |= further
     known = []
     for at, (call, state, parameters) in enumerate(zip(run.calls, states, _parameters(run), strict=True)):
         _require_usable(call)
@@ -107,20 +112,6 @@ def _on_variants(
             if together := calls_on(variant, widened=widened, experiment=alone and _trial_against(alone)):
                 return {variant.rows: together} | ({1: alone} if alone else {})
     return {}
-
-
-def _require_same_nones(
-    subject: Subject, batch: Batch, calls: Sequence[ProbedCall], variants: Iterable[Sequence[ProbedCall]]
-) -> None:
-    """A result may be `None` for some batches only, as a mask is where nothing is padded."""
-    runs = list(variants)
-    if any(call.log.branches and call.site != WHOLE_LOSS for call in calls) and (full := without_padding(batch)):
-        run = ProbeRun(subject, _ways_to_compute(subject, batch)[0], measures=False)
-        with suppress(Exception, WidenError), run.having_run(full):
-            runs.append(run.calls)
-    for call, other in (pair for others in runs for pair in zip(calls, others, strict=False)):
-        if call.site == other.site and call.returned.leaves.count(None) != other.returned.leaves.count(None):
-            raise call.widened()
 
 
 def _longest(batch: Batch) -> int:

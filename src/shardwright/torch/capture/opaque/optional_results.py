@@ -1,0 +1,109 @@
+"""Opaque calls that return a tensor for some batches and `None` for others, as a mask for flash attention does.
+
+A trace holds for one of the two. But where traced code only hands the result on to other opaque calls, the call is
+*deferred*: those get its arguments, and make it themselves.
+"""
+
+import sys
+import traceback
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from itertools import dropwhile, zip_longest
+from typing import Any, NamedTuple, TypeVar
+
+from shardwright.torch.batch import Batch
+from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, Invocation, Site, WidenError
+from shardwright.torch.capture.opaque.probe_batches import with_other_padding
+from shardwright.torch.capture.opaque.probe_run import ProbedCall, ProbeRun
+from shardwright.torch.capture.opaque.shared_state import State
+from shardwright.torch.guards import COMPARED_BY_VALUE
+from shardwright.torch.internals import tree_leaves
+
+Run = TypeVar("Run", bound=ProbeRun)
+
+
+def sites_to_defer(
+    run: ProbeRun, batch: Batch, states: Sequence[State], variants: Iterable[Sequence[ProbedCall]]
+) -> set[Site]:
+    """`run` is on the `batch`. Raises if traced code would depend on which of the two a call returns."""
+    may_differ = any(call.log.branches and call.site != WHOLE_LOSS for call in run.calls)
+    other_batch = with_other_padding(batch) if may_differ else None
+    other = _completed(ProbeRun(run.subject, run.values.computes, measures=False), other_batch) if other_batch else None
+    by_padding = _with_other_nones(run.calls, other.calls if other else ())
+    optional = by_padding.union(*(_with_other_nones(run.calls, calls) for calls in variants))
+    for call, state in zip(run.calls, states, strict=True):
+        if call.site in optional and not (call.site in by_padding and _is_pure(call, state)):
+            raise call.widened()
+    if optional and other_batch:
+        first = next(call for call in run.calls if call.site in optional)
+        courses = (_completed(_Course(run, optional), each) for each in (batch, other_batch))
+        _require_same_course(first, *courses)
+    return optional
+
+
+def _with_other_nones(calls: Sequence[ProbedCall], others: Sequence[ProbedCall]) -> set[Site]:
+    pairs = (pair for pair in zip(calls, others, strict=False) if pair[0].site == pair[1].site)
+    return {call.site for call, other in pairs if call.returned.leaves.count(None) != other.returned.leaves.count(None)}
+
+
+def _is_pure(call: ProbedCall, state: State) -> bool:
+    """Whether it may be made later, and many times, for its one result."""
+    has_one_result = call.returned.tree.is_leaf() and not any(each.requires_grad for each in call.given.tensors)
+    return has_one_result and not (
+        call.modules or call.log.read or call.overwritten or state.names or state.has_effects
+    )
+
+
+class _Event(NamedTuple):
+    """A kernel or an opaque call that traced code has made."""
+
+    what: Any
+    holders: list[Site]  # the calls around it, from the innermost that has an optional tensor in a variable
+
+
+class _Course(ProbeRun):
+    """A run that notes what the code outside the opaque calls does."""
+
+    def __init__(self, like: ProbeRun, optional: Collection[Site]) -> None:
+        super().__init__(like.subject, like.values.computes, measures=False)
+        self.optional, self.events = optional, list[_Event]()
+        self._results: dict[int, Any] = {}
+
+    def _kernel(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        self._note(op, (args, kwargs))
+        return super()._kernel(op, args, kwargs)
+
+    def _call(self, invocation: Invocation) -> Any:
+        self._note(invocation.site, (invocation.args, invocation.kwargs))
+        result = super()._call(invocation)
+        if invocation.site in self.optional and result is not None:
+            self._results[id(result)] = result
+        return result
+
+    def _note(self, callee: Any, arguments: Any) -> None:
+        if self.running:
+            return
+        with self.tracer.paused():
+            constants = [
+                each for each in tree_leaves(arguments) if each is not None and isinstance(each, COMPARED_BY_VALUE)
+            ]
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            holding = list(
+                dropwhile(lambda frame: self._results.keys().isdisjoint(map(id, frame.f_locals.values())), frames)
+            )
+            self.events.append(_Event((callee, repr(constants)), self.subject.sites.around(holding) if holding else []))
+
+
+def _completed(run: Run, batch: Batch) -> Run | None:
+    with suppress(Exception, WidenError), run.having_run(batch):
+        return run
+    return None
+
+
+def _require_same_course(call: ProbedCall, one: _Course | None, other: _Course | None) -> None:
+    """Where they part, the function that has looked at the result must be opaque."""
+    if not (one and other):
+        raise call.widened()
+    for own, its in zip_longest(one.events, other.events, fillvalue=_Event(None, [])):
+        if own.what != its.what:
+            raise WidenError(call.site, own.holders or its.holders or call.callers)
