@@ -42,6 +42,7 @@ RANKS = 2
 MICROBATCH = 2  # pinned for all, so that a model that mixes examples is planned once, and a pipeline has two
 TYPES_BEFORE_RESTART = 40  # torch's caches only grow
 OUTCOMES = VERIFIED, WRONG, REFUSED, FAILED, UNBUILT = "verified", "WRONG", "refused", "failed", "unbuilt"
+LIBRARIES = r"\S*/site-packages/"
 CPU = torch.device("cpu")
 
 
@@ -80,7 +81,7 @@ class Case:
         split = swt.parallelize(copy.deepcopy(self.model), plan, loss=self.loss)
         seed()
         loss = split.forward_backward(**cut(self.batch, plan.dp)[split.dp_rank]).item()
-        self._choose_reference(plan, loss)
+        self._choose_reference(plan)
         errors = gradient_errors(split.named_parameters(), self.reference[1])
         result = RankResult(loss, errors, gradient_digests(split.named_parameters()), 0.0, 0, "cpu", "gloo", [])
         return result, self.reference[0], set(self.reference[1])
@@ -91,15 +92,21 @@ class Case:
         parts = [(Batch.of(part), weight) for part, weight in self.parts]
         return next(own_roundings(copy.deepcopy(self.model), self.loss, parts, CPU, "fp32", self.reference), None)
 
-    def _choose_reference(self, plan, loss):
-        """A model that mixes examples is compared with accumulation, under the weights that give the nearest loss."""
+    def _choose_reference(self, plan):
+        """A model that mixes examples is compared with accumulation, weighted to be nearest to the whole batch."""
         self.parts, self.reference = [(self.batch, 1.0)], self.whole
         if plan.model.mixing and plan.microbatch < ROWS:
-            parts, model = cut(self.batch, ROWS // plan.microbatch), copy.deepcopy(self.model)
-            with torch.no_grad():
-                losses = torch.stack([self.loss(model, **part) for part in copy.deepcopy(parts)])
-            weights = min(weightings(parts), key=lambda each: abs(losses @ torch.tensor(each) - loss))
-            self.parts = list(zip(parts, weights, strict=True))
+            parts = cut(self.batch, ROWS // plan.microbatch)
+            alone = [plain_step(self.model, [(part, 1.0)])[1] for part in parts]
+
+            def distance(weights):
+                terms = list(zip(alone, weights, strict=True))
+                return sum(
+                    (sum(own.get(name, 0) * weight for own, weight in terms) - whole).square().sum()
+                    for name, whole in self.whole[1].items()
+                )
+
+            self.parts = list(zip(parts, min(weightings(parts), key=distance), strict=True))
             self.reference = plain_step(self.model, self.parts)
 
 
@@ -117,7 +124,7 @@ def serve(rank, store, connection):
                 case = model_type, Case(model_type)
             connection.send(getattr(case[1], method)(*arguments))
         except Exception as error:
-            cause = re.sub(r"\S*/site-packages/", "", summary(error))
+            cause = re.sub(LIBRARIES, "", summary(error))
             connection.send(Stopped(REFUSED if isinstance(error, InputError) else FAILED, cause))
 
 
@@ -198,7 +205,7 @@ def verify(ranks, model_type, plan):
     name, error = found.worst
     notes = [f"Error {error:.0e} in {name}, {found.loss_error:.0e} in the loss"]
     notes += ["allowing for rounding"] if found.rounding else []
-    notes += [f"in microbatches of {plan.microbatch}"] if found.mixing else []
+    notes += [f"in microbatches of {plan.microbatch} ({re.sub(LIBRARIES, '', found.mixing)})"] if found.mixing else []
     notes += [f"unequal copies of {copied}" for copied in found.unequal_copies[:1]]
     return VERIFIED if found.passed else WRONG, ", ".join(notes) + "."
 

@@ -5,8 +5,9 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from oracle import assert_same_gradients, backward, split_and_twin
+from oracle import assert_same_gradients, assert_same_step, backward, split_and_twin
 from test_opaque import assert_same_seeded_step
+from torch.nn.attention.flex_attention import flex_attention
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 50, "num_key_value_heads": 2}
@@ -157,11 +158,11 @@ def joined(shares):
     return {name: torch.cat([share[name] for share in shares if name in share]) for name in names}
 
 
-def train_on_images(build, pins):
+def train_on_media(build, make_batch, pins):
     torch.manual_seed(0)
-    split, twin = split_and_twin(build().train(), with_images(build, [1, 1, 1, 1]), **pins)
+    split, twin = split_and_twin(build().train(), make_batch([1, 1, 1, 1]), **pins)
     for counts in ([2, 0], [1, 2]), ([0, 0], [1, 0]), ([0, 0], [0, 0, 0]):
-        shares = [with_images(build, each) for each in counts]
+        shares = list(map(make_batch, counts))
         loss = split.forward_backward(**shares[split.dp_rank] if split.dp_size > 1 else joined(shares))
         assert loss.item() == pytest.approx(backward(twin, joined(shares)), rel=1e-4)
         assert_same_gradients(split, twin)
@@ -177,5 +178,52 @@ REPLICAS = {"dp": 2, "state": "fully-sharded"}
     ("build", "pins"), [(llava, REPLICAS), (gemma3, {"pp": 2}), (qwen, {"pp": 2}), (qwen, REPLICAS)]
 )
 def test_any_number_of_images(workers, build, pins):
-    [plan, _] = workers.run(2, train_on_images, build, pins)
+    [plan, _] = workers.run(2, train_on_media, build, partial(with_images, build), pins)
     assert not any(call.startswith(("model:", "model.language_model")) for call in plan.model.opaque)
+
+
+def qwen2_audio():
+    tower = {"d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "num_mel_bins": 8}
+    config = transformers.Qwen2AudioConfig(
+        text_config=TEXT, audio_config=tower | {"max_source_positions": 8}, audio_token_index=IMAGE
+    )
+    return transformers.Qwen2AudioForConditionalGeneration(config)
+
+
+def with_clips(counts):
+    """So many in each row, of as many tokens as an image has."""
+    batch = with_images(llava, counts)
+    if batch.pop("pixel_values", None) is not None:
+        batch["input_features"] = torch.randn(sum(counts), 8, 16, generator=torch.Generator().manual_seed(0))
+        batch["feature_attention_mask"] = torch.ones(sum(counts), 16, dtype=torch.long)
+    return batch
+
+
+@pytest.mark.parametrize("pins", [REPLICAS, {"pp": 2}], ids=str)
+def test_any_number_of_clips(workers, pins):
+    workers.run(2, train_on_media, qwen2_audio, with_clips, pins)
+
+
+class FlexBlock(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = torch.nn.Linear(8, 16).requires_grad_(False), torch.nn.Linear(16, 8)
+
+    def forward(self, hidden):
+        heads = self.inner(hidden.detach()).unsqueeze(1)
+        attended = flex_attention(heads, heads, heads, lambda score, row, head, query, key: score - (query - key).abs())
+        return hidden + self.outer(attended.squeeze(1))
+
+
+def train_with_flex_attention():
+    """On the CPU it has no backward pass, so only the layers after it train."""
+    torch.manual_seed(0)
+    batch, loss = {"x": torch.randn(4, 5, 8)}, lambda model, x: model(x).square().mean()
+    split, twin = split_and_twin(torch.nn.Sequential(FlexBlock(), FlexBlock()), batch, loss, pp=2)
+    assert_same_step(split, twin, batch, loss)
+    return split.plan.model
+
+
+def test_flex_attention(workers):
+    [record, _] = workers.run(2, train_with_flex_attention)
+    assert len(record.opaque) == 1 and "whole" not in record.opaque[0]

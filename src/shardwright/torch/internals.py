@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+import io
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from dataclasses import astuple
 from functools import cache, partial
 from typing import Any, cast
@@ -309,3 +311,15 @@ def custom_function(backward_node: Any) -> type | None:
     """The `autograd.Function` behind a node of the backward graph. A registered operator's does not count."""
     function = getattr(backward_node, "_forward_cls", None)
     return None if function is None or function.__name__.startswith("GeneratedBackwardFor_") else function
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """On failure, export and fake tensors print tracebacks and pages of advice for torch's own developers."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -35,7 +35,6 @@ from shardwright.torch.runtime.frozen_calls import gather_when_called
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
 from shardwright.torch.runtime.rank_coordination import Ranks
-from shardwright.torch.runtime.stage_codegen import start_compiler
 from shardwright.torch.runtime.stale_parameters import ReplacedParameters
 from shardwright.torch.runtime.timeline_recorder import Recorder
 from shardwright.torch.runtime.training_step import Stepper
@@ -96,8 +95,6 @@ class Split:
         gather_when_called(models, weights, device)
         self._stored = weights.without_frozen_models()
         self._stepper = self._stepper_class(plan, weights, device)
-        if plan.workload.compile:
-            start_compiler()
         here, outputs_here = (partial(self._capture, device, OpaqueSites(models)) for _ in range(2))
         context = PassContext(ranks.tp_group, weights.shards, unpad=plan.unpads)
         self._losses, self._outputs = (

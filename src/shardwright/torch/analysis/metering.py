@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright.core.cluster import Arithmetic
 from shardwright.core.graph import Work
-from shardwright.torch.internals import FakeTensorMode, KernelObserver, tree_leaves
+from shardwright.torch.internals import FakeTensorMode, KernelObserver, quietly, tree_leaves
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.ops.cost_types import Cost, Operand, arithmetic
 from shardwright.torch.program import facts
@@ -49,7 +49,7 @@ def metered_cost(node: fx.Node, target: Any, operands: Sequence[Any], differenti
     def on_cpu(value: Any) -> Any:
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
-    with FakeTensorMode(), torch.enable_grad():
+    with quietly(), FakeTensorMode(), torch.enable_grad():
         leaves = [
             torch.empty_strided(o.shape, o.strides, dtype=o.dtype, requires_grad=o.differentiable and differentiable)
             if isinstance(o, Operand)

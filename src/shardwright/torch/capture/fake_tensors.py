@@ -1,12 +1,9 @@
 """Lets a model run on fake tensors, and leaves it as it was."""
 
-import io
-import logging
 import traceback
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +12,7 @@ from torch import nn
 
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.torch.capture.untraceable import UntraceableError
-from shardwright.torch.internals import FakeTensorMode, unvalidated_distributions
+from shardwright.torch.internals import FakeTensorMode, quietly, unvalidated_distributions
 from shardwright.torch.kernels.opaque_call import configs_with_cache, without_cache
 from shardwright.torch.model_state import Slot
 from shardwright.torch.source_lines import find_line, model_line
@@ -46,7 +43,7 @@ def standing_in(
     model: nn.Module, slots: Mapping[str, Slot], stand_in: Callable[[Slot], torch.Tensor]
 ) -> Iterator[None]:
     """Within the block the model has these in place of its tensors."""
-    with _restoring(model), without_cache(configs_with_cache(model)), _quiet(), unvalidated_distributions():
+    with _restoring(model), without_cache(configs_with_cache(model)), quietly(), unvalidated_distributions():
         for slot in slots.values():
             tensor = stand_in(slot)
             if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph
@@ -77,18 +74,6 @@ def _fake_tensor(fake_mode: FakeTensorMode, device: torch.device, slot: Slot) ->
     with fake_mode:
         fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=slot.device_beside(device))
         return (nn.Parameter(fake, False) if slot.kind == "parameter" else fake).requires_grad_(real.requires_grad)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """On failure, export prints the partial graph and pages of advice for its own developers."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def refusal(error: Exception) -> CaptureError:

@@ -133,7 +133,8 @@ class _Writer:
         self._store(node, target, known.mode.no_grad)
 
     def _store(self, value: fx.Node, target: fx.Node, no_grad: bool, through: fx.Node | None = None) -> None:
-        root, views = self.root(target), self._views(target)
+        root = self.root(target)
+        views = [view for view in self._views(target) if op_name(view) != "type_as"]  # as a view, it does nothing
         source = facts(root).source
         if source and source.kind == "constant":
             raise UntraceableError.at(value, "changes a tensor that is not the model's")

@@ -116,11 +116,6 @@ def _saving_only_inputs(function: Callable[..., Any], arguments: int) -> Callabl
     return fx.GraphModule(torch.nn.Module(), graph).forward
 
 
-def start_compiler() -> None:
-    """Its first run replaces methods of `nn.Module`, which would outdate any capture from before."""
-    torch.compile(lambda: None, backend="eager")()
-
-
 def _may_compile(node: fx.Node) -> bool:
     known = facts(node)
     return (

@@ -51,6 +51,7 @@ _WRAPPERS = (MethodType, BuiltinMethodType, partial, property, staticmethod, cla
 _LOGGERS = (logging.Filterer, logging.LoggerAdapter, logging.Manager)  # their caches change with every other message
 _CLOSED = (*COMPARED_BY_VALUE, FakeTensor, *OPERATOR_TYPES, *_LOGGERS)  # there is nothing in these to guard
 _COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")
+_PATCHED_BY_COMPILER = ("__init__", "__setstate__")  # of `nn.Module`, when `torch.compile` first runs
 # How to get and to set the state of each kind of generator.
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -263,7 +264,8 @@ class Reads:
         for base in kind.__bases__:
             self.reach(base)
         for name, member in list(vars(kind).items()):
-            if name.startswith("__") and type(member) is FunctionType:  # Python calls these without naming them
+            # Python calls these without naming them.
+            if name.startswith("__") and type(member) is FunctionType and name not in _PATCHED_BY_COMPILER:
                 self._class_attribute(kind, name)
 
     def _reach_wrapper(self, value: Any) -> None:
