@@ -38,17 +38,22 @@ from shardwright.torch.models.example_batches import IGNORED
 from shardwright.torch.verify.compare import gradient_digests, gradient_errors
 from shardwright.torch.verify.rounding_error import own_roundings
 
-RANKS = 2
+RANKS, LAYOUTS = 2, ("dp", "pp", "tp")
 MICROBATCH = 2  # pinned for all, so that a model that mixes examples is planned once, and a pipeline has two
 TYPES_BEFORE_RESTART = 40  # torch's caches only grow
 OUTCOMES = VERIFIED, WRONG, REFUSED, FAILED, UNBUILT = "verified", "WRONG", "refused", "failed", "unbuilt"
 LIBRARIES = r"\S*/site-packages/"
+IN_FLOAT64 = " in float64"  # after a type's name
 CPU = torch.device("cpu")
 
 
 def cut(batch, count):
     """Equal parts of a batch. Each row has as many patches as any other, so flat ones are cut in the same way."""
     return [{name: tensor.chunk(count)[at].clone() for name, tensor in batch.items()} for at in range(count)]
+
+
+def in_float64(batch):
+    return {name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in batch.items()}
 
 
 def weightings(parts):
@@ -62,7 +67,9 @@ class Case:
     """One model type in one rank. Its public methods are what the survey asks of a rank."""
 
     def __init__(self, model_type):
-        self.model, self.batch = small_model(model_type)
+        self.model, self.batch = small_model(model_type.removesuffix(IN_FLOAT64))
+        if model_type.endswith(IN_FLOAT64):
+            self.model, self.batch = self.model.double(), in_float64(self.batch)
         self.loss = loss_for(self.batch)
         self.whole = plain_step(self.model, [(self.batch, 1.0)])
         self.parts, self.reference = [(self.batch, 1.0)], self.whole
@@ -91,6 +98,14 @@ class Case:
         seed()
         parts = [(Batch.of(part), weight) for part, weight in self.parts]
         return next(own_roundings(copy.deepcopy(self.model), self.loss, parts, CPU, "fp32", self.reference), None)
+
+    def own_error(self):
+        """The worst of the last step's reference, against float64."""
+        exact = copy.deepcopy(self.model).double()
+        gradients = plain_step(exact, [(in_float64(part), weight) for part, weight in self.parts])[1]
+        for name, parameter in exact.named_parameters():
+            parameter.grad = gradients.get(name)
+        return max(gradient_errors(exact.named_parameters(), self.reference[1]).values())
 
     def _choose_reference(self, plan):
         """A model that mixes examples is compared with accumulation, weighted to be nearest to the whole batch."""
@@ -203,6 +218,10 @@ def verify(ranks, model_type, plan):
     if found.may_be_rounding:
         found = replace(found, rounding=ranks.all(model_type, "rounding")[0])
     name, error = found.worst
+    if not (found.passed or model_type.endswith(IN_FLOAT64)) and (own := ranks.all(model_type, "own_error")[0]) > 0.01:
+        wider, layout = model_type + IN_FLOAT64, next(name for name in LAYOUTS if getattr(plan, name) > 1)
+        outcome, cause = verify(ranks, wider, ranks.all(wider, "plan", layout)[0])
+        return outcome, f"In float64, since the unsplit model is off by {own:.0e} in fp32. {cause}"
     notes = [f"Error {error:.0e} in {name}, {found.loss_error:.0e} in the loss"]
     notes += ["allowing for rounding"] if found.rounding else []
     notes += [f"in microbatches of {plan.microbatch} ({re.sub(LIBRARIES, '', found.mixing)})"] if found.mixing else []
@@ -253,7 +272,7 @@ def print_counts(records):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="all, if none is given")
-    parser.add_argument("--layouts", nargs="+", choices=("dp", "pp", "tp"), default=["dp", "pp"])
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["dp", "pp"])
     parser.add_argument("--results", type=Path, help="a file of JSON lines to append to; what it has is not run again")
     parser.add_argument("--redo", nargs="*", choices=OUTCOMES, help="outcomes to run again; alone, all but verified")
     parser.add_argument("--limit-s", type=float, default=180, help="for building, for planning, and for a step")

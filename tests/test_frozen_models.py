@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import assert_close, assert_same_step, planned_once, split_and_twin
+from safetensors.torch import load_file
 from test_opaque_models import experts_in_a_loop, text
 from test_preference_losses import llama
 from torch import nn
@@ -87,6 +88,33 @@ def test_a_teacher_is_not_saved(workers, tmp_path):
     workers.run(2, save_and_load, tmp_path)
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert files and not any(b"frozen:" in file.read_bytes() for file in files)
+
+
+class Imitation(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.teachers = frozen(nn.ModuleList([mlp(1), mlp(2)]))
+        self.teachers[0][0].weight = frozen(model[0]).weight
+
+    def forward(self, model, x):
+        return sum(imitation(model, x, teacher) for teacher in self.teachers)
+
+
+def share_a_weight(folder):
+    model, batch = mlp(0), {"x": torch.linspace(0, 1, 16).view(4, 4)}
+    loss, original = Imitation(model), model[0].weight
+    split, twin = split_and_twin(model, batch, loss, dp=2, state="fully-sharded")
+    assert list(split.plan.model.frozen) == ["frozen:teachers", "frozen:teachers~2"]
+    assert_same_step(split, twin, batch, whole := Imitation(twin))
+    assert_close(loss.teachers[0](batch["x"]), whole.teachers[0](batch["x"]))
+    with pytest.raises(InputError, match="was sharded in parallelize"):
+        original.sum()
+    split.save_pretrained(folder)
+
+
+def test_teachers_in_a_module_that_share_a_weight_with_the_model(workers, tmp_path):
+    workers.run(2, share_a_weight, tmp_path)
+    assert {name for file in tmp_path.glob("*.safetensors") for name in load_file(file)} == set(mlp(0).state_dict())
 
 
 def test_the_plan_counts_only_a_part_of_it():

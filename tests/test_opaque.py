@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -365,6 +366,37 @@ def test_traced_code_may_not_ask_whether_it_is_none():
     split, twin = split_and_twin(model, batch(), microbatch=4)
     assert "blocks.*" in opaque_names(split)
     assert_same_step(split, twin, batch() | {"mask": torch.ones_like(batch()["mask"])})
+
+
+class Choosing(Block):
+    def forward(self, hidden, kept):
+        return hidden + (self.up if kept is None else self.down)(hidden)
+
+
+def test_traced_code_may_not_choose_by_it():
+    model = SharingItsMask(lambda: masked_if_needed)
+    model.blocks[1] = Choosing(None)
+    split, twin = split_and_twin(model, batch(), microbatch=4)
+    assert_same_step(split, twin, batch() | {"mask": torch.ones_like(batch()["mask"])})
+
+
+class Conditioned(nn.Module):
+    """Only the backward pass of the checkpoint reaches the condition."""
+
+    def __init__(self):
+        super().__init__()
+        self.condition = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, hidden, mask):
+        return checkpoint(
+            partial(torch.mul, other=self.condition(mask[..., None].expand_as(hidden).float())),
+            hidden,
+            use_reentrant=True,
+        )
+
+
+def test_an_argument_that_only_a_nested_backward_pass_reaches():
+    assert_same_step(*split_and_twin(Net(Conditioned), batch()), batch())
 
 
 def with_extra_if_padded(hidden, extra, mask):

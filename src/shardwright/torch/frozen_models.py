@@ -29,8 +29,9 @@ class WithFrozenModels(nn.Module):
             self.add_module(name, member)
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Any:
+        memo = set()
         for name, member in self.named_children():
-            yield from member.named_modules(None, "" if name == "model" else name, remove_duplicate)
+            yield from member.named_modules(memo, "" if name == "model" else name, remove_duplicate)
 
 
 def with_frozen_models(model: nn.Module, frozen: Mapping[str, nn.Module]) -> nn.Module:
@@ -76,15 +77,15 @@ def find_frozen_models(model: nn.Module, loss: Any) -> dict[str, nn.Module]:
 
 def _reachable_frozen_models(model: nn.Module, loss: Any, mentioned: set[str]) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
-    taken = _identities(model)
+    taken = set(map(id, (*model.modules(), *model.parameters())))
     pending, seen = deque([("loss", loss)]), {id(model): model}
     while pending and len(seen) < MOST_OBJECTS:
         name, value = pending.popleft()
         if id(value) in seen or id(value) in taken:
             continue
         seen[id(value)] = value
-        if _is_frozen_model(value) and taken.isdisjoint(own := _identities(value)):
-            taken |= own
+        if value is not loss and _is_frozen_model(value) and not taken.issuperset(map(id, value.parameters())):
+            taken.update(map(id, (*value.modules(), *value.parameters())))
             namesakes = sum(each.partition("~")[0] == FROZEN_PREFIX + name for each in found)
             found[FROZEN_PREFIX + name + (f"~{namesakes + 1}" if namesakes else "")] = value
         else:
@@ -92,12 +93,9 @@ def _reachable_frozen_models(model: nn.Module, loss: Any, mentioned: set[str]) -
     return found
 
 
-def _identities(model: nn.Module) -> set[int]:
-    return {id(each) for each in (*model.modules(), *model.parameters())}
-
-
 def _is_frozen_model(value: Any) -> bool:
-    parameters = list(value.parameters()) if issubclass(type(value), nn.Module) else []
+    is_model = issubclass(type(value), nn.Module) and not issubclass(type(value), nn.ModuleList | nn.ModuleDict)
+    parameters = list(value.parameters()) if is_model else []
     return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
 
@@ -112,7 +110,7 @@ def _references(name: str, value: Any, mentioned: set[str]) -> Iterator[tuple[st
         yield from [(name, value.func), *((name, each) for each in value.args), *value.keywords.items()]
     elif kind is property:
         yield name, value.fget
-    elif issubclass(kind, list | tuple):
+    elif issubclass(kind, list | tuple | nn.ModuleList):
         yield from ((name, item) for item in (value if len(value) <= MOST_ITEMS else ()))
     elif issubclass(kind, dict):
         yield from _mentioned_in(value, mentioned)

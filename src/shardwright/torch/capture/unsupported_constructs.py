@@ -1,7 +1,7 @@
 """Finds the constructs that `torch.export` would silently drop, since each would train wrongly."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from unittest import mock
@@ -14,7 +14,6 @@ from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.backports import traceable
 from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.internals import FakeTensor, custom_function, tree_leaves, tree_map
-from shardwright.torch.kernels.opaque_call import backward_graph
 
 _TO_PYTHON = ("item", "__float__", "__int__", "__bool__")
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*[^_]_|__setitem__|__i(add|sub|mul|\w+div|pow|mod|and|x?or)__")
@@ -173,3 +172,14 @@ def not_a_parameter(tensor: torch.Tensor) -> CaptureError:
         f"The loss uses a trainable tensor of shape {list(tensor.shape)} that is not a parameter of the model, so it "
         "would get no gradient. Register it on the model, or detach it."
     )
+
+
+def backward_graph(results: Sequence[torch.Tensor], before: Sequence[torch.Tensor] = ()) -> Iterator[Any]:
+    """The nodes that lead to the results, back to those tensors."""
+    pending, seen = [result.grad_fn for result in results], {tensor.grad_fn for tensor in before}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]

@@ -7,8 +7,7 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwright.core.errors import CaptureError
@@ -93,7 +92,9 @@ class OpaqueKernel:
         return opaque_call
 
     def _run(self, given: Sequence[Tensor], sizes: Sequence[int], shapes: Sequence[Sequence[int]]) -> Any:
-        tensors = [tensor.clone() if at in self.overwritten else tensor for at, tensor in enumerate(given)]
+        tensors = [
+            tensor.clone() if at in self.overwritten else tensor for at, tensor in enumerate(self._watched(given))
+        ]
         with ExitStack() as modes, without_cache(self.configs):
             for mode in self.modes:
                 modes.enter_context(mode)
@@ -101,9 +102,20 @@ class OpaqueKernel:
         if blanked(Arguments(leaves, tree)) != self.returned:
             raise self._unexpected("other values, or more or fewer tensors")
         results = [*Arguments(leaves, tree).tensors, *(tensors[at] for at in self.overwritten)]
-        if torch.is_grad_enabled():
-            self.ignored.append(_ignored_arguments(results, given))
         return tuple(self._checked(*each, given) for each in zip(results, self.results, shapes, strict=True))
+
+    def _watched(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Views that tell when they get a gradient. The graph cannot, since a backward pass may run autograd again."""
+        if not torch.is_grad_enabled():
+            return given
+        activations = {id(each): each for each in given if each.requires_grad and not isinstance(each, nn.Parameter)}
+        views = {key: tensor.view_as(tensor) for key, tensor in activations.items()}
+        self.ignored.append(ignored := {at for at, tensor in enumerate(given) if id(tensor) in views})
+        for at in ignored:
+            views[id(given[at])].register_hook(
+                lambda gradient, at=at: None if gradient is None else ignored.discard(at)
+            )
+        return [views.get(id(tensor), tensor) for tensor in given]
 
     def _checked(self, tensor: Tensor, expected: Result, shape: Sequence[int], given: Sequence[Tensor]) -> Tensor:
         fits = all(size in (ANY_SIZE, actual) for size, actual in zip(shape, tensor.shape, strict=False))
@@ -122,27 +134,6 @@ class OpaqueKernel:
             f"{self.name} runs as an opaque call, and for this batch it returned {what}. The code after it was "
             "captured for what it returned before. Move that code into the same function or module."
         )
-
-
-def _ignored_arguments(results: Sequence[Tensor], given: Sequence[Tensor]) -> set[int]:
-    """Those that need a gradient, and that no result depends on."""
-    edges = {at: get_gradient_edge(tensor)[:2] for at, tensor in enumerate(given) if tensor.requires_grad}
-    if not edges:
-        return set()
-    used = {get_gradient_edge(result)[:2] for result in results if result.requires_grad}
-    used.update(edge for node in backward_graph(results, before=given) for edge in node.next_functions)
-    return {at for at, edge in edges.items() if edge not in used}
-
-
-def backward_graph(results: Sequence[Tensor], before: Sequence[Tensor] = ()) -> Iterator[Any]:
-    """The nodes that lead to the results, back to those tensors."""
-    pending, seen = [result.grad_fn for result in results], {tensor.grad_fn for tensor in before}
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [following for following, _ in node.next_functions]
 
 
 def blanked(arguments: Arguments) -> Arguments:

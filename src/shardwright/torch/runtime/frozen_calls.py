@@ -17,7 +17,11 @@ def gather_when_called(models: nn.Module, weights: Weights, device: torch.device
     for owner, model in members(models).items():
         if earlier := getattr(model.forward, "without_gathering", None):  # it was split before
             model.forward = earlier
-        names = [name for name in weights.devices if frozen_owner(name) == owner]
+        names = [
+            name
+            for name in weights.devices
+            if owner in (frozen_owner(place.path) for place in weights.slots[name].places)
+        ]
         if names and (weights.plan.pp > 1 or weights.dtensors):
             model.forward = _gathering(model.forward, owner, names, weights, device)
 

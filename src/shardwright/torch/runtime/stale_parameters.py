@@ -26,6 +26,16 @@ class _Replaced(nn.Parameter):
         raise InputError(REPLACED)
 
 
+class _Cut(_Replaced):
+    """Only this rank's part of it is left, which would pass for the whole."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if getattr(func, "__name__", "") != "__get__":  # of its shape, say
+            raise InputError("This parameter was sharded in parallelize. Get it from the model again.")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 class _Released(Absent):
     """The original of a parameter that is now absent. It acts as its `successor` in the model does."""
 
@@ -69,4 +79,4 @@ def _retire(original: Any, successor: torch.Tensor) -> None:
         original.__class__ = _Released
         vars(original)["successor"] = successor
     elif type(original) is nn.Parameter:
-        original.__class__ = _Replaced
+        original.__class__ = _Replaced if original.shape == successor.shape else _Cut

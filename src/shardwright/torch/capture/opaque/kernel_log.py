@@ -29,7 +29,7 @@ class KernelLog:
         self.reads_values = False  # Python or a result's size depends on them
         self.reads_statistic = False  # Python learns a float, or which side of a threshold something is on
         self.branches = False  # Python learns a truth value
-        self.makes_masks = self.finds_nan = self.weighs_classes = False
+        self.draws = self.makes_masks = self.finds_nan = self.weighs_classes = False
         self.scatters_by_mask = False  # and so takes one example's values from wherever the one before left off
         self.hides_integers = False  # they go to code whose kernels we do not see
         self.ignored: dict[int, list[int]] = defaultdict(list)  # by argument: what its integers are compared with
@@ -43,7 +43,9 @@ class KernelLog:
         name, operands = op.__name__.partition(".")[0].removesuffix("_"), tensors_in((args, kwargs))
         self.read.update(self._names_of(operands))
         self.written.update(self._names_of(written_tensors(op, args, kwargs)))
-        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or self._varies(operands):
+        draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        self.draws |= draws
+        if draws or self._varies(operands):
             self._varying.update(_storages(tensors_in(result)))
         integers = [each for each in operands if _is_integer(each)]
         origins = set().union(*(self._origins.get(each, ()) for each in integers))

@@ -8,11 +8,16 @@ import sys
 import traceback
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from itertools import dropwhile, zip_longest
+from itertools import count, dropwhile, zip_longest
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
 
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, Invocation, Site, WidenError
+from shardwright.torch.capture.opaque.made_up_values import tensors_in
 from shardwright.torch.capture.opaque.probe_batches import with_other_padding
 from shardwright.torch.capture.opaque.probe_run import ProbedCall, ProbeRun
 from shardwright.torch.capture.opaque.shared_state import State
@@ -50,7 +55,7 @@ def _is_pure(call: ProbedCall, state: State) -> bool:
     """Whether it may be made later, and many times, for its one result."""
     has_one_result = call.returned.tree.is_leaf() and not any(each.requires_grad for each in call.given.tensors)
     return has_one_result and not (
-        call.modules or call.log.read or call.overwritten or state.names or state.has_effects
+        call.modules or call.log.read or call.log.draws or call.overwritten or state.names or state.has_effects
     )
 
 
@@ -68,30 +73,48 @@ class _Course(ProbeRun):
         super().__init__(like.subject, like.values.computes, measures=False)
         self.optional, self.events = optional, list[_Event]()
         self._results: dict[int, Any] = {}
+        self._numbers, self._count = WeakKeyDictionary[Any, int](), count()  # of storages, as they are made
+
+    def _own_copy(self, tensor: Tensor) -> Tensor:
+        return self._numbered(super()._own_copy(tensor))
 
     def _kernel(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        if self.running:
+            return super()._kernel(op, args, kwargs)
         self._note(op, (args, kwargs))
-        return super()._kernel(op, args, kwargs)
+        return self._numbered(super()._kernel(op, args, kwargs))
 
     def _call(self, invocation: Invocation) -> Any:
         self._note(invocation.site, (invocation.args, invocation.kwargs))
         result = super()._call(invocation)
-        if invocation.site in self.optional and result is not None:
+        if invocation.site not in self.optional:
+            return self._numbered(result)
+        if result is not None:
             self._results[id(result)] = result
         return result
 
+    def _numbered(self, result: Any) -> Any:
+        for tensor in tensors_in(result):
+            self._numbers.setdefault(tensor.untyped_storage(), next(self._count))
+        return result
+
+    def _label(self, value: Any) -> Any:
+        """The same in both runs, if traced code has come by the value in the same way."""
+        if value is None or id(value) in self._results:
+            return None
+        if not isinstance(value, Tensor):
+            return repr(value) if isinstance(value, COMPARED_BY_VALUE) else self.subject.sites.paths.get(id(value))
+        storage = value.untyped_storage()
+        return self._names.get(storage) or self._numbers.get(storage), value.storage_offset(), value.stride()
+
     def _note(self, callee: Any, arguments: Any) -> None:
-        if self.running:
-            return
+        def holds_no_result(frame: FrameType) -> bool:
+            return self._results.keys().isdisjoint(map(id, frame.f_locals.values()))
+
         with self.tracer.paused():
-            constants = [
-                each for each in tree_leaves(arguments) if each is not None and isinstance(each, COMPARED_BY_VALUE)
-            ]
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-            holding = list(
-                dropwhile(lambda frame: self._results.keys().isdisjoint(map(id, frame.f_locals.values())), frames)
-            )
-            self.events.append(_Event((callee, repr(constants)), self.subject.sites.around(holding) if holding else []))
+            holding = list(dropwhile(holds_no_result, (frame for frame, _ in traceback.walk_stack(sys._getframe()))))
+            what = callee, list(map(self._label, tree_leaves(arguments)))
+            self.events.append(_Event(what, self.subject.sites.around(holding) if holding else []))
 
 
 def _completed(run: Run, batch: Batch) -> Run | None:

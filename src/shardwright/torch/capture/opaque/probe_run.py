@@ -26,7 +26,7 @@ from shardwright.torch.capture.opaque.made_up_values import MadeUpValues, made_u
 from shardwright.torch.capture.opaque.result_shapes import Observed
 from shardwright.torch.capture.python.bytecode_tracer import Tracer
 from shardwright.torch.capture.python.writes import Write
-from shardwright.torch.capture.unsupported_constructs import not_a_parameter
+from shardwright.torch.capture.unsupported_constructs import backward_graph, not_a_parameter
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.frozen_models import trained_model
 from shardwright.torch.guards import same
@@ -40,7 +40,7 @@ from shardwright.torch.internals import (
     tree_flatten,
     tree_unflatten,
 )
-from shardwright.torch.kernels.opaque_call import Arguments, backward_graph, blanked
+from shardwright.torch.kernels.opaque_call import Arguments, blanked
 from shardwright.torch.model_state import Slot
 from shardwright.torch.program import LossFunction, ProbedCost
 from shardwright.torch.randomness import FixedRandomness, seeded
