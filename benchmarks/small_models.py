@@ -1,9 +1,11 @@
 """Builds each of transformers' model types small, from its default config, with a batch that it trains on."""
 
 import copy
+import inspect
 import math
 import random
 import re
+import sys
 
 import numpy as np
 import torch
@@ -78,6 +80,7 @@ DEFAULT_PARTS = {  # sub-configs that a default config leaves out
 }
 SWIN = {"embed_dim": 16, "depths": [2, 1], "num_heads": [2, 4], "window_size": 4, "image_size": 32}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+REPLAYED_DROPOUT = {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0}  # in the backward pass
 OMNI = {"vision_start_token_id": 152, "vision_end_token_id": 153}
 MROPE = {"rope_parameters": {"mrope_section": [2, 2, 4]}}
 OVERRIDES = {  # what the rules cannot say, by the type of a config or of a sub-config. A dict is merged into a dict
@@ -132,7 +135,7 @@ OVERRIDES = {  # what the rules cannot say, by the type of a config or of a sub-
     "qwen3_asr": {"audio_config": {"max_source_positions": 50}},
     "qwen3_omni_moe_thinker": OMNI,
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2},
-    "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [3, 4], "hash_seed": 0},
+    "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [3, 4], "hash_seed": 0} | REPLAYED_DROPOUT,
     "step3p5": {"sliding_window": 8},
     "swin": SWIN,
     "swinv2": SWIN | {"pretrained_window_sizes": [0, 0]},
@@ -179,6 +182,7 @@ def small_model(model_type):
         parameters = sum(each.numel() for each in kind(copy.deepcopy(config)).parameters())
     if parameters > MOST_PARAMETERS:
         raise ValueError(f"It still has {parameters:,} parameters")
+    shorten_chunks(sys.modules[kind.__module__])
     seed()
     model = kind(config).float().train()
     with torch.no_grad():
@@ -186,6 +190,15 @@ def small_model(model_type):
             if parameter.is_floating_point() and (parameter.ndim < 2 or not parameter.any()):
                 parameter.add_(0.05 * torch.randn_like(parameter))  # zeros would hide a bias or a gated branch
     return model, BATCHES.get(model_type, example)(model)
+
+
+def shorten_chunks(module):
+    """A scan's chunk size is often a function's default and not in the config. A trace unrolls a loop over each chunk."""
+    for function in map(inspect.unwrap, filter(inspect.isfunction, vars(module).values())):
+        if getattr(function, "__defaults__", None):
+            names = function.__code__.co_varnames[: function.__code__.co_argcount][-len(function.__defaults__) :]
+            pairs = zip(names, function.__defaults__, strict=True)
+            function.__defaults__ = tuple(8 if (name, value) == ("chunk_size", 64) else value for name, value in pairs)
 
 
 def example(model):

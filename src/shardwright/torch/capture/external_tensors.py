@@ -39,7 +39,8 @@ class Constants(TorchFunctionMode):
     def _noted(self, value: Any) -> Any:
         if not _has_storage(value):
             return value
-        if (storage := value.untyped_storage()) in self._own:
+        storage = value.untyped_storage()
+        if storage in self._own or isinstance(storage.nbytes(), torch.SymInt):  # the second is inside a fake tensor
             return value
         self._found.add(storage)
         return torch.zeros((), dtype=value.dtype, device=self._device).expand(value.shape) if value.is_meta else value
