@@ -31,9 +31,9 @@ def lower(trace: Trace, slots: Mapping[str, Slot], batch: Batch) -> tuple[fx.Gra
     guards, seen = assumptions(inputs[0])
     sizes = Sizes({**seen, ROWS: batch.rows, ALL_ROWS: batch.rows})
     guards = [guard for guard in guards if sizes.knows([guard])]
-    renaming = _row_symbols(inputs, batch, guards, sizes)
+    renaming = _with_equal_lengths(_row_symbols(inputs, batch, guards, sizes), guards)
     leading = [expression(tensor.shape[0]) if tensor.ndim else None for tensor in inputs]
-    batched = [size in renaming for size in leading] if renaming else batch.may_be_batched
+    batched = [renaming.get(size) == ROWS for size in leading] if renaming else batch.may_be_batched
     copier = _Copier(renaming, sizes)
 
     first_name = first_names(slots)
@@ -64,6 +64,19 @@ def _list_lengths(value: Any) -> Iterator[int]:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _list_lengths(item)
+
+
+def _with_equal_lengths(
+    renaming: dict[sympy.Symbol, sympy.Symbol], guards: Sequence[sympy.Expr]
+) -> dict[sympy.Symbol, sympy.Symbol]:
+    """Gives two lengths one symbol if a guard says that as many rows of each are equal, as flattened labels are."""
+    for guard in (guard for guard in guards if isinstance(guard, sympy.Eq)):
+        difference = sympy.expand((guard.lhs - guard.rhs).xreplace(renaming) / ROWS)
+        if len(lengths := sorted(difference.free_symbols, key=str)) == 2 and ROWS not in lengths:
+            kept, other = lengths
+            if difference in (kept - other, other - kept):
+                renaming = {old: kept if new == other else new for old, new in renaming.items()} | {other: kept}
+    return renaming
 
 
 def _row_symbols(
