@@ -14,6 +14,7 @@ from torch import nn
 from shardwright.core.errors import InputError
 from shardwright.core.plan import FROZEN_PREFIX, Plan
 from shardwright.torch.model_state import model_fingerprint
+from shardwright.torch.source_lines import is_library
 
 MOST_OBJECTS = 20_000  # that are looked at, nearest first. A model that is not found stays whole on every rank
 MOST_ITEMS = 16  # of a list that may hold models. A longer one is data
@@ -68,7 +69,7 @@ def find_frozen_models(model: nn.Module, loss: Any) -> dict[str, nn.Module]:
 
     The loss is not run, since the weights are placed before there is a batch.
     """
-    mentioned: set[str] = set()
+    mentioned = {"__call__", "forward"}
     while True:  # an object that has been passed may have an attribute that only later code mentions
         known, found = len(mentioned), _reachable_frozen_models(model, loss, mentioned)
         if len(mentioned) == known:
@@ -113,27 +114,27 @@ def _references(name: str, value: Any, mentioned: set[str]) -> Iterator[tuple[st
     elif issubclass(kind, list | tuple | nn.ModuleList):
         yield from ((name, item) for item in (value if len(value) <= MOST_ITEMS else ()))
     elif issubclass(kind, dict):
-        yield from _mentioned_in(value, mentioned)
+        yield from _mentioned_in(dict(dict.items(value)), mentioned)  # a subclass may load its items lazily
     else:
         namespaces = [getattr(value, "__dict__", {}), *map(vars, () if kind is ModuleType else kind.__mro__[:-1])]
         namespaces += [dict(value.named_children())] if issubclass(kind, nn.Module) else []
         for namespace in namespaces:
-            yield from _mentioned_in(namespace, mentioned | {"__call__", "forward"})
+            yield from _mentioned_in(namespace, mentioned)
 
 
 def _mentioned_in(namespace: Mapping[Any, Any], mentioned: set[str]) -> list[tuple[str, Any]]:
-    return [(name, namespace[name]) for name in sorted(mentioned & namespace.keys())]
+    return [(name, namespace[name]) for name in sorted(mentioned.intersection(namespace))]
 
 
 def _variables(function: FunctionType, mentioned: set[str]) -> Iterator[tuple[str, Any]]:
-    """A wrapper of ours or of torch's leads only to what it wraps."""
+    """A wrapper of ours or of torch's leads only to what it wraps. No model is among a library's globals."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield from ((name, content) for content in gc.get_referents(cell))  # an empty cell has none
     if str(function.__module__).partition(".")[0] not in _NOT_FOLLOWED:
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         yield from ((name, parameter.default) for name, parameter in parameters.items())
         mentioned |= (own := set(_names_in(function.__code__)))
-        yield from _mentioned_in(function.__globals__, own)
+        yield from _mentioned_in({} if is_library(function.__code__.co_filename) else function.__globals__, own)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

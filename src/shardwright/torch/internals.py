@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from dataclasses import astuple
 from functools import cache, partial
+from types import MethodType
 from typing import Any, cast
 from unittest import mock
 
@@ -303,6 +304,9 @@ def split_of(placement: Placement) -> tuple[int, int] | None:
 def with_children(module: torch.nn.Module, children: Mapping[str, torch.nn.Module]) -> Any:
     """Another module that has these children, and shares all else with this one."""
     twin = copy.copy(module)
+    for name, value in vars(module).items():
+        if type(value) is MethodType and value.__self__ is module:  # such as a forward that a library has replaced
+            vars(twin)[name] = MethodType(value.__func__, twin)
     vars(twin)["_modules"] = dict(children) | {name: None for name, child in module._modules.items() if child is None}
     return twin
 

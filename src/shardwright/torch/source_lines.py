@@ -2,8 +2,10 @@
 
 import linecache
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import sympy
@@ -39,3 +41,9 @@ def source_line(line: tuple[str, int]) -> str:
 def model_line(frames: Iterable[str], otherwise: str = "the forward pass") -> str:
     line = find_line(frames)
     return source_line(line) if line else otherwise
+
+
+@lru_cache(maxsize=4096)
+def is_library(file: str) -> bool:
+    """Whether the file is installed, and not part of the user's own project."""
+    return "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))

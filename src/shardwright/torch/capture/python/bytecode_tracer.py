@@ -28,9 +28,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardwright.torch.capture.python.reads import FOREIGN, UNKNOWN, Reads
-from shardwright.torch.capture.python.trace_rules import is_library, is_logging, kind_of_module
+from shardwright.torch.capture.python.trace_rules import is_logging, kind_of_module
 from shardwright.torch.capture.python.writes import MISSING
 from shardwright.torch.guards import Line
+from shardwright.torch.source_lines import is_library
 
 DRAWING = "draws from Python's or NumPy's random numbers"
 _PLAIN_DICTS = (dict, OrderedDict, defaultdict)
@@ -306,10 +307,18 @@ class _Frame:
             value = self.stack.pop()
             if foreign:
                 self.reads.escape_attributes(value)
-            if type(value) is str and not set(_LOOKING_UP).isdisjoint(self.code.co_names):
+            if type(value) is str and value == "__dict__" and (own := self._looked_up_by_super()) is not None:
+                self.reads.escape_attributes(own)
+            elif type(value) is str and not set(_LOOKING_UP).isdisjoint(self.code.co_names):
                 for name in value.split("."):
                     self.reads.loose_attribute(name)
             self.reads.escape(value.mapping if type(value) is _Get else value)
+
+    def _looked_up_by_super(self) -> Any:
+        """The method's own object, if it is the only one that the method could look a name up in."""
+        names, frame = self.code.co_names, self.tracer._frame
+        is_own = "super" in names and set(names).intersection(("object", *_LOOKING_UP)) == {"__getattribute__"}
+        return frame.f_locals.get(self.code.co_varnames[0]) if frame and is_own and self.code.co_argcount else None
 
 
 def _is_plain_item(container: Any, key: Any) -> bool:

@@ -38,10 +38,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from shardwright.torch.capture.python.trace_rules import MACHINERY, is_library
-from shardwright.torch.capture.python.writes import MISSING, Snapshots, cell_value, field_value, is_built_in
+from shardwright.torch.capture.python.trace_rules import MACHINERY
+from shardwright.torch.capture.python.writes import MISSING, Snapshots, Write, cell_value, field_value, is_built_in
 from shardwright.torch.guards import COMPARED_BY_VALUE, Line, Read, same
 from shardwright.torch.internals import OPERATOR_TYPES, FakeTensor, members_of
+from shardwright.torch.source_lines import is_library
 
 UNKNOWN = object()  # a value that only running code would give
 FOREIGN = object()  # a method that is written in C, and may read any attribute of its arguments
@@ -198,6 +199,13 @@ class Reads:
     def refuse(self, what: str) -> None:
         self.unguardable.append((self.line(), what))
 
+    def forget(self, write: Write) -> None:
+        """Drops the guards on a place and, if that is a list's items, on the places that hold the list."""
+        places = write.place, (id(write.holder), ...)
+        for key, (_, first) in list(self.found.items()):
+            if _place(key) in places or (write.key is ... and first is write.holder):
+                del self.found[key]
+
     def changed(self) -> Iterator[tuple[Read, Any]]:
         """The places that the code has written after reading them, each with its new value."""
         return ((read, now) for read, first in self.found.values() if not same(first, now := read.get()))
@@ -311,7 +319,7 @@ class Reads:
     def _read_loosely(self, owner: Any, names: Iterable[str]) -> None:
         namespaces = [_namespace(owner) or (), *map(vars, (owner if _is(owner, type) else type(owner)).__mro__)]
         for name in names:
-            if name == "__dict__":
+            if name == "__dict__" and not hasattr(type(owner), "_is_only_read_by_name"):
                 self.escape_attributes(owner)
             elif not name.startswith("__") and any(name in namespace for namespace in namespaces):
                 self.escape(self.attribute(owner, name))

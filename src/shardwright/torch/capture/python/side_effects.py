@@ -8,13 +8,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwright.torch.capture.python.bytecode_tracer import DRAWING, Tracer
+from shardwright.torch.capture.python.reported_values import REPORTED, Reported
 from shardwright.torch.capture.python.writes import MISSING, Write
 from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.guards import Guards, Read
 from shardwright.torch.internals import FakeTensor, example_value, tree_leaves
 from shardwright.torch.source_lines import is_users
 
-_TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, Reported)
 _METADATA = (torch.dtype, torch.device, torch.Size, torch.SymInt, int)  # to ask a tensor for these computes nothing
 
 
@@ -39,6 +40,9 @@ class Effects:
         if refusals := drawing + reads.unguardable:
             line, what = refusals[0]
             raise UntraceableError(what, line)
+        for write in self.writes:
+            if any(leaf is REPORTED for leaf in tree_leaves(write.new)):
+                reads.forget(write)
         # torch's recurrent layers note anew which tensors stand in for their weights.
         self.changed = [read for read, new in reads.changed() if not _traced_leaves(new) and is_users(read.line[0])]
 

@@ -1,9 +1,10 @@
 """Decides which frames the tracer follows, by whose code they run."""
 
 import sys
-import sysconfig
 from functools import lru_cache
 from typing import Literal
+
+from shardwright.torch.source_lines import is_library
 
 MACHINERY = ("shardwright", "torch", "sympy", "mpmath")
 # The parts of torch whose objects hold the user's settings. The rest reads only its arguments.
@@ -25,12 +26,6 @@ def kind_of_module(name: str | None) -> Literal["user", "standard", "machinery",
     if package in MACHINERY and not str(name).startswith(_MODELLING):
         return "machinery"
     return "standard" if package in sys.stdlib_module_names and package != "__main__" else "user"
-
-
-@lru_cache(maxsize=4096)
-def is_library(file: str) -> bool:
-    """Whether the file is installed, and not part of the user's own project."""
-    return "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
 
 
 def is_logging(name: str, file: str) -> bool:
