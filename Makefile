@@ -26,6 +26,7 @@ demo: setup
 # Matrices of models that would take `make test` past a quarter of an hour.
 WIDE := $(addprefix tests/test_unpadding.py::,test_gradients_under_any_padding_and_labels test_more_padding_is_no_more_work test_it_composes) \
 	tests/test_opaque.py::test_on_two_ranks tests/test_opaque_models.py tests/test_qlora.py tests/test_preference_losses.py \
+	tests/test_trainer.py::test_two_ranks_and_a_resume_on_one tests/test_trainer.py::test_two_ranks_with_trl \
 	$(addprefix tests/test_frozen_models.py::,test_a_teacher_is_split_like_the_model test_a_teacher_with_opaque_calls test_on_the_command_line) \
 	tests/test_tensor_parallel.py::test_what_a_tp_group_saves_has_the_original_layout tests/test_models.py::test_pretrained_models \
 	$(addprefix tests/test_fully_sharded.py::,test_every_family_in_every_layout test_it_composes_with_schedules_and_recomputation \
@@ -76,6 +77,7 @@ bench: setup
 	$(foreach file,$(wildcard ../shared/data/step-times.csv),$(BIN)/python benchmarks/step_times.py $(file) --free)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/long_rows.py
 	$(foreach rows,$(wildcard ../shared/data/lengths/*.csv) full,$(TORCHRUN) 2 benchmarks/unpadding.py $(rows) --pp 2 &&) true
+	$(foreach rows,$(wildcard ../shared/data/lengths/instructions.csv),$(TORCHRUN) 2 benchmarks/trainer.py $(rows))
 	$(TORCHRUN) 2 benchmarks/runtime.py
 	$(TORCHRUN) 2 benchmarks/tensor_parallel.py
 	$(TORCHRUN) 2 benchmarks/zero1.py

@@ -8,6 +8,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_addoption(parser):

@@ -6,6 +6,7 @@ loss = split.forward_backward(**batch)
 """
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from shardwright.core.errors import MissingExtraError
 
@@ -15,4 +16,16 @@ if find_spec("torch") is None:
 from shardwright.torch.api import parallelize, plan
 from shardwright.torch.parallel_model import Split
 
-__all__ = ["Split", "parallelize", "plan"]
+if TYPE_CHECKING:
+    from shardwright.torch.trainer.adapter import Trainer, TrainerMixin
+
+__all__ = ["Split", "Trainer", "TrainerMixin", "parallelize", "plan"]
+
+
+def __getattr__(name: str) -> Any:
+    """transformers' Trainer takes seconds to import."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from shardwright.torch.trainer import adapter
+
+    return getattr(adapter, name)

@@ -34,6 +34,7 @@ from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.frozen_calls import gather_when_called
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.microbatches import Microbatcher
+from shardwright.torch.runtime.outputs import joined_rows
 from shardwright.torch.runtime.rank_coordination import Ranks
 from shardwright.torch.runtime.stale_parameters import ReplacedParameters
 from shardwright.torch.runtime.timeline_recorder import Recorder
@@ -95,12 +96,8 @@ class Split:
         gather_when_called(models, weights, device)
         self._stored = weights.without_frozen_models()
         self._stepper = self._stepper_class(plan, weights, device)
-        here, outputs_here = (partial(self._capture, device, OpaqueSites(models)) for _ in range(2))
-        context = PassContext(ranks.tp_group, weights.shards, unpad=plan.unpads)
-        self._losses, self._outputs = (
-            Microbatcher(models, loss, plan, ranks.pp_rank, with_passes(each, context), weights.working)
-            for each in (here, partial(capture_outputs, outputs_here))
-        )
+        self._models = models
+        self._losses, self._outputs = self._microbatcher(loss), self._microbatcher(loss, predicts=True)
         self._batch_sharder = BatchSharder(self._losses, ranks, device)
         self._stand_in = nn.Parameter(torch.empty(0, device=device))
 
@@ -153,7 +150,7 @@ class Split:
         """`model(...)` in eval mode: its outputs that have a row for each example, by name, such as `logits`."""
         read = partial(self._named, None, inputs, batch)
         with evaluating(self.model):
-            outputs = self._stepper.run(Request("predict", read, self._outputs, None, backward=False))[1]
+            outputs = self._stepper.run(Request("predict", read, self._outputs, None, False, joined_rows))[1]
         return outputs.get("", outputs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -224,6 +221,13 @@ class Split:
 
     def eval(self) -> "Split":
         return self.train(False)
+
+    def _microbatcher(self, loss: LossFunction, predicts: bool = False) -> Microbatcher:
+        unpad = self.plan.unpads and not predicts  # which would put the rows in another order
+        here = partial(self._capture, self.device, OpaqueSites(self._models))
+        context = PassContext(self._ranks.tp_group, self._weights.shards, unpad=unpad)
+        capture = with_passes(partial(capture_outputs, here) if predicts else here, context)
+        return Microbatcher(self._models, loss, self.plan, self._ranks.pp_rank, capture, self._weights.working)
 
     def _loss_of(self, request: Request) -> Any:
         loss, metrics = self._stepper.run(request)

@@ -26,6 +26,12 @@ KEPT_SHAPES = 64
 MEAN, SUM = 1, 2  # the values of a loss op's `reduction`
 
 
+class Output(NamedTuple):
+    """Among a loss's metrics, a tensor that is wanted as it is, of whatever shape."""
+
+    tensor: torch.Tensor
+
+
 def with_metrics(returned: Any) -> tuple[Any, Mapping[str, Any]]:
     """What a loss function has returned, as a pair."""
     is_pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)

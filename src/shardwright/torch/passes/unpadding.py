@@ -35,7 +35,7 @@ aten = torch.ops.aten
 
 
 def unpad(program: Program, context: PassContext) -> Program:
-    if not context.unpad or results(program.fx_graph).outputs:  # `predict` returns every position
+    if not context.unpad:
         return program
     graph = copy_graph(program)
     signature = spell_plainly(graph, program.signature)

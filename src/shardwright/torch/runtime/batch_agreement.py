@@ -1,8 +1,7 @@
 """How the ranks agree on a batch before a step, in one collective on the host."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,20 +14,25 @@ from shardwright.torch.model_state import mixed_precision
 from shardwright.torch.runtime.batch_sharding import BatchSharder
 from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.load_balancing import moves_between
+from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.local_weights import Weights
+from shardwright.torch.runtime.loss_terms import CutTerms, Terms
 from shardwright.torch.runtime.microbatches import CutBatch, Microbatch, Microbatcher
-from shardwright.torch.runtime.rank_coordination import HOST
+from shardwright.torch.runtime.outputs import Join, joined_metrics
 from shardwright.torch.runtime.step_metadata import SAMPLED_VALUES, StepMetadata, as_bits, pooled, require_agreement
+
+Cut = CutBatch | CutTerms
 
 
 class Request(NamedTuple):
     """A call on a batch."""
 
     call: str
-    read: Callable[[], Mapping[str, Any] | None]  # the batch, or `None` if a stream's have run out. It may raise
+    read: Callable[[], Mapping[str, Any] | Terms | None]  # `None` if a stream's batches have run out. It may raise
     microbatcher: Microbatcher
     batch_sharder: BatchSharder | None  # if a batch that is the same on every rank may be sharded
     backward: bool
+    join: Join = joined_metrics
 
 
 class Agreed(NamedTuple):
@@ -56,7 +60,8 @@ class Agreement:
         ranks, batch_sharder, cut, share = self.ranks, request.batch_sharder, None, None
         with ranks.meeting(request.call) as meeting:
             given = request.read()
-            keywords, trainable = given or {}, self.weights.trainable()
+            keywords: Any = given or {}
+            trainable = self.weights.trainable()
             summary = batch_sharder.summarise(keywords) if batch_sharder else None
             if trainable == self._trainable:  # a capture under a freezing that only this rank has would be wasted
                 with suppress(Exception):  # if it is not the assumption's fault, it comes again below
@@ -82,7 +87,7 @@ class Agreement:
         if len({share.mixes for share in shares if share.rows}) > 1:  # as when only some replicas have images
             with ranks.all_or_none() as meeting:
                 cut = cut and cut.as_one_term()
-                meeting.note = self._describe(cut.whole.batch, cut) if cut else shares[ranks.rank]
+                meeting.note = self._describe(cut) if cut else shares[ranks.rank]
             shares = tuple(meeting.notes)
         require_agreement(shares, ranks.mesh)
         if cut and shares[0].settings is not None and len({share.settings for share in shares}) == 1:
@@ -90,12 +95,12 @@ class Agreement:
         return self._join(cut, shares)
 
     def _balance(
-        self, microbatcher: Microbatcher, cut: CutBatch, every: tuple[StepMetadata, ...]
-    ) -> tuple[CutBatch, tuple[StepMetadata, ...]]:
+        self, microbatcher: Microbatcher, cut: Cut, every: tuple[StepMetadata, ...]
+    ) -> tuple[Cut, tuple[StepMetadata, ...]]:
         """Moves rows from busy replicas to idle ones. The loss's counts stay with the replica that was given them."""
-        ranks, plan, batch = self.ranks, microbatcher.plan, cut.whole.batch
+        ranks, plan = self.ranks, microbatcher.plan
         assert plan.unpadding is not None
-        shares, batched = ranks.mesh.along("dp", every), cut.whole.pipeline.program.signature.batched
+        shares = ranks.mesh.along("dp", every)
         # Blocks that are gathered or reduced for each microbatch keep the replicas in step, microbatch by microbatch.
         # Moved rows are a microbatch of their own, for which all the others would wait.
         in_step = not plan.keeps_gradients
@@ -105,49 +110,55 @@ class Agreement:
         fewest = 1 if self.device.type == "cpu" and not in_step else max(counts)
         if not moves and min(counts) >= fewest:
             return cut, every
-        rows, received = list(range(batch.rows)), None
+        gone: Sequence[int] = ()
+        received = None
         with ranks.connected():
             for source, target, moved in moves:
                 if ranks.dp_rank == source:
-                    tensors = batch.picked(moved, batched).tensors  # a view would be pickled with all of its base
-                    ranks.send(tuple(each.to(HOST, copy=True) for each in tensors), ranks.dp_ranks[target])
-                    rows = [row for row in rows if row not in moved]
+                    ranks.send(cut.parcel(gone := moved), ranks.dp_ranks[target])
                 elif ranks.dp_rank == target:
-                    received = replace(batch, tensors=ranks.receive(ranks.dp_ranks[source]), rows=len(moved))
+                    received = ranks.receive(ranks.dp_ranks[source])
         with ranks.all_or_none() as meeting, mixed_precision(plan.workload.precision, self.device):
-            guests = microbatcher.cut(received.to(self.device), self._all_rows) if received else None
-            fewest -= len(guests.microbatches) if guests else 0
-            if len(rows) < batch.rows or len(cut.microbatches) < fewest:
-                cut = microbatcher.cut_by_work(cut.whole, rows, fewest)
-            cut = replace(cut, guests=guests, row_times_s=())
-            meeting.note = self._describe(batch, cut)
+            cut = cut.after_moves(microbatcher, gone, received, fewest, self._all_rows)
+            meeting.note = self._describe(cut)
         require_agreement(meeting.notes, ranks.mesh)
         return cut, tuple(meeting.notes)
 
     def _cut_again(
-        self, request: Request, keywords: Mapping[str, Any]
-    ) -> tuple[CutBatch | None, tuple[StepMetadata, ...]]:
+        self, request: Request, keywords: Mapping[str, Any] | Terms
+    ) -> tuple[Cut | None, tuple[StepMetadata, ...]]:
         with self.ranks.all_or_none() as meeting:
             cut, meeting.note = self._cut(request, keywords)
         return cut, tuple(meeting.notes)
 
-    def _cut(self, request: Request, keywords: Mapping[str, Any]) -> tuple[CutBatch | None, StepMetadata]:
+    def _cut(self, request: Request, keywords: Mapping[str, Any] | Terms) -> tuple[Cut | None, StepMetadata]:
         self.weights.require_no_lost_hooks()
-        with mixed_precision(request.microbatcher.plan.workload.precision, self.device):
-            keywords = request.batch_sharder.share_of(keywords) if request.batch_sharder else keywords
-            if self.ranks.mesh.dp > 1 and not has_examples(keywords):
-                return None, StepMetadata(sample=0)
-            batch = Batch.of(keywords)
-            if request.backward and any(tensor.requires_grad for tensor in batch.tensors):
-                raise InputError("A tensor in the batch requires a gradient, which it would not get. Detach it.")
-            cut = request.microbatcher.cut(batch.to(self.device), self._all_rows if self.ranks.mesh.dp > 1 else None)
-            share = self._describe(batch, cut)
+        microbatcher = request.microbatcher
+        cut: Cut
+        with mixed_precision(microbatcher.plan.workload.precision, self.device):
+            if isinstance(keywords, Terms):
+                batches = {term: self._batch(request, each) for term, each in keywords.batches.items()}
+                cut = CutTerms({term: microbatcher.cut_alone(each) for term, each in batches.items()}, keywords.weight)
+            else:
+                keywords = request.batch_sharder.share_of(keywords) if request.batch_sharder else keywords
+                if self.ranks.mesh.dp > 1 and not has_examples(keywords):
+                    return None, StepMetadata(sample=0)
+                cut = microbatcher.cut(
+                    self._batch(request, keywords), self._all_rows if self.ranks.mesh.dp > 1 else None
+                )
+            share = self._describe(cut)
         if request.backward and not share.trained:
             raise InputError("The loss depends on no parameter that requires a gradient.")
         return cut, share
 
-    def _describe(self, batch: Batch, cut: CutBatch) -> StepMetadata:
-        pipelines, slots = cut.pipelines, self.weights.slots
+    def _batch(self, request: Request, keywords: Mapping[str, Any]) -> Batch:
+        batch = Batch.of(keywords)
+        if request.backward and any(tensor.requires_grad for tensor in batch.tensors):
+            raise InputError("A tensor in the batch requires a gradient, which it would not get. Detach it.")
+        return batch.to(self.device)
+
+    def _describe(self, cut: Cut) -> StepMetadata:
+        batch, pipelines, slots = cut.whole.batch, _pipelines(cut), self.weights.slots
         updated: dict[int, set[str]] = {}
         for pipeline in pipelines:
             for name, device in pipeline.updaters.items():
@@ -179,7 +190,7 @@ class Agreement:
         edges = tuple((*edge,) for pipeline in pipelines for edge in pipeline.edges)
         return metadata._replace(weight_use=tuple(as_bits(names, slots) for names in use), edges=edges)
 
-    def _join(self, cut: CutBatch | None, every: tuple[StepMetadata, ...]) -> Agreed:
+    def _join(self, cut: Cut | None, every: tuple[StepMetadata, ...]) -> Agreed:
         ranks = self.ranks
         shares = ranks.mesh.along("dp", every)
         rows = sum(share.rows for share in shares)
@@ -188,13 +199,17 @@ class Agreement:
         if any(share.seed is not None for share in shares):
             _draw_seed(torch.default_generator)  # on every rank alike, so that their data loaders stay in step
         edges = [Edge(*edge) for share in shares for edge in share.edges]
-        edges += [edge for pipeline in (cut.pipelines if cut else ()) for edge in pipeline.edges]
+        edges += [edge for pipeline in (_pipelines(cut) if cut else ()) for edge in pipeline.edges]
         distinct = tuple({edge[:2]: edge for edge in sorted(edges)}.values())
         if cut is None:
             return Agreed([], distinct, shares, None)
         microbatches = cut.weighed(rows, sum(share.labels for share in shares), pooled(shares))
         # A tensor-parallel group must drop the same entries of a whole tensor, so it takes its first rank's seed.
         return Agreed(microbatches, distinct, shares, every[ranks.tp_ranks[0]].seed)
+
+
+def _pipelines(cut: Cut) -> list[LocalPipeline]:
+    return list(dict.fromkeys(microbatch.pipeline for microbatch in cut.all_microbatches))
 
 
 def _draw_seed(generator: torch.Generator) -> int:

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +34,13 @@ COMPARED_BYTES = 2**22  # of buffers and constants, at every step
 CHANGES_BEFORE_WARNING = 5
 
 
+class Term(NamedTuple):
+    """Names one of several batches that have a loss each: by the rank that has brought it, and its place there."""
+
+    rank: int
+    number: int
+
+
 @dataclass
 class Microbatch:
     pipeline: LocalPipeline
@@ -46,6 +54,8 @@ class Microbatch:
     pooled: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # over all the replicas
     patterns: dict[Mask, Pattern] = field(default_factory=dict)
     packing: Packing | None = None
+    rows: Sequence[int] = ()  # its places in the batch that it is a part of
+    term: Term | None = None
 
     def with_packing(self) -> "Microbatch":
         """Finds the tokens that can reach the loss, if the program skips the others."""
@@ -59,10 +69,10 @@ class Microbatch:
             self.with_packing(), patterns={mask: mask.pattern(self.value_of) for mask in self.pipeline.masks}
         )
 
-    def part(self, batch: Batch) -> "Microbatch":
-        """Some of its rows."""
+    def part(self, batch: Batch, rows: Sequence[int]) -> "Microbatch":
+        """`batch` has those of its rows."""
         packing = self.packing if batch.rows == self.batch.rows else None
-        return replace(self, batch=batch, sizes=self.sizes.at(batch.rows), totals={}, packing=packing)
+        return replace(self, batch=batch, sizes=self.sizes.at(batch.rows), totals={}, packing=packing, rows=rows)
 
     @cached_property
     def packed_sizes(self) -> Sizes:
@@ -126,10 +136,6 @@ class CutBatch:
     def all_microbatches(self) -> list[Microbatch]:
         return self.microbatches + (self.guests.microbatches if self.guests else [])
 
-    @property
-    def pipelines(self) -> list[LocalPipeline]:
-        return list(dict.fromkeys(microbatch.pipeline for microbatch in self.all_microbatches))
-
     def as_one_term(self) -> "CutBatch":
         if self.whole.pipeline.program.mixing:
             return self
@@ -138,6 +144,25 @@ class CutBatch:
     def pools(self) -> tuple[tuple[str, Any], ...]:
         nodes = () if self.is_one_term else self.whole.pipeline.pools
         return tuple((str(facts(node).pools), self.whole.total(node).tolist()) for node in nodes)
+
+    def parcel(self, moved: Sequence[int]) -> tuple[torch.Tensor, ...]:
+        """What another replica needs to run these rows."""
+        return tuple(
+            map(on_host, self.whole.batch.picked(moved, self.whole.pipeline.program.signature.batched).tensors)
+        )
+
+    def after_moves(
+        self, microbatcher: "Microbatcher", gone: Sequence[int], parcel: Any, fewest: int, all_rows: int | None
+    ) -> "CutBatch":
+        """In at least `fewest` microbatches."""
+        cut, batch, guests = self, self.whole.batch, None
+        if parcel:
+            rows = len(parcel[self.whole.pipeline.program.signature.batched.index(True)])
+            guests = microbatcher.cut(replace(batch, tensors=parcel, rows=rows).to(batch.tensors[0].device), all_rows)
+            fewest -= len(guests.microbatches)
+        if gone or len(self.microbatches) < fewest:
+            cut = microbatcher.cut_by_work(self.whole, [row for row in range(batch.rows) if row not in gone], fewest)
+        return replace(cut, guests=guests, row_times_s=())
 
     def weighed(self, rows: int, labels: float, pooled: Sequence[torch.Tensor] = ()) -> list[Microbatch]:
         """The arguments are those of all the replicas together."""
@@ -161,6 +186,11 @@ class CutBatch:
             [count / labels for count in self.labels] if labels else [m.batch.rows / rows for m in self.microbatches]
         )
         return [replace(each, weight=weight) for each, weight in zip(self.microbatches, weights, strict=True)]
+
+
+def on_host(value: Any) -> Any:
+    """A copy to send. A view would be pickled with all of its base."""
+    return value.to("cpu", copy=True) if torch.is_tensor(value) else value
 
 
 class Microbatcher:
@@ -198,7 +228,8 @@ class Microbatcher:
         parts = batch.split(
             batch.rows if self.keeps_whole(program) else self.plan.microbatch, program.signature.batched
         )
-        microbatches = [whole.part(part) for part in parts]
+        starts = accumulate((part.rows for part in parts), initial=0)
+        microbatches = [whole.part(part, range(at, at + part.rows)) for at, part in zip(starts, parts, strict=False)]
         if program.mixing is None:
             return CutBatch(whole, [each.prepared() for each in microbatches], [], signature.branches_on_rows)
         was_chosen = self.plan.microbatch_pinned or bool(self.plan.dp_pinned and self.plan.model.mixing)
@@ -216,6 +247,13 @@ class Microbatcher:
         counts = [each.count_labels() for each in (microbatches if program.signature.has_rows else alone)]
         return CutBatch(whole, alone, counts, not was_chosen or not mixing)
 
+    def cut_alone(self, batch: Batch) -> CutBatch:
+        """A batch that has a loss of its own. If the model mixes examples, it stays whole."""
+        if self.as_whole(batch).pipeline.program.mixing is None:
+            return self.cut(batch)
+        whole = self._as_one(batch)
+        return CutBatch(whole, [whole.prepared()], [], False)
+
     def keeps_whole(self, program: Program) -> bool:
         """Whether a replica's batch is one microbatch, of whatever size."""
         unasked = bool(program.opaque_calls or self.plan.model.opaque) and not self.plan.microbatch_pinned
@@ -229,9 +267,8 @@ class Microbatcher:
         times_s, sizes_bytes = costs.times_s.dot(counts), costs.activation_bytes.dot(counts)
         budget_bytes = costs.activation_bytes.dot(costs.budget(plan.microbatch))
         parts = cut_by_work(times_s[own], sizes_bytes[own], budget_bytes, max(fewest, -(-len(own) // plan.microbatch)))
-        microbatches = [
-            whole.part(whole.batch.picked(own[part].tolist(), signature.batched)).prepared() for part in parts
-        ]
+        picked = (own[part].tolist() for part in parts)
+        microbatches = [whole.part(whole.batch.picked(its, signature.batched), its).prepared() for its in picked]
         movable_s = () if signature.branches_on_rows or plan.dp == 1 else tuple(times_s.tolist())
         return CutBatch(whole, microbatches, [], signature.branches_on_rows, movable_s)
 

@@ -1,10 +1,10 @@
 """One call on a batch: the ranks agree on it, and each runs its part of the schedule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial, reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,17 +16,14 @@ from shardwright.pipeline.block_collectives import WeightUse
 from shardwright.pipeline.deadlock import require_complete, require_no_deadlock
 from shardwright.pipeline.schedules import SCHEDULES
 from shardwright.torch.model_state import mixed_precision
-from shardwright.torch.program import facts
 from shardwright.torch.runtime.batch_agreement import Agreement, Request
 from shardwright.torch.runtime.block_gathering import BlockGatherer
-from shardwright.torch.runtime.broadcasts import gather_numbers, relay
+from shardwright.torch.runtime.broadcasts import gather_numbers
 from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.executor import Executor
 from shardwright.torch.runtime.gradient_clipping import Clipper
 from shardwright.torch.runtime.gradient_memory_pool import GradientBuffers
 from shardwright.torch.runtime.local_weights import Weights
-from shardwright.torch.runtime.metrics import joined_metrics
-from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.opaque_calls import OpaqueStep
 from shardwright.torch.runtime.parameter_collectives import ParameterCollectives
 from shardwright.torch.runtime.step_metadata import StepMetadata, from_bits, take_same_actions
@@ -53,8 +50,8 @@ class Stepper:
         self._new_gradient = self._gradient_buffers.like if plan.keeps_gradients else torch.empty_like
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, weights))
 
-    def run(self, request: Request) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """The whole batch's loss, and its metrics or, for `predict`, the outputs for this replica's share."""
+    def run(self, request: Request) -> tuple[torch.Tensor, dict[Any, Any]]:
+        """The whole batch's loss, and its other outputs as the request joins them."""
         step = self.prepare(request)
         assert step is not None
         with self.ranks.connected():
@@ -68,7 +65,8 @@ class Stepper:
             with ParameterCollectives(self.weights, step.trained, actions) as collectives:
                 with opaque.watching() if opaque else nullcontext():
                     self._execute(step.executor, actions, self.spanning(), collectives)
-                outputs = self._outputs(step, are_metrics=request.batch_sharder is not None)
+                has_outputs, executor = any(share.has_outputs for share in step.shares), step.executor
+                outputs = request.join(self.ranks, executor.microbatches, executor.outputs) if has_outputs else {}
                 loss = self.conclude(step, collectives)
             if opaque:
                 opaque.conclude(list({each.pipeline for each in step.executor.microbatches}))
@@ -128,28 +126,6 @@ class Stepper:
         """All of a step's activations are made in here."""
         executor.run(actions, span, collectives)
         executor.settle()
-
-    def _outputs(self, step: Step, are_metrics: bool) -> dict[str, torch.Tensor]:
-        if not any(share.has_outputs for share in step.shares):
-            return {}
-        join = partial(joined_metrics, self.ranks) if are_metrics else self._share_outputs
-        return join(step.executor.microbatches, step.executor.outputs)
-
-    def _share_outputs(
-        self, microbatches: Sequence[Microbatch], made: Mapping[tuple[int, int], torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        parts: dict[str, list[torch.Tensor]] = {}
-        for number, microbatch in enumerate(microbatches):
-            pipeline = microbatch.pipeline
-            for name, op in pipeline.program.outputs.items():
-                spec = facts(pipeline.program.nodes[op]).spec
-                assert spec is not None
-                tensor = made.get((number, op))
-                if tensor is None:
-                    tensor = torch.empty(microbatch.sizes.shape(spec.shape), dtype=spec.dtype, device=self.device)
-                relay(self.ranks, tensor, pipeline.device_of(op))
-                parts.setdefault(name, []).append(tensor)
-        return {name: torch.cat(tensors) for name, tensors in parts.items()}
 
 
 def _checked_actions(

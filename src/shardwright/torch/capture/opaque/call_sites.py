@@ -18,7 +18,7 @@ from shardwright.torch.capture.python.trace_rules import kind_of_module
 from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.internals import MODULE_CALL, has_backward_hooks
 from shardwright.torch.kernels.opaque_call import DeferredCall
-from shardwright.torch.program import LossFunction, with_metrics
+from shardwright.torch.program import LossFunction, Output, with_metrics
 
 _FUNCTION_APPLY: Any = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
 # A nested function may be made anew in each pass, or be a decorator's wrapper, whose code many functions share.
@@ -37,6 +37,8 @@ def call_loss(
 
 
 def _metric(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, Output):
+        return value.tensor.detach()
     if isinstance(value, torch.SymFloat | torch.SymInt):
         raise UntraceableError(f"returns the metric {name} as a Python number", None)
     if not (isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)):

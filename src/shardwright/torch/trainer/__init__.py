@@ -1,0 +1,1 @@
+"""transformers' `Trainer`, on a model that Shardwright has split."""
