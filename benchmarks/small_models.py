@@ -193,7 +193,7 @@ def small_model(model_type):
 
 
 def shorten_chunks(module):
-    """A scan's chunk size is often a function's default and not in the config. A trace unrolls a loop over each chunk."""
+    """A scan's chunk size is often a function's default, and not in the config. A trace unrolls each chunk's loop."""
     for function in map(inspect.unwrap, filter(inspect.isfunction, vars(module).values())):
         if getattr(function, "__defaults__", None):
             names = function.__code__.co_varnames[: function.__code__.co_argcount][-len(function.__defaults__) :]
