@@ -75,6 +75,7 @@ def main():
     rows = [draw_row("llama", int(line["prompt_tokens"]), int(line["answer_tokens"])) for line in lines]
     settings = {"per_device_train_batch_size": 8, "num_train_epochs": 1, "ddp_find_unused_parameters": False}
     settings |= {"save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    settings |= {"logging_steps": 1}  # of steps that it has not logged, transformers reports one process's loss
     times_s = []
     for name in options.only:
         torch.backends.mkldnn.enabled = name != "ours-no-onednn"
