@@ -191,7 +191,7 @@ def test_compiled_stages_give_the_gradients_of_uncompiled_ones(monkeypatch):
         )
         torch.manual_seed(1)
         splits[-1].forward_backward(**batch)
-    assert len(compiled) == 3  # to start the compiler, for all the blocks, and for the loss
+    assert len(compiled) == 2  # for all the blocks, and for the loss
     assert splits[1].plan.estimate.step_s < splits[0].plan.estimate.step_s
     assert_same_gradients(splits[1], splits[0].model)
 
