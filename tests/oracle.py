@@ -33,7 +33,10 @@ def split_and_twin(model, example, loss=None, **pins):
 
 def planned_once(model, example, kind=KIND, **options):
     """On the first rank alone, since there may be more ranks than cores."""
-    outcome, options = [None], {"tp": 1, "dp": 1} | options  # a pipeline, unless the test says otherwise
+    outcome, options = (
+        [None],
+        {"tp": 1, "dp": 1, "cp": 1, "ep": 1} | options,
+    )  # a pipeline, unless the test says otherwise
     if world() == 1 or dist.get_rank() == 0:
         try:
             outcome = [swt.plan(model, example, devices=f"{world()}x{kind}", **options)]

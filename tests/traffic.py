@@ -39,7 +39,10 @@ def note_calls():
 
     def collective(name, arguments):
         group = arguments.get("group") or dist.group.WORLD
-        return dist.get_process_group_ranks(group), name, group.group_name, sizes(arguments.values())
+        agreed = sizes(arguments.values())
+        if arguments.get("input_split_sizes"):  # each pair of ranks has its own number of rows
+            agreed = arguments["input"].shape[1:], arguments["input"].dtype
+        return dist.get_process_group_ranks(group), name, group.group_name, agreed
 
     def transfer(name, arguments):
         first, *_ = ops = arguments["p2p_op_list"]

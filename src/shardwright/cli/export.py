@@ -28,8 +28,11 @@ def export(
     require_other_file(output, plan_file, model or plan_file)
     with progress() as say:
         plan = load_current(plan_file, model, say)
-        if plan.tp > 1:
-            raise InputError(f"{to} places whole layers, but the plan splits them over tp={plan.tp}. Plan with --tp 1.")
+        for axis, degree in plan.axes._asdict().items():
+            if degree > 1:
+                raise InputError(
+                    f"{to} places whole layers, but the plan splits them over {axis}={degree}. Plan with --{axis} 1."
+                )
         if plan.model.frozen:
             raise InputError(f"{to} places one model, but the plan also has {min(plan.model.frozen)}. Plan without it.")
         if to == "python":

@@ -47,6 +47,8 @@ class Flags:
     tp: Annotated[int | None, Option(help="Tensor-parallel degree. Searched if left out.")] = None
     rules: Annotated[str | None, Option(metavar="FILE", help="Sharding rules for --tp. Default: derived.")] = None
     dp: Annotated[int | None, Option(help="Data-parallel degree. Searched if left out.")] = None
+    cp: Annotated[int | None, Option(help="Context-parallel degree. Searched for long rows if left out.")] = None
+    ep: Annotated[int | None, Option(help="Expert-parallel degree. Searched if left out.")] = None
     state: Annotated[
         str | None, Option(help="replicated (DDP), sharded (ZeRO-1) or fully-sharded (FSDP). Searched if left out.")
     ] = None
@@ -144,7 +146,7 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
 
 def choices_of(plan: Plan) -> dict[str, Any]:
     """The flags that fix a plan's mesh and schedule, with its values for them."""
-    choices = {name: getattr(plan, name) for name in ("pp", "tp", "dp", "microbatch", "schedule", "state")}
+    choices = {name: getattr(plan, name) for name in ("pp", "tp", "dp", "cp", "ep", "microbatch", "schedule", "state")}
     return choices | {"shard_degree": plan.state_sharding.degree}
 
 
@@ -158,7 +160,7 @@ def load_current(path: str, model: str | None, progress: Callable[[str], None]) 
     from shardwright.search.mesh_candidates import candidate_meshes
     from shardwright.search.pinned_options import Pins
 
-    pins = Pins(**choices_of(plan), stages=plan.stages)
+    pins = Pins(**choices_of(plan), stages=plan.stages, cp_attention=plan.cp_attention)
     candidate_meshes(plan.cluster, plan.workload, pins)
     if plan.model.config is None and model is None:
         raise InputError(f"{path} was edited, and estimating it again needs the model. Pass --model file.py:function.")

@@ -96,7 +96,7 @@ class Cluster:
     def along_pipeline(self, width: int) -> "Cluster":
         """One device for each place along the pipeline. It stands for `width` neighbours along the other axes."""
         if any(device.count % width for device in self.devices):
-            raise InputError(f"dp x tp = {width} does not divide {self} into equal parts.")
+            raise InputError(f"dp x cp x tp = {width} does not divide {self} into equal parts.")
         devices = tuple(replace(device, count=device.count // width) for device in self.devices)
         return replace(self, devices=devices, devices_per_node=max(self.devices_per_node // width, 1))
 
@@ -110,6 +110,14 @@ class Cluster:
         ways_out = gcd(max(self.devices_per_node // apart, 1), members)
         bytes_per_s = min(self.within_node.bytes_per_s, ways_out * self.between_nodes.bytes_per_s)
         return Link(bytes_per_s, self.between_nodes.latency_s)
+
+    def all_to_all_link(self, members: int, apart: int = 1) -> Link:
+        """Likewise for an all-to-all, in which each device sends what leaves its node through its own way out."""
+        if self.link_among(members, apart) == self.within_node:
+            return self.within_node
+        leaving = members - gcd(max(self.devices_per_node // apart, 1), members)
+        bytes_per_s = self.between_nodes.bytes_per_s * (members - 1) / max(leaving, 1)
+        return Link(min(self.within_node.bytes_per_s, bytes_per_s), self.between_nodes.latency_s)
 
     def link(self, *devices: int) -> Link:
         """The slowest link that traffic among these devices crosses."""

@@ -4,12 +4,18 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardwright.core.cluster import Arithmetic
 from shardwright.core.errors import InputError
+from shardwright.core.mesh import LayerAxes
 from shardwright.core.placement import Shard
 from shardwright.core.unpadding import Unpadding
+
+EXPERT_LOAD = 1.5  # memory allows for a rank whose experts get so many times an even share of the tokens
+
+CpAttention = Literal["all-to-all", "all-gather"]
+"""Under context parallelism, a rank attends over all tokens with some heads, or fetches the keys that its own see."""
 
 
 class Call(NamedTuple):
@@ -35,7 +41,7 @@ class Work:
     kernels: int = 0
     dtype: Arithmetic = "fp32"  # of the values that the FLOPs are on
     measured_s: float | None = None  # if it has been profiled
-    waiting_s: float = 0.0  # for a collective in the tensor-parallel group
+    waiting_s: float = 0.0  # for a collective within the layer
     unfused_bytes: int = 0  # moved by kernels that run between its products, and so overlap none of the FLOPs
 
 
@@ -88,6 +94,7 @@ class Parameter:
     cast_bytes: int = 0  # of its copy in a lower precision
     measured_update_s: float | None = None  # if the optimizer has been profiled
     only_in_bf16: bool = False  # it is in fp32, and every op that uses it first casts it
+    experts: int = 0  # how many it holds along its first dimension, if they can be placed on ranks
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,13 @@ class Graph:
     example_tokens: int = 0  # in one row of the batch, if it has text
     example_flops: float = 0.0  # of one row's forward and backward pass through the unsplit model
     unpadding: Unpadding | None = None
+    cp: int = 1  # and of a context-parallel group,
+    ep: int = 1  # and of an expert-parallel one
+    cp_attention: CpAttention | None = None
+
+    @property
+    def axes(self) -> LayerAxes:
+        return LayerAxes(self.tp, self.cp, self.ep)
 
 
 def require_replicable(graph: Graph) -> None:

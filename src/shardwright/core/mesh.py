@@ -3,22 +3,31 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 Group = tuple[int, ...]  # ranks, in ascending order
 
 
+class LayerAxes(NamedTuple):
+    """The degrees that change what a rank computes within a layer. `ep` folds over `dp`, `cp` and `tp`."""
+
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+
+
 class Mesh(Mapping[str, int]):
     """The size of each axis. Ranks are adjacent along the last one. An axis that the mesh lacks has size 1.
 
-    A plan's axes are `pp`, `dp` and `tp`, in that order, so the ranks that exchange the most are the closest.
+    A plan's axes are `pp`, `dp`, `cp` and `tp`, in that order, so the ranks that exchange the most are the closest.
     """
 
     def __init__(self, sizes: Mapping[str, int] = {}, /, **named_sizes: int) -> None:
         self._sizes = {**sizes, **named_sizes}
-        self.size = prod(self._sizes.values())
-        self.pp, self.dp, self.tp = self.degree("pp"), self.degree("dp"), self.degree("tp")
+        self.size, self._hash = prod(self._sizes.values()), hash(frozenset(self._sizes.items()))
+        self.pp, self.dp, self.cp, self.tp = map(self.degree, ("pp", "dp", "cp", "tp"))
+        self.replicas = self.dp * self.cp  # of the model state. Ranks along `cp` share a batch, and sum gradients too
 
     def __getitem__(self, axis: str) -> int:
         return self._sizes[axis]
@@ -30,7 +39,7 @@ class Mesh(Mapping[str, int]):
         return len(self._sizes)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._sizes.items()))
+        return self._hash
 
     def __repr__(self) -> str:
         return repr(self._sizes)

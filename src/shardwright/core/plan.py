@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from math import lcm
 from typing import Any, ClassVar, Literal, Self
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.files import PathLike, format_json, read_json, validate, write_text
-from shardwright.core.mesh import Mesh
+from shardwright.core.graph import CpAttention
+from shardwright.core.mesh import LayerAxes, Mesh
 from shardwright.core.names import size_text, starred
 from shardwright.core.placement import Shard
 from shardwright.core.schedule import Pace, ScheduleName, is_asynchronous
@@ -139,6 +141,8 @@ class RunnerUp:
     fits: bool
     fully_sharded: bool = False
     shard_degree: int | None = None
+    cp: int = 1
+    ep: int = 1
 
 
 @dataclass(frozen=True)
@@ -186,21 +190,32 @@ class Plan:
     fully_sharded: bool = False  # whether the replicas shard the weights and gradients too (FSDP)
     shard_degree: int | None = None  # the replicas that share one copy of sharded state. None stands for all
     dp_pinned: bool = False  # with opaque calls: the user has chosen `dp`, and so may pass shares that mix examples
+    cp: int = 1  # the ranks that share the tokens of each microbatch
+    cp_attention: CpAttention | None = None
+    ep: int = 1  # the ranks that share each mixture's experts
+    experts: tuple[str, ...] = ()  # the parameters that `ep` cuts along their first dimension, with `*` as in `splits`
+    expert_load: float | None = None  # memory allows for a rank that gets so many times its even share of the tokens
     plain_fsdp: RunnerUp | None = None  # what users run by hand, with its best microbatch and recomputation
     remedy: str | None = None  # if it does not fit, the smallest change that would
     seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale
 
     def __post_init__(self) -> None:
         require_counts(microbatch=self.microbatch, dp=self.dp, tp=self.tp, shard_degree=self.shard_degree)
+        require_counts(cp=self.cp, ep=self.ep)
         require_every_device(self.stages, self.pipeline.size)
-        if self.sharded and self.dp == 1:
+        replicas = self.dp * self.cp
+        if self.sharded and replicas == 1:
             raise InputError("Only replicas can shard their state, and dp is 1.")
         if (self.fully_sharded or self.shard_degree) and not self.sharded:
             raise InputError("fully_sharded and shard_degree say how state is sharded, and sharded is false.")
-        if self.shard_degree == 1 or self.dp % (self.shard_degree or 1):
-            raise InputError(f"shard_degree={self.shard_degree} must be above 1 and divide dp={self.dp}.")
-        if is_asynchronous(self.schedule) and (self.sharded or self.tp > 1):
-            raise InputError("An asynchronous schedule goes with neither tp nor sharded state.")
+        if self.shard_degree == 1 or replicas % (self.shard_degree or 1):
+            raise InputError(f"shard_degree={self.shard_degree} must be above 1 and divide dp x cp = {replicas}.")
+        if is_asynchronous(self.schedule) and (self.sharded or self.axes != LayerAxes()):
+            raise InputError("An asynchronous schedule goes with neither tp, cp, ep nor sharded state.")
+        if replicas * self.tp % self.ep:
+            raise InputError(f"ep={self.ep} must divide dp x cp x tp = {replicas * self.tp}.")
+        if bool(self.experts) != (self.ep > 1):
+            raise InputError("A plan lists experts if, and only if, its ep is above 1. Plan again with --ep.")
         if bool(self.splits) != (self.tp > 1):
             raise InputError("A plan has splits if, and only if, its tp is above 1. Plan again with --tp.")
 
@@ -211,7 +226,11 @@ class Plan:
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(pp=self.pp, dp=self.dp, tp=self.tp)
+        return Mesh(pp=self.pp, dp=self.dp, cp=self.cp, tp=self.tp)
+
+    @property
+    def axes(self) -> LayerAxes:
+        return LayerAxes(self.tp, self.cp, self.ep)
 
     @property
     def state(self) -> State:
@@ -219,7 +238,16 @@ class Plan:
 
     @property
     def state_sharding(self) -> StateSharding:
-        return StateSharding(self.state, self.shard_degree or self.dp) if self.sharded else REPLICATED
+        return StateSharding(self.state, self.shard_degree or self.dp * self.cp) if self.sharded else REPLICATED
+
+    @property
+    def ranks_per_copy(self) -> int:
+        """So many adjacent ranks hold all of a stage's weights between them."""
+        return lcm(self.tp * (self.state_sharding.degree if self.fully_sharded else 1), self.ep)
+
+    @property
+    def shares_experts_across_replicas(self) -> bool:
+        return self.cp * self.tp % self.ep > 0
 
     @property
     def keeps_gradients(self) -> bool:
@@ -238,12 +266,12 @@ class Plan:
     @property
     def unpads(self) -> bool:
         """Whether a step skips the positions that cannot reach the loss, if the model has any."""
-        return self.unpadding is None or self.unpadding.enabled
+        return self.unpadding is None or self.unpadding.enabled or self.tp * self.cp > 1  # they deal out packed tokens
 
     @property
     def pipeline(self) -> Cluster:
         """One replica's devices."""
-        return self.cluster.along_pipeline(self.dp * self.tp)
+        return self.cluster.along_pipeline(self.dp * self.cp * self.tp)
 
     @property
     def fullest(self) -> int:
@@ -260,6 +288,15 @@ class Plan:
             if not (even and size and size % sum(shard.segments) == 0 and all(shard.spans(size, self.tp - 1, self.tp))):
                 raise InputError(f"The plan's split of {name} does not fit its shape {list(shapes[name])}. Plan again.")
         return found
+
+    def expert_shards(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shard]:
+        """Likewise over `ep`."""
+        listed = set(self.experts)
+        found = {name: shape for name, shape in shapes.items() if name in listed or starred(name) in listed}
+        for name, shape in found.items():
+            if len(shape) != 3 or shape[0] % self.ep or self.shards({name: shape}):
+                raise InputError(f"The plan's ep={self.ep} does not fit {name}, of shape {list(shape)}. Plan again.")
+        return {name: Shard(0, (shape[0],)) for name, shape in found.items()}
 
     @property
     def edits(self) -> set[str]:
@@ -306,7 +343,7 @@ class Plan:
 
     def __repr__(self) -> str:
         about = (
-            f"Plan for {self.model.name!r} on {str(self.cluster)!r}: pp={self.pp} tp={self.tp} dp={self.dp}, "
+            f"Plan for {self.model.name!r} on {str(self.cluster)!r}: {degrees_text(self)}, "
             f"batch {self.workload.batch} in microbatches of {self.microbatch}, {self.schedule}."
         )
         if self.edits:
@@ -315,6 +352,11 @@ class Plan:
         verdict = "It fits." if self.estimate.fits else f"It does not fit. {self.remedy or ''}".strip()
         figures = f"{self.estimate.step_s:.3g} s a step, and a peak of {size_text(peak)} in {size_text(capacity)}"
         return f"<{about} Predicted: {figures}. {verdict}>"
+
+
+def degrees_text(plan: Plan) -> str:
+    further = (f" {axis}={degree}" for axis, degree in (("cp", plan.cp), ("ep", plan.ep)) if degree > 1)
+    return f"pp={plan.pp} tp={plan.tp} dp={plan.dp}{''.join(further)}"
 
 
 def _digest(value: Any) -> str:

@@ -46,7 +46,7 @@ class Balancer:
         self.tables = [stacks[kind] for kind in kinds]  # of each device: the five figures of each possible stage
         self._first_alike = [kinds.index(kind) for kind in kinds]
         self.capacities = [device.memory_bytes for device, _ in kinds]
-        chain = Connections.chain(model.state_mesh)
+        chain = model.with_axes(Connections.chain(model.state_mesh))
         self.nccl_bytes = [chain.nccl_bytes(device, cluster) for device in range(cluster.size)]
         blocks = pairwise([0, *(bisect_right(units.cuts, bound) for bound in model.bounds), units.count])
         self.replay_bytes = max(memory[1][start, end] for start, end in blocks)

@@ -128,8 +128,8 @@ class BlockCosts:
         gathered = {name for block in self._blocks for name in block.sizes.parameters}
         regathered = {name for block in self._blocks for name in block.sizes.read_by_backward}
         trained = gathered & self.model.trained
-        has_copies = self.model.state_mesh["dp_replicate"] > 1
-        return gathered, regathered, trained, trained.difference(self.tied) if has_copies else set()
+        copied = {name for name in trained if self.model.layouts[name].mesh["dp_replicate"] > 1}
+        return gathered, regathered, trained, copied.difference(self.tied)
 
     def _wait_s(self, collectives: Sequence[Collective], phase: Phase, defers: bool) -> float:
         """Plays a pass as the runtime does. The collectives along one axis run one at a time."""

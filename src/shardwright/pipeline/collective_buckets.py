@@ -11,6 +11,7 @@ from shardwright.core.schedule import Action, Collective, Compute
 
 SMALL_BYTES = 2**20  # smaller tensors are copied into shared messages
 MESSAGE_BYTES = 2**22  # and one of those is about so large
+FEWEST_SLICES = 4  # for each rank, if they do not divide evenly
 DETERMINISTIC_PLATFORMS = ("cpu",)  # whose kernels give the same bits for the same inputs
 
 _Names = dict[tuple[Any, str, tuple[int, ...], str | int], list[str]]  # by kind, axis, devices and block or message
@@ -25,6 +26,7 @@ class ParameterLayout(NamedTuple):
     is_copied: bool  # to be padded or permuted for a message
     staging_copies: float  # that a reduction of its gradient makes
     needs_tp_broadcast: bool
+    mesh: Mesh  # with `dp_shard` and `dp_replicate`. Experts have their own
 
     @staticmethod
     def of(
@@ -35,8 +37,11 @@ class ParameterLayout(NamedTuple):
         dims = [dim for dim, size in enumerate(shape) if not tp or tp.dim != dim or tp.segments == (size * mesh.tp,)]
         dp: Placement = REPLICATE
         is_copied, copies = False, 0.0
-        if sharded and dims and size_bytes:
-            dp, shards = Shard(dims[0], (shape[dims[0]],)), mesh["dp_shard"]
+        if sharded and dims and size_bytes and (shards := mesh["dp_shard"]) > 1:
+            # A few large slices, such as experts, would leave some ranks with much more than their share.
+            is_lumpy = size_bytes >= SMALL_BYTES and shape[dims[0]] < FEWEST_SLICES * shards
+            dim = next((dim for dim in dims if is_lumpy and shape[dim] % shards == 0), dims[0])
+            dp = Shard(dim, (shape[dim],))
             is_copied = dp.dim > 0 or shape[dp.dim] % shards > 0
             copies = int(is_copied) + (1 - 1 / shards if platform == "cpu" else 0)  # gloo receives all the terms first
         # Each rank of a tensor-parallel group computes the gradient of a replicated weight. Where kernels may round
@@ -44,7 +49,8 @@ class ParameterLayout(NamedTuple):
         drifts = mesh.tp > 1 and tp is None and platform not in DETERMINISTIC_PLATFORMS
         layer = re.match(r"(?:.*?\.)??\d+(?=\.)", name)
         block = layer[0] if layer else name.rpartition(".")[0] or name
-        return ParameterLayout(None if size_bytes < SMALL_BYTES else block, size_bytes, dp, is_copied, copies, drifts)
+        own_block = None if size_bytes < SMALL_BYTES else block
+        return ParameterLayout(own_block, size_bytes, dp, is_copied, copies, drifts, mesh)
 
 
 class Buckets:
@@ -61,7 +67,6 @@ class Buckets:
         trained: Collection[str],
         stage_parameters: Sequence[Sequence[str]],
         placement: Sequence[int],
-        mesh: Mesh,
         overlap: bool,
         by_block: Collection[str] = (),
     ) -> None:
@@ -76,9 +81,10 @@ class Buckets:
         gathers: _Names = defaultdict(list)
         reductions: dict[int | None, _Names] = defaultdict(lambda: defaultdict(list))  # by the stage that they overlap
         broadcasts: _Names = defaultdict(list)
-        small_bytes, shards, copies = 0, mesh["dp_shard"], mesh["dp_replicate"]
+        small_bytes = 0
         for name, own in reversed(stages.items()):  # as the backward pass finishes them
             layout, devices = layouts[name], tuple(sorted({placement[stage] for stage in own}))
+            shards, copies = layout.mesh["dp_shard"], layout.mesh["dp_replicate"]
             small_bytes += 0 if layout.block else layout.size_bytes
             block = layout.block or small_bytes // MESSAGE_BYTES
             overlaps = overlap and len(own) == 1 and layout.block is not None and not layout.staging_copies
@@ -108,6 +114,14 @@ class Buckets:
             if isinstance(action := actions[position], Compute):
                 merged[position + 1 : position + 1] = pending.pop(action.stage, ())
         return [*self.before, *merged, *self.after]
+
+
+def by_mesh(bucket: Collective, layouts: Mapping[str, ParameterLayout]) -> dict[Mesh, Collective]:
+    """The parts of a bucket that travel among different ranks."""
+    names: dict[Mesh, list[str]] = defaultdict(list)
+    for name in bucket.parameters:
+        names[layouts[name].mesh].append(name)
+    return {mesh: bucket._replace(parameters=tuple(own)) for mesh, own in names.items()}
 
 
 def _collectives(buckets: _Names, overlaps: bool = False) -> list[Collective]:

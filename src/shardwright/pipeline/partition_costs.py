@@ -49,7 +49,7 @@ class PartitionCosts:
         self.parameters = held_parameters(model.graph, split)
         held = [list(dict.fromkeys(n for stage in stages for n in self.parameters[stage])) for stages in self.stages_on]
         flows = [(self.placement[source], self.placement[target]) for source, target in split.crossings]
-        connections = Connections.of(model.state_mesh, flows, enumerate(held))
+        connections = model.with_axes(Connections.of(model.state_mesh, flows, enumerate(held)))
         self._whole = [
             model.whole_parameters(block for stage in stages for block in model.blocks(split.ops[stage]))
             for stages in (self.stages_on if model.sharding.is_full else [[]] * len(held))

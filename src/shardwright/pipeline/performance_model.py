@@ -72,7 +72,7 @@ class PerformanceModel(ModelStateCosts):
         dtypes = {work.dtype for work in works} or {"fp32"}
         measured = max((work.flops / work.measured_s for work in works if work.measured_s), default=0.0)
         rates = (kind.count * max(measured, *map(kind.peak_flops_per_s, dtypes)) for kind in self.cluster.devices)
-        return sum(rates) * self.mesh.degree("dp", "tp")
+        return sum(rates) * self.mesh.stride("pp")
 
     @cached_property
     def cuts(self) -> list[int]:

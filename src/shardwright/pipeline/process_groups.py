@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 
 from shardwright.core.cluster import Cluster
 from shardwright.core.mesh import Mesh
 from shardwright.core.plan import Plan
+from shardwright.core.state_sharding import StateSharding
 from shardwright.cost.nccl_memory import nccl_bytes
 
 Pair = tuple[int, int]
@@ -21,6 +22,8 @@ class Connections:
     mesh: Mesh  # with `dp` as `dp_replicate` and `dp_shard`
     pairs: tuple[Pair, ...]  # of point-to-point peers, which join all the devices
     ties: tuple[tuple[int, ...], ...] = ()  # the devices that hold one parameter form a group along `dp_replicate`
+    cp: int = 1
+    expert_mesh: Mesh | None = None
 
     @staticmethod
     def of(mesh: Mesh, flows: Iterable[Pair], held: Iterable[tuple[int, Iterable[str]]]) -> "Connections":
@@ -42,12 +45,21 @@ class Connections:
         # An edit may have removed stages that the flows still name.
         flows = [(placement.get(flow.source, 0), placement.get(flow.target, 0)) for flow in plan.flows]
         held = ((stage.device, stage.parameters) for stage in plan.stages)
-        return Connections.of(plan.state_sharding.divide(plan.mesh), flows, held)
+        sharding, mesh = plan.state_sharding, plan.mesh
+        return Connections.of(sharding.divide(mesh), flows, held).with_axes(mesh, plan.ep, sharding)
 
     @staticmethod
     def chain(mesh: Mesh) -> "Connections":
         """The fewest that a mesh can have: each device with its neighbours, and no ties."""
         return Connections(mesh, tuple(pairwise(range(mesh.pp))))
+
+    def with_axes(self, mesh: Mesh, ep: int, sharding: StateSharding) -> "Connections":
+        """With the groups of context and expert parallelism."""
+        return replace(self, cp=mesh.cp, expert_mesh=sharding.divide_experts(mesh, ep) if ep > 1 else None)
+
+    @property
+    def state_meshes(self) -> list[Mesh]:
+        return [self.mesh, self.expert_mesh] if self.expert_mesh else [self.mesh]
 
     def peers(self, device: int) -> list[int]:
         """In the order of `pairs`, in which both ends of each can meet."""
@@ -58,7 +70,9 @@ class Connections:
         ties = sum(
             device in tie for tie in self.ties if self.mesh.degree("dp_replicate") > 1 or len(tie) < self.mesh.pp
         )
-        return ties + sum(degree > 1 for degree in self.mesh.values())
+        # Axes with the same stride and size have the same groups.
+        axes = {(mesh.stride(axis), size) for mesh in self.state_meshes for axis, size in mesh.items()}
+        return ties + sum(size > 1 for _, size in axes | {(self.mesh.tp, self.cp)})
 
     def nccl_bytes(self, device: int, cluster: Cluster) -> int:
         return nccl_bytes(cluster, self.groups(device), len(self.peers(device)))

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from shardwright.core.mesh import Mesh
 from shardwright.core.placement import REPLICATE
 from shardwright.core.schedule import Action, Compute
 from shardwright.core.state_sharding import ShardedBlock
@@ -25,7 +24,6 @@ class StepCollectives:
         layouts: Mapping[str, ParameterLayout],
         trained: Collection[str],
         stages: Sequence[StageParameters],
-        mesh: Mesh,
         overlap: bool,
         use: WeightUse | None,
     ) -> None:
@@ -33,14 +31,14 @@ class StepCollectives:
         placement, parameters = [device for device, _, _ in stages], [names for _, names, _ in stages]
         self.blocks: list[BlockCollectives] = []
         if use is None:
-            self.buckets = Buckets(layouts, trained, parameters, placement, mesh, overlap)
+            self.buckets = Buckets(layouts, trained, parameters, placement, overlap)
             return
         parameters = [[name for name in names if name in use.forward] for names in parameters]
         by_block = {name for name in use.forward - use.outside_block if layouts[name].dp != REPLICATE}
-        self.buckets = Buckets(layouts, trained, parameters, placement, mesh, False, by_block)
+        self.buckets = Buckets(layouts, trained, parameters, placement, False, by_block)
         holders = Counter(name for _, name in {(device, name) for device, names, _ in stages for name in names})
         # A tie is summed over its devices and the copies of the state at once, after the passes.
-        replicated = {name for name in trained if holders[name] == 1} if mesh["dp_replicate"] > 1 else ()
+        replicated = {name for name in trained if holders[name] == 1 and layouts[name].mesh["dp_replicate"] > 1}
         self.blocks = [
             BlockCollectives(blocks, device, by_block, use.backward, trained, replicated)
             for device, _, blocks in stages

@@ -115,5 +115,5 @@ def _verdict(plan: Plan) -> list[Text]:
 
 
 def _rows_note(plan: Plan) -> list[str]:
-    width = plan.mesh.degree("dp", "tp")
-    return [f"Each row stands for {width:,} devices (tp x dp), and gives the figures of one."] if width > 1 else []
+    width, axes = plan.mesh.stride("pp"), "tp x dp x cp" if plan.cp > 1 else "tp x dp"
+    return [f"Each row stands for {width:,} devices ({axes}), and gives the figures of one."] if width > 1 else []

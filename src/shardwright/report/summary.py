@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from shardwright.core.names import abridge, fold, size_text
-from shardwright.core.plan import Alternative, DeviceEstimate, Plan, RunnerUp, Stage
+from shardwright.core.plan import Alternative, DeviceEstimate, Plan, RunnerUp, Stage, degrees_text
 from shardwright.report.text import counted, duration
 
 STAND_IN = (
@@ -15,7 +15,7 @@ RUNNER_UP_COLUMNS = ("pp x tp x dp", "with", "micro", "step", "tokens/s", "MFU",
 
 
 def title(plan: Plan) -> str:
-    text = f"{plan.model.name} on {plan.cluster}: pp={plan.pp} tp={plan.tp} dp={plan.dp}"
+    text = f"{plan.model.name} on {plan.cluster}: {degrees_text(plan)}"
     return f"{text}, {plan.split} split" if plan.pp > 1 else text
 
 
@@ -31,14 +31,14 @@ def work(plan: Plan) -> str:
         workload.optimizer,
         "compiled" if workload.compile else None,
         plan.schedule,
-        f"data parallel ({_state_name(plan)})" if plan.dp > 1 else None,
+        f"data parallel ({_state_name(plan)})" if plan.dp * plan.cp > 1 else None,
     ]
     return ", ".join(filter(None, parts))
 
 
 def _state_name(plan: Plan | RunnerUp) -> str:
     name = "FSDP" if plan.fully_sharded else "ZeRO-1" if plan.sharded else "DDP"
-    return f"{name} in groups of {plan.shard_degree}" if plan.shard_degree not in (None, plan.dp) else name
+    return f"{name} in groups of {plan.shard_degree}" if plan.shard_degree not in (None, plan.dp * plan.cp) else name
 
 
 def _dtypes(plan: Plan) -> list[str]:
@@ -59,9 +59,27 @@ def caveats(plan: Plan) -> list[str]:
         if plan.model.opaque and not is_cut:
             outcome += ", and each replica has a loss of its own" if plan.dp_pinned else ". Pin dp for replicas"
         lines.append(f"The model mixes examples ({plan.model.mixing}), so {outcome}.")
+    lines += _further_axes(plan)
     if staleness := max(stage.staleness for stage in plan.stages):
         lines.append(f"Every stage's gradients are {counted(staleness, 'update')} stale. Train with split.stream.")
     return [*lines, STAND_IN] if plan.model.loss == "stand-in" else lines
+
+
+def _further_axes(plan: Plan) -> list[str]:
+    lines = []
+    if plan.cp_attention:
+        how = "an all-to-all over heads" if plan.cp_attention == "all-to-all" else "gathering keys and values"
+        lines.append(f"Each microbatch's tokens are split over {plan.cp} ranks, which reach attention by {how}.")
+    if plan.expert_load:
+        lines.append(
+            f"Experts are placed over {plan.ep} ranks, and no token is dropped. Times assume even routing. Memory "
+            f"allows for {plan.expert_load:g} times a rank's even share of the tokens."
+        )
+    if plan.expert_load and plan.model.mixing:
+        lines.append(
+            f"A balance loss is taken over all the tokens of one microbatch of {plan.microbatch}, as without ep."
+        )
+    return lines
 
 
 def gap(plan: Plan) -> float:
@@ -132,7 +150,8 @@ def runners_up(plan: Plan) -> list[tuple[str, ...]]:
     for other in (*plan.runners_up, *filter(None, [plan.plain_fsdp])):
         is_plain = other is plan.plain_fsdp
         state = "plain FSDP" if is_plain else _state_name(other)
-        uses = {other.schedule: other.pp > 1, state: other.sharded or is_plain, "recompute": other.recomputes}
+        uses = {f"cp={other.cp}": other.cp > 1, f"ep={other.ep}": other.ep > 1}
+        uses |= {other.schedule: other.pp > 1, state: other.sharded or is_plain, "recompute": other.recomputes}
         choices = f"{other.pp} x {other.tp} x {other.dp}", ", ".join(name for name, used in uses.items() if used)
         tokens = f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "-"
         peak = size_text(other.peak_bytes) + ("" if other.fits else "!")

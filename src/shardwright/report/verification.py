@@ -57,7 +57,9 @@ def findings(result: Verification) -> list[str]:
 
 def render_dry_run(result: DryRun) -> RenderableType:
     plan, rank = result.plan, result.rank
-    place = ", ".join(f"{axis} rank {plan.mesh.coordinate(rank, axis)}" for axis in ("pp", "dp", "tp"))
+    place = ", ".join(
+        f"{axis} rank {plan.mesh.coordinate(rank, axis)}" for axis in plan.mesh if axis != "cp" or plan.cp > 1
+    )
     lines = [f"Dry run of rank {rank} ({place}) on fake tensors."]
     if result.peak_bytes is None:
         verdict = plain(f"FAILED: rank {rank} does not execute. {result.error}", "bold red")

@@ -55,7 +55,7 @@ class _Memory(NamedTuple):
 
 
 class ClosedFormEstimator:
-    """For one device's part of the model, under one `tp`.
+    """For one device's part of the model, under one choice of `tp`, `cp` and `ep`.
 
     `graphs` describe a microbatch of one size, or of the sizes 1 and 2, from which the others follow in a line.
     """
@@ -124,7 +124,7 @@ class ClosedFormEstimator:
 
     def _state(self, mesh: Mesh, sharding: StateSharding, rows: int) -> _StateTerms:
         model = PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, rows, mesh, sharding)
-        names, connections = list(self.graph.parameters), Connections.chain(model.state_mesh)
+        names, connections = list(self.graph.parameters), model.with_axes(Connections.chain(model.state_mesh))
         # Along a pipeline, the blocks that share a parameter are mostly on different devices.
         whole = model.whole_parameters(segment.ops for segment in (self.segments if mesh.pp == 1 else ()))
         blocks = BlockTerms()

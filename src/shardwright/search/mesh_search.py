@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph, require_replicable
-from shardwright.core.mesh import Mesh
+from shardwright.core.mesh import LayerAxes, Mesh
 from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost.optimizer import keeps_moments
@@ -16,12 +16,13 @@ from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.recompute_instead_of_send import choose_copies, with_copies
 from shardwright.search.closed_form_estimate import ClosedFormEstimator, Score
 from shardwright.search.evaluator import Candidate, Evaluator
+from shardwright.search.layer_axes import candidate_degrees, climb
 from shardwright.search.mesh_candidates import candidate_meshes, divisors
 from shardwright.search.pinned_options import Pins
 from shardwright.search.pipeline_search import BUDGET, best_pipeline, quick_pipeline
 
-GraphAt = Callable[[int, int], Graph]
-"""One device's part of the model, for a microbatch of so many examples and a tensor-parallel group of that size."""
+GraphAt = Callable[[int, LayerAxes], Graph]
+"""One device's part of the model, for a microbatch of so many examples."""
 
 FEWEST_QUICK, MOST_QUICK = 4, 8  # quick simulations, each of one mesh
 QUICK_BUDGET, FULL_BUDGET = 4 * BUDGET, 2 * BUDGET
@@ -29,13 +30,14 @@ MARGIN = 1.12  # what a closed-form estimate may be wrong by
 HOPELESS = 1.3  # an estimate that is fuller than this cannot be made to fit
 MOST_SIZES = 4
 MOST_SHARDINGS = 2  # of the state, for one mesh
-# Sharded parameters are DTensors, and FSDP keeps the replicas in step. Those are nuisances for a smaller gain.
+# Sharded parameters are DTensors, and FSDP and ep keep the replicas in step: nuisances for a smaller gain.
 PENALTIES = {"replicated": 1.0, "sharded": 1.02, "fully-sharded": 1.03}
 
 
 class MeshOption(NamedTuple):
     estimated: Score
     mesh: Mesh
+    axes: LayerAxes
     sharding: StateSharding
     sizes: tuple[int, ...]  # of the microbatch, the most promising first
 
@@ -47,7 +49,11 @@ class MeshResult(NamedTuple):
 
     @property
     def score(self) -> Score:
-        return _penalised(Score(*self.best.score), self.best.model.sharding)
+        return _penalised(Score(*self.best.score), self.best.model.sharding, self.axes)
+
+    @property
+    def axes(self) -> LayerAxes:
+        return self.best.model.graph.axes
 
 
 class MeshSearch:
@@ -67,7 +73,7 @@ class MeshSearch:
         if not results:
             raise self.refusals[0]
         worst_first = sorted(results.values(), key=lambda each: each.score, reverse=True)
-        return sorted({each.mesh: each for each in worst_first}.values(), key=lambda each: each.best.score)
+        return sorted({(each.mesh, each.axes): each for each in worst_first}.values(), key=lambda each: each.best.score)
 
     def finds_room(self) -> bool:
         """Whether the winner of `run` fits. This takes the same steps, and stops once the answer is plain."""
@@ -109,7 +115,7 @@ class MeshSearch:
         return results
 
     def _model(self, option: MeshOption, microbatch: int) -> PerformanceModel:
-        graph = self.graph_at(microbatch, option.mesh.tp)
+        graph = self.graph_at(microbatch, option.axes)
         if self.pins.split != "blocks":
             graph = with_copies(graph, choose_copies(graph, self.cluster.along_pipeline(option.mesh.stride("pp"))))
         return PerformanceModel.on_mesh(graph, self.cluster, self.workload, microbatch, option.mesh, option.sharding)
@@ -125,32 +131,34 @@ class MeshSearch:
             return None
 
     def _options(self) -> list[MeshOption]:
-        """The most promising first. Tensor-parallel groups grow for as long as that helps."""
+        """The most promising first."""
         meshes = candidate_meshes(self.cluster, self.workload, self.pins)
         options: list[MeshOption] = []
-        for tp in sorted({mesh.tp for mesh in meshes}):
-            leader = min((option.estimated for option in options), default=None)
-            options += (new := self._options_with_tp([mesh for mesh in meshes if mesh.tp == tp]))
-            if (
-                new
-                and leader
-                and leader.fullness == 1
-                and all(each.estimated > (1, MARGIN * leader.step_s) for each in new)
-            ):
-                break
-        return sorted(options, key=lambda each: (each.estimated, each.mesh.pp, each.mesh.tp, each.sharding))
 
-    def _options_with_tp(self, meshes: list[Mesh]) -> list[MeshOption]:
-        pins, workload, tp = self.pins, self.workload, meshes[0].tp
+        def best_with(axes: LayerAxes) -> Score | None:
+            fitting = [mesh for mesh in meshes if axes[:2] == (mesh.tp, mesh.cp) and mesh.stride("pp") % axes.ep == 0]
+            options.extend(new := self._options_with(fitting, axes) if fitting else [])
+            return min((each.estimated for each in new), default=None)
+
+        try:
+            degrees = candidate_degrees(meshes, self.estimated_at, self.workload, self.pins)
+        except InputError as refusal:
+            self.refusals.append(refusal)
+            return []
+        climb(degrees, best_with, MARGIN)
+        return sorted(options, key=lambda each: (each.estimated, each.mesh.pp, each.axes, each.sharding))
+
+    def _options_with(self, meshes: list[Mesh], axes: LayerAxes) -> list[MeshOption]:
+        pins, workload = self.pins, self.workload
         rows = [pins.microbatch] if pins.microbatch else [1, 2][: workload.batch]
         try:
-            graph = self.estimated_at(rows[0], tp)
+            graph = self.estimated_at(rows[0], axes)
             _require_chosen_microbatch(graph, workload, pins)
             pins.schedule_type.versioning.require_model(graph)
             if graph.unpooled and not (meshes := [mesh for mesh in meshes if mesh.dp == 1]):
                 require_replicable(graph)
             estimator = ClosedFormEstimator(
-                [self.estimated_at(size, tp) for size in rows], self.cluster, workload, pins
+                [self.estimated_at(size, axes) for size in rows], self.cluster, workload, pins
             )
         except InputError as refusal:
             self.refusals.append(refusal)
@@ -161,15 +169,15 @@ class MeshSearch:
 
     def _shardings(self, mesh: Mesh) -> list[StateSharding]:
         """FSDP shards over all the replicas, or over those in one node, in 8 nodes, in 64 and so on."""
-        pins, optimizer = self.pins, self.workload.optimizer
-        if pins.state == "replicated" or pins.shard_degree == 1 or mesh.dp == 1:
+        pins, optimizer, replicas = self.pins, self.workload.optimizer, mesh.replicas
+        if pins.state == "replicated" or pins.shard_degree == 1 or replicas == 1:
             return [REPLICATED]
         in_node = max(self.cluster.devices_per_node // mesh.tp, 1)
-        groups = [size for power in range(4) if 1 < (size := in_node * 8**power) < mesh.dp and mesh.dp % size == 0]
-        zero1 = [StateSharding("sharded", pins.shard_degree or mesh.dp)]
+        groups = [size for power in range(4) if 1 < (size := in_node * 8**power) < replicas and replicas % size == 0]
+        zero1 = [StateSharding("sharded", pins.shard_degree or replicas)]
         fsdp = [
             StateSharding("fully-sharded", each)
-            for each in ([pins.shard_degree] if pins.shard_degree else [mesh.dp, *groups])
+            for each in ([pins.shard_degree] if pins.shard_degree else [replicas, *groups])
         ]
         if pins.shards_state:
             return [each for each in zero1 + fsdp if pins.state in (None, each.state)]
@@ -187,11 +195,12 @@ class MeshSearch:
         good = [
             size for (score, size), margin in zip(ranked, margins, strict=True) if score <= (fullness, margin * step_s)
         ]
-        return MeshOption(_penalised(best, sharding), mesh, sharding, tuple(good[:MOST_SIZES]))
+        axes = estimator.graph.axes
+        return MeshOption(_penalised(best, sharding, axes), mesh, axes, sharding, tuple(good[:MOST_SIZES]))
 
 
-def _penalised(score: Score, sharding: StateSharding) -> Score:
-    return score._replace(step_s=score.step_s * PENALTIES[sharding.state])
+def _penalised(score: Score, sharding: StateSharding, axes: LayerAxes) -> Score:
+    return score._replace(step_s=score.step_s * PENALTIES["fully-sharded" if axes.ep > 1 else sharding.state])
 
 
 def _require_chosen_microbatch(graph: Graph, workload: Workload, pins: Pins) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Graph, Parameter
+from shardwright.core.mesh import LayerAxes
 from shardwright.core.names import size_text
 from shardwright.core.workload import Optimizer, Precision, Workload
 from shardwright.cost import optimizer
@@ -21,7 +22,7 @@ from shardwright.search.pinned_options import Pins
 
 MOST_GROWTH = 4  # of the cluster, or of the one that the parameters alone would need
 MOST_COUNTS, COUNTS_PER_DOUBLING = 256, 8  # each that is tried takes a search, which is slow on a large cluster
-_MESH_PINS = ("pp", "tp", "dp", "state", "shard_degree")
+_MESH_PINS = ("pp", "tp", "dp", "cp", "ep", "state", "shard_degree")
 LORA_RANK = 16
 
 GraphsWith = Callable[[Precision, int | None], GraphAt]
@@ -46,7 +47,7 @@ def find_remedy(
     graph_at: GraphAt, cluster: Cluster, workload: Workload, pins: Pins, graphs_with: GraphsWith | None = None
 ) -> str:
     """Each change that is named went through the search that it will get when the user makes it."""
-    whole = graph_at(pins.microbatch or 1, 1)
+    whole = graph_at(pins.microbatch or 1, LayerAxes())
     other_graphs = graphs_with and cache(lambda precision, lora: cache(graphs_with(precision, lora)))
 
     def fits(cluster: Cluster, workload: Workload, pins: Pins, change: _Change = _NO_CHANGE) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.core.errors import InputError
+from shardwright.core.graph import CpAttention
 from shardwright.core.placement import Shard
 from shardwright.core.plan import Piece, Stage, require_every_device
 from shardwright.core.schedule import ScheduleName
@@ -32,6 +33,9 @@ class Pins:
     state: State | None = None
     rules: Rules | Mapping[str, Shard] | None = None  # for tp: the user's, or a plan's splits
     shard_degree: int | None = None
+    cp: int | None = None
+    ep: int | None = None
+    cp_attention: CpAttention | None = None  # a plan's
 
     @property
     def checkpointing(self) -> Recompute | tuple[Checkpointing, ...] | None:
@@ -58,7 +62,7 @@ class Pins:
         require_counts(
             pp=self.pp, tp=self.tp, dp=self.dp, microbatch=self.microbatch, stages_per_device=self.stages_per_device
         )
-        require_counts(shard_degree=self.shard_degree)
+        require_counts(shard_degree=self.shard_degree, cp=self.cp, ep=self.ep)
         require_choice("schedule", self.schedule, ScheduleName)
         require_choice("recompute", self.recompute, Recompute)
         require_choice("split", self.split, SplitName)

@@ -30,7 +30,7 @@ def plain_fsdp(graph_at: PlainGraphAt, cluster: Cluster, workload: Workload, mic
     # Every device has the same work, so the slowest sets the pace and the smallest the limit.
     slowest = min(cluster.devices, key=lambda kind: kind.fp32_flops_per_s)
     alike = replace(slowest, count=cluster.size, memory_bytes=min(kind.memory_bytes for kind in cluster.devices))
-    cluster, mesh = replace(cluster, devices=(alike,)), Mesh(pp=1, dp=cluster.size, tp=1)
+    cluster, mesh = replace(cluster, devices=(alike,)), Mesh(pp=1, dp=cluster.size, cp=1, tp=1)
     sharding = StateSharding("fully-sharded", mesh.dp) if mesh.dp > 1 else REPLICATED
     layout, choice, graph_at = Layout((), (0,)), ScheduleChoice("1f1b"), cache(graph_at)
 

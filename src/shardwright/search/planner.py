@@ -2,14 +2,13 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwright.core.cluster import Cluster
-from shardwright.core.graph import Graph
+from shardwright.core.graph import EXPERT_LOAD, Graph
 from shardwright.core.names import starred
-from shardwright.core.placement import Shard
 from shardwright.core.plan import Flow, ModelRecord, Plan, RunnerUp, Stage
 from shardwright.core.schedule import Edge
 from shardwright.core.state_sharding import StateSharding
@@ -27,6 +26,7 @@ from shardwright.search.pinned_options import Pins
 from shardwright.search.whole_block_split import BASELINES, evaluate_baseline
 
 KEPT_ALTERNATIVES = 6
+T = TypeVar("T")
 
 
 def make_plan(
@@ -85,6 +85,7 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
             zip(placement, settings.checkpointing, settings.paces, strict=True)
         )
     )
+    experts = {name: True for name, each in graph.parameters.items() if each.experts and graph.ep > 1}
     return Plan(
         workload=model.workload,
         tp=mesh.tp,
@@ -101,12 +102,17 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
         alternatives=tuple(replace(other, split=pins.split or other.split) for other in tried[:KEPT_ALTERNATIVES]),
         runners_up=tuple(runner_up(other.best) for other in others),
         copied=graph.copied,
-        splits=_over_layers(graph),
+        splits=_over_layers(graph, graph.shards),
         stages=stages,
         flows=tuple(_flow(costs, edge) for edge in costs.split.edges),
         cluster=cluster,
         model=record,
         unpadding=graph.unpadding,
+        cp=mesh.cp,
+        cp_attention=graph.cp_attention,
+        ep=graph.ep,
+        experts=tuple(_over_layers(graph, experts)),
+        expert_load=EXPERT_LOAD if experts else None,
     )
 
 
@@ -130,14 +136,17 @@ def runner_up(best: Candidate) -> RunnerUp:
         utilisation=estimate.utilisation,
         peak_bytes=max(estimate.peak_bytes),
         fits=estimate.fits,
+        cp=mesh.cp,
+        ep=best.model.graph.ep,
     )
 
 
-def _over_layers(graph: Graph) -> dict[str, Shard]:
-    kinds: dict[str, set[Shard | None]] = defaultdict(set)
+def _over_layers(graph: Graph, by_name: Mapping[str, T]) -> dict[str, T]:
+    """With `*` for the layer's number, where all layers agree."""
+    kinds: dict[str, set[T | None]] = defaultdict(set)
     for name in graph.parameters:
-        kinds[starred(name)].add(graph.shards.get(name))
-    return {starred(name) if len(kinds[starred(name)]) == 1 else name: its for name, its in graph.shards.items()}
+        kinds[starred(name)].add(by_name.get(name))
+    return {starred(name) if len(kinds[starred(name)]) == 1 else name: its for name, its in by_name.items()}
 
 
 def _flow(costs: PartitionCosts, edge: Edge) -> Flow:

@@ -67,6 +67,8 @@ def plan(
     tp: int | None = None,
     rules: Any = None,
     dp: int | None = None,
+    cp: int | None = None,
+    ep: int | None = None,
     state: State | None = None,
     shard_degree: int | None = None,
     microbatch: int | None = None,
@@ -97,7 +99,20 @@ def plan(
         pieces = read_stages(stages) if isinstance(stages, str | os.PathLike) else parse_stages(stages, "stages")
     parsed = None if rules is None else read_rules(rules)
     pins = Pins(
-        pp, tp, dp, microbatch, schedule, stages_per_device, recompute, split, pieces, state, parsed, shard_degree
+        pp,
+        tp,
+        dp,
+        microbatch,
+        schedule,
+        stages_per_device,
+        recompute,
+        split,
+        pieces,
+        state,
+        parsed,
+        shard_degree,
+        cp,
+        ep,
     )
     with announcing("Capturing the model and searching"):
         found = plan_model(model, keywords, loss, record, find_cluster(devices), workload, pins, profile)

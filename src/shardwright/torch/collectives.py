@@ -21,6 +21,7 @@ from shardwright.core.placement import (
 
 Finish = Callable[[], object]  # waits for a collective. Over NCCL the stream waits, and not the host
 
+TOKEN_SHARD = Shard(0, (1,))  # stands for equal runs of a tensor's tokens, however many it has
 
 # Torch 2.13 has renamed these two.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -79,6 +80,14 @@ class AxisGroup:
         assert kind == "reduce-scatter"
         return getattr(dist, _REDUCE_SCATTER)(own, whole, group=self.group, async_op=True).wait
 
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """An all-to-all outside autograd, with so many rows for each rank and from each."""
+        if self.group is None:
+            return rows.new_zeros(sum(received), *rows.shape[1:])
+        result = rows.new_empty(sum(received), *rows.shape[1:], device=self.wire)
+        dist.all_to_all_single(result, rows.detach().to(self.wire).contiguous(), received, sent, self.group)
+        return result.to(rows.device)
+
     def _start_pairwise(self, kind: CollectiveKind, rows: Tensor) -> Finish:
         """Gloo's own all-gather goes through a copy of all the rows, and its reduce-scatter is an all-reduce."""
         own, gathers = rows[self.rank], kind == "all-gather"
@@ -113,12 +122,17 @@ class AxisGroup:
         return with_own_seed
 
     def _rows(self, whole: Tensor, shard: Shard) -> Tensor:
-        """A new tensor on the wire, with each rank's padded shard as a row."""
+        """On the wire, with each rank's padded shard as a row. It may be a view."""
         length, ranks = whole.shape[shard.dim], range(self.size)
+        if self._is_even(shard) and length:
+            runs = whole.unflatten(shard.dim, (-1, self.size, shard.segments[0] // self.size))
+            return runs.movedim(shard.dim + 1, 0).to(self.wire).contiguous()
         return torch.stack([self._padded(self._shard(whole, shard, rank), shard, length, rank) for rank in ranks])
 
     def _joined(self, rows: Tensor, shard: Shard) -> Tensor:
         """The whole tensor whose rows these are."""
+        if self._is_even(shard):
+            return rows.movedim(0, shard.dim + 1).flatten(shard.dim, shard.dim + 2).contiguous()
         inner, lengths = shard.dim + 1, [self._lengths(shard, rank) for rank in range(self.size)]
         pieces = [row.narrow(inner, 0, sum(own)).split(own, inner) for row, own in zip(rows, lengths, strict=True)]
         whole = torch.cat([piece for segment in zip(*pieces, strict=True) for piece in segment], inner)
@@ -150,6 +164,9 @@ class AxisGroup:
         padding = (0, 0) * (runs.ndim - shard.dim - 2) + (0, longest - own)
         return torch.nn.functional.pad(runs, padding) if own < longest else runs
 
+    def _is_even(self, shard: Shard) -> bool:
+        return len(shard.segments) == 1 and shard.segments[0] % self.size == 0
+
     def _lengths(self, shard: Shard, rank: int) -> list[int]:
         return [len(span) for span in shard.spans(sum(shard.segments), rank, self.size)]
 
@@ -163,6 +180,25 @@ class Redistribute:
 
     def redistribute(self, tensor: Tensor, length: int = 0) -> Tensor:
         return _Redistribute.apply(tensor, self, length)
+
+    def redistribute_tokens(self, tensor: Tensor, dim: int, stride: int, tokens: int) -> Tensor:
+        """To or from `TOKEN_SHARD`. Copies of the last token make the parts equal, since zeros could give NaN."""
+        each, gathers = -(-tokens // self.group.size), self.move.source == TOKEN_SHARD
+        rows, length = tokens_first(tensor, dim, stride, each if gathers else tokens), each * self.group.size
+        if length > tokens and not gathers:
+            rows = torch.cat([rows, rows[-1:].expand(length - tokens, *rows.shape[1:])])
+        move = self.move._replace(**{"source" if gathers else "target": Shard(0, (length,))})  # type: ignore[arg-type]
+        rows = Redistribute(self.group, move).redistribute(rows, length)
+        return tokens_in_place(rows[:tokens] if gathers and length > tokens else rows, dim)
+
+
+def tokens_first(tensor: Tensor, dim: int, stride: int, tokens: int) -> Tensor:
+    """A view with a row for each token. Along `dim`, each has runs of `stride` entries."""
+    return tensor.unflatten(dim, (-1, tokens, stride)).movedim(dim + 1, 0)
+
+
+def tokens_in_place(rows: Tensor, dim: int) -> Tensor:
+    return rows.movedim(0, dim + 1).flatten(dim, dim + 2)
 
 
 class _Redistribute(torch.autograd.Function):

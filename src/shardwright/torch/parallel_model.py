@@ -225,7 +225,16 @@ class Split:
     def _microbatcher(self, loss: LossFunction, predicts: bool = False) -> Microbatcher:
         unpad = self.plan.unpads and not predicts  # which would put the rows in another order
         here = partial(self._capture, self.device, OpaqueSites(self._models))
-        context = PassContext(self._ranks.tp_group, self._weights.shards, unpad=unpad)
+        ranks, plan, experts = self._ranks, self.plan, self._weights.experts
+        context = PassContext(
+            ranks.tp_group,
+            plan.shards(self._weights.shapes),
+            unpad=unpad,
+            cp_group=ranks.cp_group,
+            cp_attention=plan.cp_attention,
+            ep_group=ranks.ep_group,
+            experts=experts,
+        )
         capture = with_passes(partial(capture_outputs, here) if predicts else here, context)
         return Microbatcher(self._models, loss, self.plan, self._ranks.pp_rank, capture, self._weights.working)
 
@@ -261,7 +270,7 @@ class Split:
 
 def _what_runs(plan: Plan) -> Any:
     choices = plan.microbatch, plan.microbatch_pinned, plan.schedule, plan.dp, plan.sharded
-    return plan.stages, plan.flows, plan.copied, plan.tp, plan.splits, choices
+    return plan.stages, plan.flows, plan.copied, plan.axes, plan.splits, plan.cp_attention, plan.experts, choices
 
 
 def _one_plan(ranks: Ranks, plan: Plan, has_weights: bool) -> Plan:

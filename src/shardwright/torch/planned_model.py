@@ -10,6 +10,7 @@ from torch import nn
 from shardwright.core.cluster import Cluster
 from shardwright.core.errors import CaptureError
 from shardwright.core.graph import Graph
+from shardwright.core.mesh import LayerAxes
 from shardwright.core.workload import Workload
 from shardwright.pipeline.layer_expansion import NotRepeatingError
 from shardwright.search.pinned_options import Pins
@@ -52,8 +53,8 @@ class PlannedModel:
         """With those that the model itself demands."""
         return self.use(lambda graphs: graphs.pins)
 
-    def graph(self, rows: int, tp: int) -> Graph:
-        return self.use(lambda graphs: graphs.graph(rows, tp))
+    def graph(self, rows: int, axes: LayerAxes) -> Graph:
+        return self.use(lambda graphs: graphs.graph(rows, axes))
 
     def use(self, work: Callable[[PlanningGraphs], T]) -> T:
         """If the first layers turn out not to stand for the rest, `work` starts again on a capture of them all."""

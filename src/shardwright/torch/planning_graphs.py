@@ -1,4 +1,4 @@
-"""One capture, described for each size of microbatch and of tensor-parallel group that the search asks about."""
+"""One capture, described for each size of microbatch and each way to split the layers that the search asks about."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from shardwright.core.cluster import Cluster
-from shardwright.core.graph import Graph
+from shardwright.core.errors import InputError
+from shardwright.core.graph import CpAttention, Graph
+from shardwright.core.mesh import LayerAxes
 from shardwright.core.placement import Shard
 from shardwright.core.unpadding import Unpadding
 from shardwright.core.workload import Workload
 from shardwright.cost.compile_fusion import fuse
+from shardwright.cost.time import work_s
 from shardwright.pipeline.cuts import possible_cuts
 from shardwright.pipeline.layer_expansion import NotRepeatingError, repeated
 from shardwright.search.pinned_options import Pins
@@ -21,6 +24,7 @@ from shardwright.sharding.region_selection_ilp import Setting
 from shardwright.sharding.tensor_parallel import layer_splits
 from shardwright.torch.analysis.costs import with_costs
 from shardwright.torch.analysis.example_rows import ExampleRows
+from shardwright.torch.analysis.expert_regions import find_expert_regions
 from shardwright.torch.analysis.sharding_strategies import Related, relate
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture import capture
@@ -30,9 +34,11 @@ from shardwright.torch.capture.layer_truncation import require_repeats, shortene
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.frozen_models import find_frozen_models, frozen_owner, with_frozen_models
+from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
-from shardwright.torch.passes import PassContext, chunk_losses, run_passes, split_layers, unpad
+from shardwright.torch.passes import PassContext, chunk_losses, run_passes, split_layers, split_positions, unpad
+from shardwright.torch.passes.expert_parallel import obstacle_to_placing
 from shardwright.torch.profile import profiled
 from shardwright.torch.program import ROWS, LossFunction, Program, Source
 
@@ -72,7 +78,8 @@ class PlanningGraphs:
         self.cluster, self.workload, self.pins = cluster, workload, pins
         self.loss_kind: Literal["model", "custom", "stand-in"] = "custom" if loss else "model"
         self._program, self._costed = cache(self._split), cache(self._with_costs)
-        self._rows = cache(self._example_rows)
+        self._rows, self._chosen = cache(self._example_rows), cache(self._choose)
+        self._layers = cache(self._split_layers)
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
         self._stacks, short_model = stacks, shortened(model, stacks)
         self.frozen = find_frozen_models(model, loss)
@@ -100,11 +107,11 @@ class PlanningGraphs:
             )
             require_repeats(whole, short, stacks)
 
-    def graph(self, rows: int, tp: int) -> Graph:
-        return self._grown(self._short(rows, tp))
+    def graph(self, rows: int, axes: LayerAxes) -> Graph:
+        return self._grown(self._short(rows, axes))
 
-    def profiled(self, rows: int, tp: int) -> Graph:
-        return self._grown(self._profiled(self._program(tp, self._unpads), self._short(rows, tp), rows))
+    def profiled(self, rows: int, axes: LayerAxes) -> Graph:
+        return self._grown(self._profiled(self._chosen(axes), self._short(rows, axes), rows))
 
     def plain(self, rows: int, profile: bool) -> Graph:
         """As other tools run the model: with its padding, and with whole logits."""
@@ -119,7 +126,7 @@ class PlanningGraphs:
         if not (mixing and (mixing.indivisible or (calls and pins.microbatch is None))):
             return pins
         # Only the user may give each replica a part of the batch. A model without cuts gets idle replicas until then.
-        spare = self.cluster.size // (pins.tp or 1)
+        spare = self.cluster.size // ((pins.tp or 1) * (pins.cp or 1))
         has_stages = not calls or pins.pp or len(possible_cuts(self.whole.graph)) + 1 >= spare
         dp = pins.dp or (1 if has_stages else spare)
         return replace(pins, dp=dp, microbatch=self.workload.microbatches(1, dp))
@@ -149,9 +156,9 @@ class PlanningGraphs:
     def _plain_program(self) -> Program:
         return run_passes(self._as_written, PassContext(), without=(chunk_losses, unpad))
 
-    def _short(self, rows: int, tp: int) -> Graph:
+    def _short(self, rows: int, axes: LayerAxes) -> Graph:
         """Its times are those of an average microbatch, and its memory is that of the fullest."""
-        program = self._program(tp, self._unpads)
+        program = self._chosen(axes)
         typical, example = self._timed(program, rows), self._rows(program)
         if example.fullest(rows) == example.typical(rows):
             return typical
@@ -179,14 +186,14 @@ class PlanningGraphs:
     @cached_property
     def _unpadding(self) -> Unpadding | None:
         """Judged on the unsplit model, in the largest microbatch that the search is likely to choose."""
-        program = self._program(1, True)
+        program = self._program(LayerAxes(), True)
         if not (example := self._rows(program)).liveness:
             return None
         rows = self.pins.microbatch or min(self.workload.rows(self.pins.dp or self.cluster.size), MOST_ROWS)
         short = self._timed(program, rows)
         ops = (replace(op, kind=example.kind(node) or "") for op, node in zip(short.ops, program.nodes, strict=True))
         unpadded = repeated(replace(short, ops=tuple(ops)), self._stacks)
-        padded = repeated(self._timed(self._program(1, False), rows), self._stacks)
+        padded = repeated(self._timed(self._program(LayerAxes(), False), rows), self._stacks)
         return example.unpadding(unpadded, padded, rows, self.cluster.device(0))
 
     @property
@@ -200,15 +207,21 @@ class PlanningGraphs:
     @cached_property
     def _example_flops(self) -> float:
         rows = self.pins.microbatch or 1
-        ops = repeated(self._costed(self._program(1, self._unpads), rows), self._stacks).ops
+        ops = repeated(self._costed(self._program(LayerAxes(), self._unpads), rows), self._stacks).ops
         return sum(sum(work.flops for work in op.passes) - op.repeated_flops for op in ops) / rows
 
     def _with_costs(self, program: Program, rows: int, fullest: bool = False) -> Graph:
         cluster, example = self.cluster, self._rows(program)
         contents = example.fullest(rows) if fullest else example.typical(rows)
-        graph = with_costs(program, rows, cluster.platform, cluster.link_among(program.graph.tp), contents)
+        tp, cp, ep = program.graph.axes
+        links = {"tp": cluster.link_among(tp), "cp": cluster.all_to_all_link(cp, tp), "ep": cluster.all_to_all_link(ep)}
+        graph = with_costs(program, rows, cluster.platform, links, contents)
         parameters = {
-            name: replace(parameter, trained=parameter.trained or name in self._presumed_trained)
+            name: replace(
+                parameter,
+                trained=parameter.trained or name in self._presumed_trained,
+                experts=self._experts.get(name, 0),
+            )
             for name, parameter in graph.parameters.items()
         }
         return replace(graph, parameters=parameters)
@@ -226,10 +239,53 @@ class PlanningGraphs:
 
         return ExampleRows(program, value_of)
 
-    def _split(self, tp: int, unpads: bool) -> Program:
-        """What the first rank of a tensor-parallel group runs, whose shards are the largest."""
-        context = PassContext(AxisGroup(tp), self._shards(tp), self._related) if tp > 1 else PassContext()
-        return run_passes(self._exact, replace(context, unpad=unpads), start=split_layers)
+    @cached_property
+    def _experts(self) -> dict[str, int]:
+        """The parameters that `ep` could cut, each with the number of its experts."""
+        program, parameters = self._exact, self._exact.graph.parameters
+        regions = (
+            [] if obstacle_to_placing(program) else find_expert_regions(program.fx_graph, program.signature.traced)
+        )
+        return {name: parameters[name].shape[0] for region in regions for name in region.parameters}
+
+    def _choose(self, axes: LayerAxes) -> Program:
+        """With the faster way to reach attention under `cp`. Tokens can be dealt out only if they are packed."""
+        if axes.cp == 1:
+            return self._program(axes, self._unpads or axes.tp > 1)
+        program = self._program(axes, True, self.pins.cp_attention)
+        if Liveness.of(program) is None:
+            raise InputError(
+                f"cp={axes.cp} shares out the positions of a row, and no layer keeps those apart. Use cp=1."
+            )
+        if self.pins.cp_attention or program.graph.cp_attention != "all-to-all":
+            return program
+
+        def time_s(program: Program) -> float:
+            ops = self._costed(program, self.pins.microbatch or 1).ops
+            return sum(work_s(work, self.cluster.device(0)) for op in ops for work in op.passes)
+
+        return min(program, self._program(axes, True, "all-gather"), key=time_s)
+
+    def _split(self, axes: LayerAxes, unpads: bool, attention: CpAttention | None = None) -> Program:
+        """What the first rank of each group runs, whose shards are the largest."""
+        if axes.ep > 1 and not self._experts:
+            cause = "The model has no experts whose weights are stacked for a grouped product"
+            raise InputError(f"{obstacle_to_placing(self._exact) or cause}. Use ep=1.")
+        if uneven := [count for count in self._experts.values() if count % axes.ep]:
+            raise InputError(f"{uneven[0]} experts cannot be shared among ep={axes.ep}. Use a divisor of that.")
+        tp, cp, ep = map(AxisGroup, axes)
+        context = PassContext(tp, unpad=unpads, cp_group=cp, cp_attention=attention, ep_group=ep)
+        context = replace(context, experts=self._experts if axes.ep > 1 else ())
+        return run_passes(self._layers(axes.tp, axes.ep > 1, unpads, min(axes.cp, 2)), context, start=split_positions)
+
+    def _split_layers(self, tp: int, places_experts: bool, unpads: bool, cp: int) -> Program:
+        """The passes that many choices share. They ask only whether `cp` is above 1."""
+        context = PassContext(unpad=unpads, cp_group=AxisGroup(cp))
+        if tp > 1:
+            placed = {name.rpartition(".")[0] for name in self._experts if places_experts}  # with the experts' biases
+            shards = {name: each for name, each in self._shards(tp).items() if name.rpartition(".")[0] not in placed}
+            context = replace(context, tp_group=AxisGroup(tp), shards=shards, related=self._related)
+        return run_passes(self._exact, context, start=split_layers, stop=split_positions)
 
     def _shards(self, tp: int) -> Mapping[str, Shard]:
         if isinstance(self.pins.rules, Mapping):

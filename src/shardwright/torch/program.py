@@ -48,9 +48,11 @@ class Spec(NamedTuple):
 class Source(NamedTuple):
     """Where a placeholder's value comes from."""
 
-    kind: Literal["parameter", "buffer", "attribute", "input", "constant", "size", "total", "pattern", "selection"]
-    # A name; a position in the batch; a tensor; an expression; a position among the totals; a mask; or a program's
-    # liveness and one of its symbols.
+    kind: Literal[
+        "parameter", "buffer", "attribute", "input", "constant", "size", "total", "pattern", "selection", "route"
+    ]
+    # A name; a position in the batch; a tensor; an expression; a position among the totals; a mask; a program's
+    # liveness and one of its symbols; or the symbols of the tokens that ranks hold and of those that they need.
     key: Any
 
 
@@ -113,6 +115,13 @@ class Opaque(NamedTuple):
     draws: bool  # from Python's or NumPy's global generator
 
 
+class TokenAxis(NamedTuple):
+    """Where a packed tensor has its tokens."""
+
+    dim: int
+    stride: sympy.Expr  # the entries along it that each token has in a row
+
+
 @dataclass
 class Facts:
     """What we know about a node."""
@@ -134,6 +143,10 @@ class Facts:
     random_per_rank: AxisGroup | None = None  # it is random, and each rank of this group has its own shard
     placement: tuple[AxisGroup, Placement] | None = None  # of a parameter, in its tensor-parallel group
     opaque: Opaque | None = None
+    on_shards: bool = False  # each rank of the tensor-parallel group computes something else
+    tokens: TokenAxis | None = None  # if the result is packed
+    by_token: bool = False  # it runs on packed tokens, and treats each on its own
+    mixture: int | None = None  # a number for the packed ops that do so only together: those of one mixture's experts
 
     @property
     def parameter(self) -> str | None:

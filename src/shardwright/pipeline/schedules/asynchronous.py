@@ -30,8 +30,8 @@ class Asynchronous(Schedule):
 
     @staticmethod
     def refusal(mesh: Mesh, sharded: bool) -> str | None:
-        if mesh.pp == 1 or mesh.tp > 1 or sharded:
-            return "An asynchronous schedule needs pp above 1, and goes with neither tp nor sharded state."
+        if mesh.pp == 1 or mesh.degree("cp", "tp") > 1 or sharded:
+            return "An asynchronous schedule needs pp above 1, and goes with neither tp, cp, ep nor sharded state."
         return None
 
     @staticmethod

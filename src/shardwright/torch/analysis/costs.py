@@ -19,14 +19,14 @@ from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, facts
 
 
 def with_costs(
-    program: Program, rows: int, platform: str, tp_link: Link | None = None, contents: Contents | None = None
+    program: Program, rows: int, platform: str, links: Mapping[str, Link] = {}, contents: Contents | None = None
 ) -> Graph:
     """The graph of a microbatch of `rows` examples, with the kernels that `platform` would choose.
 
-    `tp_link` is the link among the devices that share a layer, if several do.
+    `links` are those along `tp`, `cp` and `ep`.
     """
-    patterns, symbols, segments = contents or Contents()
-    sizes = sizes_at(program, rows, symbols)
+    patterns, symbols, segments, expert_load = contents or Contents()
+    sizes = sizes_at(program, rows, symbols, expert_load)
     graph = program.graph
     index = {node: position for position, node in enumerate(program.nodes)}
     trained = {name for name, parameter in graph.parameters.items() if parameter.trained}
@@ -65,7 +65,7 @@ def with_costs(
         literals = repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
         key = (node.target, literals, tuple(values.values()), facts(node).mode, op.differentiable, op.defers)
         if key not in costs:
-            costs[key] = _cost(CostQuery(node, values, result, op.differentiable, platform, tp_link))
+            costs[key] = _cost(CostQuery(node, values, result, op.differentiable, platform, links))
         cost = costs[key]
         saved = [node.all_input_nodes[which] if which >= 0 else node for which in cost.saves]
         # Gradients are added up: a parameter's over microbatches, a result's over its users.
@@ -95,7 +95,7 @@ def _with_sums(work: Work, sizes_bytes: Sequence[int]) -> Work:
     return replace(work, moved_bytes=work.moved_bytes + 3 * sum(sizes_bytes), kernels=work.kernels + len(sizes_bytes))
 
 
-def sizes_at(program: Program, rows: int, packed: Mapping[Any, int] = {}) -> Sizes:
+def sizes_at(program: Program, rows: int, packed: Mapping[Any, int] = {}, expert_load: float = 1.0) -> Sizes:
     """A size that depends on values, as in `x[mask]`, is planned for as if every entry were selected."""
     sizes = Sizes(program.signature.traced.symbols | {ROWS: rows, ALL_ROWS: rows})
     if liveness := Liveness.of(program):
@@ -106,6 +106,8 @@ def sizes_at(program: Program, rows: int, packed: Mapping[Any, int] = {}) -> Siz
             for size, found in zip(result.shape, opaque.shapes[node.args[1]], strict=True):  # type: ignore[index]
                 if size.is_Symbol:
                     sizes.symbols.setdefault(size, max(found * rows // program.signature.traced[ROWS], 1))
+        if result and op_name(node) == "dispatch":
+            sizes.symbols[result.shape[0]] = round(expert_load * sizes[spec(node.all_input_nodes[0]).shape[0]])
         unknown = {s for size in result.shape + result.strides for s in size.free_symbols} if result else set()
         for symbol in unknown - sizes.symbols.keys():
             tensors = [tensor for operand in node.all_input_nodes if (tensor := facts(operand).spec)]

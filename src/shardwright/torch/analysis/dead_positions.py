@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from shardwright.torch.analysis.costs import sizes_at
 from shardwright.torch.analysis.expert_routing import routed_ops, sorted_ops
-from shardwright.torch.analysis.partial_reads import known_before_step, labelled, partial_read
+from shardwright.torch.analysis.partial_reads import every_token, known_before_step, labelled, partial_read
 from shardwright.torch.analysis.score_masks import mask_term, softmax_behind
 from shardwright.torch.analysis.token_layouts import (
     ONE,
@@ -33,6 +33,7 @@ from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.attention import attention
 from shardwright.torch.nodes import from_batch_alone, ndim, op_name, operations, producer, spec
 from shardwright.torch.ops import OpCall, Trait, entry, has
+from shardwright.torch.ops.matmul import linear_layer
 from shardwright.torch.program import ROWS, Program, facts
 
 
@@ -93,11 +94,13 @@ class Packed(NamedTuple):
     attention: Attention | None = None  # if it is one, or a step of one that is not elementwise
     is_loss: bool = False  # it has its own demand, and its users get a whole result
     routed_tokens: sympy.Expr | None = None  # between sorting and restoring: the padded number that its sizes count
+    mixture: int | None = None  # and a number that those ops share
 
 
 class DeadPositions:
-    def __init__(self, program: Program, graph: fx.Graph) -> None:
-        """`graph` is a copy of the program's."""
+    def __init__(self, program: Program, graph: fx.Graph, every_layer: bool = False) -> None:
+        """`graph` is a copy of the program's. With `every_layer`, a layer is packed even if all its tokens are read."""
+        self._every_layer = every_layer
         self.known, self.sizes = program.signature.traced, sizes_at(program, program.signature.traced[ROWS])
         self.plain, self.before_step = from_batch_alone(graph), known_before_step(graph)
         self.packed: dict[fx.Node, Packed] = {}
@@ -113,6 +116,8 @@ class DeadPositions:
     def _visit(self, node: fx.Node) -> None:
         results = [node] if facts(node).spec else list(node.users)
         demands = [self._demand(result) for result in results]
+        if self._every_layer and demands == [None] and linear_layer(node):
+            demands = [self._all_tokens(node)]
         if facts(node).routing == "restored" and demands[0] and self._routed(node, demands[0]):
             return
         step = None
@@ -141,6 +146,19 @@ class DeadPositions:
         if not wanted or len(wanted) < len(node.users) or not self.known.knows(spec(node).shape):
             return None
         return self._joined(wanted)
+
+    def _all_tokens(self, layer: fx.Node) -> Demand | None:
+        """The users that are not packed get the whole result."""
+        shape, wanted = spec(layer).shape[:-1], self._wanted[layer]
+        tokens, others = sympy.Mul(*shape), (self.packed.get(user) for user in layer.users if user not in wanted)
+        if not (self.known.knows(shape) and tokens.has(ROWS) and self.known[tokens] > self.known[ROWS]):
+            return None
+        if any(step and layer in step.operands for step in others):
+            return None
+        sequence = Sequence(tokens)
+        if demand := self._joined([Demand(along(shape, range(len(shape))), sequence), *wanted.values()]):
+            self.reads.append(Read(sequence, every_token, shape, ()))
+        return demand
 
     def _joined(self, demands: list[Demand]) -> Demand | None:
         first = demands[0]
@@ -173,9 +191,10 @@ class DeadPositions:
         outside = {each for member in members for each in member.all_input_nodes if of(each).layout}.difference(members)
         if any(each in self.plain and not is_factory(each) for each in outside):  # it might hold the tokens' places
             return False
+        mixture = 1 + len(self.packed)
         for member in members:
             operands = {each: of(each) for each in member.all_input_nodes if each in outside or each in members}
-            self.packed[member] = Packed(of(member), operands, routed_tokens=tokens)
+            self.packed[member] = Packed(of(member), operands, routed_tokens=tokens, mixture=mixture)
             for operand in outside.intersection(operands):
                 self._wanted[operand][member] = of(operand)
         return True

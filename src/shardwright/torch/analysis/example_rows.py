@@ -11,7 +11,7 @@ import sympy
 from torch import fx
 
 from shardwright.core.cluster import Device
-from shardwright.core.graph import Graph
+from shardwright.core.graph import EXPERT_LOAD, Graph
 from shardwright.core.unpadding import PerRow, Unpadding
 from shardwright.cost.time import pass_overhead_s, work_s
 from shardwright.torch.kernels.liveness import Liveness
@@ -39,7 +39,8 @@ class ExampleRows:
     def fullest(self, rows: int) -> Contents:
         """The runtime keeps every microbatch within this one's memory, unless it may not choose their rows."""
         is_fixed = self.program.mixing is not None
-        return self._contents(rows, lambda mean, longest: longest + (rows - 1) * (longest if is_fixed else mean))
+        contents = self._contents(rows, lambda mean, longest: longest + (rows - 1) * (longest if is_fixed else mean))
+        return contents._replace(expert_load=EXPERT_LOAD) if self.program.graph.ep > 1 else contents
 
     @cached_property
     def _longest(self) -> dict[sympy.Symbol, float]:

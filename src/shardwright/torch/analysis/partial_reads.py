@@ -53,6 +53,10 @@ def partial_read(call: OpCall, known: Collection[fx.Node], has_demand: bool) -> 
     return found if found and found.operand not in known and all(each in known for each in given) else None
 
 
+def every_token(needed: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    return torch.ones(shape, dtype=torch.bool, device="cpu")
+
+
 def labelled(needed: Tensor | None, shape: tuple[int, ...], target: Tensor, ignored: int) -> Tensor:
     """The `flags` of a cross entropy."""
     return target != ignored if needed is None else (target != ignored).flatten() & needed

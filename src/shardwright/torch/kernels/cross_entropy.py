@@ -50,6 +50,11 @@ class ChunkedLoss:
 
         return replace(self, token_gradients=token_gradients)
 
+    def shared_among(self, ranks: int) -> "ChunkedLoss":
+        """The same loss on each of so many ranks, which will sum their gradients."""
+        of_all = self.token_gradients
+        return replace(self, token_gradients=of_all and (lambda *arguments: of_all(*arguments) / ranks))
+
     def linear_cross_entropy(
         self,
         context: Context,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.torch.kernels.attention import attention, takes_flash
+from shardwright.torch.kernels.attention import attention, repeat_heads, takes_flash
 from shardwright.torch.kernels.segments import Segments
 
 
@@ -35,8 +35,10 @@ def packed_attention(
     results = []
     for at, (bucket, *operands) in enumerate(zip(segments.buckets, *parts, strict=True)):
         queries, keys, values = map(_segments_first, operands)
-        if bucket.keys:
-            pattern = "dense" if has_bias else bucket.pattern
+        pattern = "dense" if has_bias else bucket.pattern
+        if pattern == "causal" and bucket.queries < bucket.keys:
+            result = _causal_after_prefix(queries, keys, values, dropout, scale, dtype)
+        elif bucket.keys:
             result = attention(queries, keys, values, bias[at] if bias else None, pattern, dropout, scale, dtype)
         else:  # zeros, as torch's kernels give a query that sees nothing. The operands get zeros for a gradient
             result = (queries @ keys[:, :1].mT @ values[:, :1]).to(dtype)
@@ -62,6 +64,22 @@ def packed_mixture(weights: Tensor, values: Tensor, segments: Segments) -> Tenso
     """Each query's weighted sum of the values."""
     parts = zip(segments.split_pairs(weights), segments.split_keys(values), strict=True)
     return _joined([(own_weights @ own_values).flatten(-3, -2) for own_weights, own_values in parts], -2)
+
+
+def _causal_after_prefix(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None, dtype: torch.dtype
+) -> Tensor:
+    """No mask is built. A CPU needs one, but with the queries reversed each of its rows is a view of one vector."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if query.is_cuda:
+        from torch.nn.attention.bias import causal_lower_right  # it imports the compiler
+
+        groups = query.shape[1] // key.shape[1]
+        key, value = (repeat_heads(each.to(dtype), groups) for each in (key, value))
+        return attention(query.to(dtype), key, value, causal_lower_right(queries, keys), "dense", dropout, scale, dtype)
+    steps = query.new_zeros(queries + keys - 1, dtype=dtype)
+    steps[keys:] = -torch.inf
+    return attention(query.flip(-2), key, value, steps.unfold(0, keys, 1), "dense", dropout, scale, dtype).flip(-2)
 
 
 def _has_flash(tensor: Tensor) -> bool:

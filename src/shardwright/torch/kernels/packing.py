@@ -19,7 +19,7 @@ class Selected(Protocol):
 
 @dataclass(frozen=True)
 class Selection:
-    indices: Tensor  # ascending
+    indices: Tensor  # ascending, unless they are keys that a rank has fetched
     among: int
 
 

@@ -3,6 +3,7 @@
 A segment is usually a row, or one document of a row that the user has packed.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -14,7 +15,10 @@ from torch import Tensor
 from shardwright.torch.kernels.packing import Selection
 
 Pattern = Literal["full", "causal", "dense"]
-"""Whether each query sees all keys, those up to its own position, or anything else."""
+"""Whether each query sees all keys, those up to its own position, or anything else.
+
+If a causal segment has more keys than queries, its last query sees the last key.
+"""
 
 
 class Visibility(NamedTuple):
@@ -122,7 +126,7 @@ def find_segments(visibility: Visibility, queries: np.ndarray, keys: np.ndarray,
     key_starts = np.minimum(coming[firsts], key_stops)
     key_lengths = key_stops - key_starts
 
-    up_to_itself = np.arange(1, len(places) + 1) - firsts.repeat(lengths)
+    up_to_itself = np.arange(1, len(places) + 1) - (firsts - np.maximum(key_lengths - lengths, 0)).repeat(lengths)
     is_causal = (count == up_to_itself) & (stop - key_starts.repeat(lengths) == up_to_itself)
     causal = np.logical_and.reduceat(is_causal, firsts)
     full = np.logical_and.reduceat(count == key_lengths.repeat(lengths), firsts)
@@ -141,6 +145,27 @@ def find_segments(visibility: Visibility, queries: np.ndarray, keys: np.ndarray,
         select(queries.reshape(visibility.first.shape).max(0), device).indices,
         key_lengths.repeat(lengths),
         (_boundaries(lengths, device), _boundaries(key_lengths, device)) if uniform else None,
+    )
+
+
+def joined(parts: Sequence[Segments]) -> Segments:
+    """Of the parts' queries one after another, and likewise of their keys. Each part's queries see all of its keys."""
+    first, buckets = parts[0], tuple(bucket for part in parts for bucket in part.buckets)
+    queries = Selection(torch.cat([part.queries.indices for part in parts]), first.queries.among)
+    keys = Selection(torch.cat([part.keys.indices for part in parts]), first.keys.among)
+    lengths = np.repeat([(each.queries, each.keys) for each in buckets], [each.segments for each in buckets], 0)
+    uniform = all(part.boundaries for part in parts) and all(
+        each.pattern == first.buckets[0].pattern for each in buckets
+    )
+    device = queries.indices.device
+    return Segments(
+        buckets,
+        queries,
+        keys,
+        first.shape,
+        torch.cat([part.query_positions for part in parts]).unique(),
+        np.concatenate([part.keys_per_query for part in parts]),
+        (_boundaries(lengths[:, 0], device), _boundaries(lengths[:, 1], device)) if uniform else None,
     )
 
 

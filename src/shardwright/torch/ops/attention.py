@@ -62,7 +62,10 @@ def _packed_attention_cost(query: CostQuery) -> Cost:
     if _is_unfused(query, ends):
         cost = _unfused_cost(query, ends, scores)
     else:
-        cost = _fused_cost(query, ends, scores - (0 if bias else queries.shape[1] * segments.causal_pairs // 2))
+        skipped = 0 if bias else queries.shape[1] * segments.causal_pairs // 2
+        if query.platform == "cpu" and keys.shape[2] > queries.shape[2]:  # it skips nothing within a rank's two chunks
+            skipped -= skipped * queries.shape[2] // (2 * keys.shape[2])
+        cost = _fused_cost(query, ends, scores - skipped)
     one_call = query.platform == "cuda" and segments.has_boundaries
     if segments.buckets == 1 or (
         one_call and takes_variable_lengths(result.dtype, bool(bias), query.node.args[5], widths)

@@ -38,6 +38,7 @@ class Contents(NamedTuple):
     patterns: Mapping[Any, str] = {}  # of each mask
     symbols: Mapping[Any, int] = {}  # the lengths of packed tensors
     segments: Mapping[Any, SegmentCounts] = {}  # by the symbol of their pairs
+    expert_load: float = 1.0  # the rows that a rank's experts get, over those that it sends
 
 
 class CostQuery(NamedTuple):
@@ -48,7 +49,7 @@ class CostQuery(NamedTuple):
     result: Any
     differentiable: bool
     platform: str
-    tp_link: Link | None  # among the devices that share a layer, if several do
+    links: Mapping[str, Link]  # along `tp`, `cp` and `ep`
 
     @property
     def operands(self) -> list[Any]:

@@ -91,7 +91,7 @@ def _local_fused_loss(op: ShardedOp) -> fx.Node:
 
 def _fused_loss_cost(query: CostQuery) -> Cost:
     """The formula follows the steps of `kernels/cross_entropy.py`."""
-    loss, (hidden, weight, *_), link = _constants(query.node), query.operands, query.tp_link
+    loss, (hidden, weight, *_), link = _constants(query.node), query.operands, query.links.get("tp")
     (tokens, width), itemsize = hidden.shape, hidden.dtype.itemsize
     classes, wide = prod(weight.shape) // width, max(itemsize, 4)
     chunks, chunk_logits = -(-tokens // tokens_per_chunk(width)), min(tokens, tokens_per_chunk(width)) * classes

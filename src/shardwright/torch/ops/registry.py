@@ -29,6 +29,7 @@ class Trait(Flag):
     ELEMENTWISE_LOSS, CLASS_LOSS = auto(), auto()
     FUSED_LOSS = auto()  # a linear layer with its loss: the first input is the layer's, and the rest are the loss's
     GROUPED_MATMUL = auto()  # of tokens that are sorted by expert, the experts' matrices and the groups' offsets
+    ALL_TO_ALL = auto()  # it sends tokens to other ranks
     LOOKUP = auto()  # it reads only those parts of its first operand that its indices name
     FINDS_POSITIONS = auto()  # its result may hold positions in its operand
     BROADCASTS = auto()  # every example gets all of an operand that has no batch dimension

@@ -4,9 +4,12 @@ from collections.abc import Callable, Collection
 
 from shardwright.torch.passes.attention import simplify_attention
 from shardwright.torch.passes.chunked_loss import chunk_losses
+from shardwright.torch.passes.context_parallel import split_positions
+from shardwright.torch.passes.expert_parallel import place_experts
 from shardwright.torch.passes.grouped_expert_matmul import group_experts
 from shardwright.torch.passes.loss_scaling import scale_loss
 from shardwright.torch.passes.rewriting import PassContext
+from shardwright.torch.passes.sequence_parallel import split_sequence
 from shardwright.torch.passes.tensor_parallel import split_layers
 from shardwright.torch.passes.unpadding import unpad
 from shardwright.torch.program import Program
@@ -19,6 +22,9 @@ PASSES: tuple[Pass, ...] = (
     split_layers,  # Shards are chosen for the ops that come before this. Later passes see one rank's part of a tensor.
     simplify_attention,
     unpad,
+    split_positions,  # These two deal out the packed tokens.
+    split_sequence,
+    place_experts,
     group_experts,
 )
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
+from shardwright.core.graph import CpAttention
 from shardwright.core.placement import Shard
 from shardwright.torch.analysis.sharding_strategies import Related
 from shardwright.torch.capture.program_to_graph import describe
 from shardwright.torch.collectives import AxisGroup
-from shardwright.torch.nodes import ancestors, prune
+from shardwright.torch.nodes import ancestors, is_random, prune, size_argument
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.program import Program, Source, facts
 
@@ -25,6 +27,10 @@ class PassContext:
     shards: Mapping[str, Shard] = field(default_factory=dict)  # of the parameters that the group shards
     related: Related | None = None  # the relations that the shards were chosen for, if they are at hand
     unpad: bool = True
+    cp_group: AxisGroup = field(default_factory=AxisGroup)
+    cp_attention: CpAttention | None = None
+    ep_group: AxisGroup = field(default_factory=AxisGroup)
+    experts: Collection[str] = ()  # the parameters that it shares out
 
 
 def copy_graph(program: Program) -> fx.Graph:
@@ -46,6 +52,33 @@ def with_graph(program: Program, graph: fx.Graph, **changes: Any) -> Program:
     prune(graph)
     nodes, description = describe(graph, program.graph, program.signature)
     return replace(program, nodes=nodes, graph=description, **changes)
+
+
+def draw_apart(node: fx.Node, group: AxisGroup) -> None:
+    """For an op that each rank of the group runs on other values, and so with random numbers of its own."""
+    if is_random(node):
+        inner = facts(node).random_per_rank or AxisGroup()
+        facts(node).random_per_rank = AxisGroup(group.size * inner.size, group.rank * inner.size + inner.rank)
+
+
+class Resizer:
+    """Puts other lengths in the place of some symbols."""
+
+    def __init__(self, graph: fx.Graph, lengths: Mapping[sympy.Symbol, sympy.Expr]) -> None:
+        self.resized = cache(lambda size: sympy.sympify(size).xreplace(lengths))
+        self.size: Callable[[sympy.Expr], Any] = cache(lambda size: size_argument(graph, self.resized(size)))
+
+    def resize(self, node: fx.Node) -> bool:
+        """The op's result and its arguments. Returns whether any of its results has changed."""
+        for operand in node.all_input_nodes:
+            source = facts(operand).source
+            if source and source.kind == "size" and self.resized(source.key) != source.key:
+                node.replace_input_with(operand, self.size(source.key))
+        if (before := facts(node).spec) is None:
+            return any(self.resized(size) != size for user in node.users for size in (facts(user).spec or ((),))[0])
+        shape, strides = (tuple(map(self.resized, sizes)) for sizes in before[:2])
+        facts(node).spec = before._replace(shape=shape, strides=strides)
+        return shape != before.shape
 
 
 class Subgraph:

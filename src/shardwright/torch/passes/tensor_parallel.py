@@ -9,15 +9,15 @@ from torch import fx
 
 from shardwright.core.dimension_relations import Relation
 from shardwright.core.errors import CaptureError, InputError
-from shardwright.core.placement import REPLICATE, Redistribution, Shard
+from shardwright.core.placement import PARTIAL, REPLICATE, Redistribution, Shard
 from shardwright.sharding.op_propagation import Choice, OpPropagator
 from shardwright.sharding.runtime_propagation import operand_moves, propagate
 from shardwright.torch.analysis.sharding_strategies import relate
 from shardwright.torch.collectives import AxisGroup, Redistribute
-from shardwright.torch.nodes import add, cast_to, contiguous, is_random, resized, size_argument, spec, where
+from shardwright.torch.nodes import add, cast_to, contiguous, resized, size_argument, spec, where
 from shardwright.torch.ops import entry
 from shardwright.torch.ops.sharded_op import ShardedOp
-from shardwright.torch.passes.rewriting import PassContext, copy_node, with_graph
+from shardwright.torch.passes.rewriting import PassContext, copy_node, draw_apart, with_graph
 from shardwright.torch.program import ROWS, Program, Spec, facts, results
 
 
@@ -49,6 +49,15 @@ def split_layers(program: Program, context: PassContext) -> Program:
     return with_graph(program, writer.graph)
 
 
+def _mark_until_summed(node: fx.Node) -> None:
+    """A sharded op, and what has been added to complete it. Once its terms are summed, all ranks have the same."""
+    move = facts(node).redistribute
+    if not (move and move.move[:2] == (PARTIAL, REPLICATE)):
+        facts(node).on_shards = True
+        for user in node.users:
+            _mark_until_summed(user)
+
+
 class _Writer:
     def __init__(self, tp_group: AxisGroup, shards: Mapping[fx.Node, Shard], program: Program) -> None:
         self.graph, self.tp_group, self.shards, self.sizes = fx.Graph(), tp_group, shards, program.signature.traced
@@ -75,11 +84,12 @@ class _Writer:
             raise CaptureError(f"Cannot split the layers: {where(node)} reads a tensor's memory. Plan with tp=1.")
         copy = self.copy(node, {each: self._moved(each, own, node, cast=bool(op.flops)) for each, own in moves.items()})
         if choice is not None:
-            facts(copy).random_per_rank = self.tp_group if is_random(node) else None
+            draw_apart(copy, self.tp_group)
             placements = dict(zip(moves, choice.placements, strict=False))
             redistribute = partial(self._redistributed, node)
             sharded = ShardedOp(node, copy, choice.strategy, placements, self.tp_group, self.sizes, redistribute)
             self.copies[node] = entry(node).localize(sharded)
+            _mark_until_summed(copy)
 
     def whole(self, value: fx.Node) -> fx.Node:
         moves = [Redistribution(self.shards[value], REPLICATE)] if value in self.shards else []

@@ -17,6 +17,7 @@ from shardwright.torch.analysis.dead_positions import (
     DeadPositions,
     Demand,
     Packed,
+    Sequence,
     broadcast_rank,
     is_factory,
 )
@@ -29,7 +30,7 @@ from shardwright.torch.ops import Trait, has
 from shardwright.torch.passes.liveness_rules import Symbols
 from shardwright.torch.passes.plain_spelling import spell_plainly
 from shardwright.torch.passes.rewriting import PassContext, copy_graph, copy_node, with_graph
-from shardwright.torch.program import Program, Sizes, Source, facts, results
+from shardwright.torch.program import Program, Sizes, Source, TokenAxis, facts, results
 
 aten = torch.ops.aten
 
@@ -39,7 +40,7 @@ def unpad(program: Program, context: PassContext) -> Program:
         return program
     graph = copy_graph(program)
     signature = spell_plainly(graph, program.signature)
-    found = DeadPositions(program, graph)
+    found = DeadPositions(program, graph, every_layer=context.cp_group.size > 1)
     if not found.packed:
         return program
     symbols, traced = Symbols(found, spec(results(graph).loss).device), signature.traced
@@ -49,6 +50,11 @@ def unpad(program: Program, context: PassContext) -> Program:
         writer.write(node)
     unpadded = replace(program, signature=replace(signature, traced=sizes))
     return with_graph(unpadded, writer.graph)
+
+
+def _token_axis(demand: Demand) -> TokenAxis | None:
+    is_pairs = isinstance(demand.among, Attention)
+    return None if is_pairs else TokenAxis(demand.layout[-1].dim, packed_stride(demand.layout))
 
 
 class _Writer:
@@ -69,6 +75,9 @@ class _Writer:
         copy = self.copies[node] = copy_node(self.graph, node, operands.__getitem__)
         if facts(node).spec and ndim(node) and step.demand.layout:
             facts(copy).spec = resized(spec(node), self._shape(node, step.demand), self.sizes)
+            facts(copy).tokens = _token_axis(step.demand)
+        facts(copy).by_token = isinstance(step.demand.among, Sequence) and not (step.attention or step.is_loss)
+        facts(copy).mixture = step.mixture
         if bias:
             copy.update_arg(3, bias)
         if step.attention:
@@ -92,9 +101,12 @@ class _Writer:
         if held:
             place = held.layout[-1].dim, self._size(packed_stride(held.layout))
             args = self._selection(self.symbols.of(held)), wanted, *place
-            return self._version(packing.narrow_packed, value, args, shape, user)
-        axes = tuple((dim, self._size(stride), self._size(size)) for dim, stride, size in demand.layout)
-        return self._version(packing.pack, value, (wanted, axes), shape, user)
+            version = self._version(packing.narrow_packed, value, args, shape, user)
+        else:
+            axes = tuple((dim, self._size(stride), self._size(size)) for dim, stride, size in demand.layout)
+            version = self._version(packing.pack, value, (wanted, axes), shape, user)
+        facts(version).tokens = _token_axis(demand)
+        return version
 
     def _for_packed_count(self, value: fx.Node, step: Packed) -> fx.Node | None:
         """A size that counts the tokens of a mixture's experts, or a new tensor with so many entries."""
@@ -104,7 +116,7 @@ class _Writer:
         if not (demand and is_factory(value)):
             return None
         copy = copy_node(self.graph, value, lambda size: self._for_packed_count(size, step) or self.copies[size])
-        facts(copy).spec = contiguous(self._shape(value, demand), spec(value))
+        facts(copy).spec, facts(copy).mixture = contiguous(self._shape(value, demand), spec(value)), step.mixture
         return copy
 
     def _whole(self, value: fx.Node, user: fx.Node) -> fx.Node:

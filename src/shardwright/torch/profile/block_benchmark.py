@@ -114,6 +114,8 @@ class Bench:
             return key.pattern(self._source)
         if kind == "selection":
             return self.packing and self.packing.selected[key[1]]
+        if kind == "route":
+            return self.packing and self.packing.routes[key]
         if kind == "constant":
             return key
         real = self.batch.tensors[key] if kind == "input" else self.slots[key].get()

@@ -16,6 +16,7 @@ from shardwright.torch.runtime.divergence_check import DivergenceCheck
 from shardwright.torch.runtime.load_balancing import moves_between
 from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.local_weights import Weights
+from shardwright.torch.runtime.lockstep import require_same_exchanges, with_fillers
 from shardwright.torch.runtime.loss_terms import CutTerms, Terms
 from shardwright.torch.runtime.microbatches import CutBatch, Microbatch, Microbatcher
 from shardwright.torch.runtime.outputs import Join, joined_metrics
@@ -92,7 +93,25 @@ class Agreement:
         require_agreement(shares, ranks.mesh)
         if cut and shares[0].settings is not None and len({share.settings for share in shares}) == 1:
             cut, shares = self._balance(request.microbatcher, cut, shares)
-        return self._join(cut, shares)
+        agreed = self._join(cut, shares)
+        return (
+            self._in_lockstep(agreed, shares, request) if self.weights.plan.shares_experts_across_replicas else agreed
+        )
+
+    def _in_lockstep(self, agreed: Agreed, every: Sequence[StepMetadata], request: Request) -> Agreed:
+        shares, microbatcher = agreed.shares, request.microbatcher
+
+        def borrow(keywords: Mapping[str, Any]) -> Microbatch:
+            with mixed_precision(microbatcher.plan.workload.precision, self.device):
+                cut = microbatcher.cut_alone(self._batch(request, keywords))
+            return cut.weighed(sum(share.rows for share in shares), 0, pooled(shares))[0]
+
+        require_same_exchanges(every, self.ranks.mesh)
+        own = with_fillers(agreed.microbatches, shares, self.ranks, borrow)
+        edges = _distinct([*agreed.edges, *own[0].pipeline.edges])
+        return Agreed(
+            own, edges, [share._replace(microbatches=len(own), unlabelled=()) for share in shares], agreed.seed
+        )
 
     def _balance(
         self, microbatcher: Microbatcher, cut: Cut, every: tuple[StepMetadata, ...]
@@ -103,7 +122,7 @@ class Agreement:
         shares = ranks.mesh.along("dp", every)
         # Blocks that are gathered or reduced for each microbatch keep the replicas in step, microbatch by microbatch.
         # Moved rows are a microbatch of their own, for which all the others would wait.
-        in_step = not plan.keeps_gradients
+        in_step = not plan.keeps_gradients or plan.shares_experts_across_replicas
         moves = [] if in_step else moves_between([share.row_times_s for share in shares], plan.unpadding.microbatch_s)
         # A GPU sums gradients behind its last pass only if all replicas have as many microbatches.
         counts = [share.microbatches + any(move.target == at for move in moves) for at, share in enumerate(shares)]
@@ -183,6 +202,7 @@ class Agreement:
             bool(pipelines[0].program.outputs),
             any(pipeline.program.opaque_calls for pipeline in pipelines),
             as_bits(frozenset().union(*(pipeline.opaque_only for pipeline in pipelines)), slots),
+            exchanges=frozenset(pipeline.exchanges for pipeline in pipelines),
         )
         if not self.weights.plan.fully_sharded:
             return metadata
@@ -200,12 +220,17 @@ class Agreement:
             _draw_seed(torch.default_generator)  # on every rank alike, so that their data loaders stay in step
         edges = [Edge(*edge) for share in shares for edge in share.edges]
         edges += [edge for pipeline in (_pipelines(cut) if cut else ()) for edge in pipeline.edges]
-        distinct = tuple({edge[:2]: edge for edge in sorted(edges)}.values())
+        distinct = _distinct(edges)
         if cut is None:
             return Agreed([], distinct, shares, None)
         microbatches = cut.weighed(rows, sum(share.labels for share in shares), pooled(shares))
-        # A tensor-parallel group must drop the same entries of a whole tensor, so it takes its first rank's seed.
-        return Agreed(microbatches, distinct, shares, every[ranks.tp_ranks[0]].seed)
+        # Ranks that share a layer must drop the same entries of a whole tensor, so they take the first one's seed.
+        return Agreed(microbatches, distinct, shares, every[ranks.stage_ranks[0]].seed)
+
+
+def _distinct(edges: Sequence[Edge]) -> tuple[Edge, ...]:
+    """An edge is differentiable if it is so in any program."""
+    return tuple({edge[:2]: edge for edge in sorted(edges)}.values())
 
 
 def _pipelines(cut: Cut) -> list[LocalPipeline]:

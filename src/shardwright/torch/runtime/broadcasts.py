@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.distributed as dist
 
-from shardwright.core.mesh import Group
+from shardwright.core.mesh import Group, Mesh
 from shardwright.torch.runtime.process_groups import as_bytes
 from shardwright.torch.runtime.rank_coordination import HOST, Ranks
 
@@ -23,11 +23,10 @@ def broadcast(ranks: Ranks, tensor: torch.Tensor, source: int, members: Group) -
         _overwrite(tensor, values)
 
 
-def broadcast_to_replicas(ranks: Ranks, tensor: torch.Tensor, source: int, devices: Iterable[int]) -> None:
+def broadcast_to_replicas(ranks: Ranks, mesh: Mesh, tensor: torch.Tensor, source: int, devices: Iterable[int]) -> None:
     """From `source` to the ranks of all the replicas on these devices, within this rank's place along `tp`."""
-    mesh = ranks.connections.mesh
     broadcast(ranks, tensor, source, mesh.group(source, "dp_shard"))
-    source = mesh.moved(source, dp_shard=ranks.coordinate("dp_shard"))
+    source = mesh.moved(source, dp_shard=mesh.coordinate(ranks.rank, "dp_shard"))
     broadcast(ranks, tensor, source, mesh.group(source, "dp_replicate", pp=devices))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.core.mesh import Mesh
 from shardwright.core.placement import Shard
 from shardwright.core.schedule import Collective
 from shardwright.pipeline.collective_buckets import ParameterLayout
@@ -25,19 +26,19 @@ def start_messages(
         layout = layouts[name]
         if tensor.numel():
             view = _sharded_first(tensor, layout.dp.dim if by_shard and isinstance(layout.dp, Shard) else 0)
-            messages[name if layout.block else tensor.dtype].append(view)
-    for views in messages.values():
-        yield _start(ranks, collective, views, by_shard)
+            messages[layout.mesh, name if layout.block else tensor.dtype].append(view)
+    for (mesh, _), views in messages.items():
+        yield _start(ranks, mesh, collective, views, by_shard)
 
 
-def _start(ranks: Ranks, collective: Collective, views: Sequence[Tensor], by_shard: bool) -> Finish:
+def _start(ranks: Ranks, mesh: Mesh, collective: Collective, views: Sequence[Tensor], by_shard: bool) -> Finish:
     """In place, if the message is one contiguous tensor that needs no padding."""
-    members, group = ranks.along(collective.axis, collective.devices)
+    group = ranks.along(mesh, collective.axis, collective.devices)
     parts = [_as_rows(view, group.size if by_shard else 1) for view in views]
     rows = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).contiguous().to(ranks.wire)
     lengths = [part.shape[1] for part in parts]
     if collective.kind == "broadcast":
-        broadcast(ranks, rows, members[0], members)
+        broadcast(ranks, rows, ranks.tp_ranks[0], ranks.tp_ranks)
     wait = None if collective.kind == "broadcast" else group.start(collective.kind, rows)
 
     def finish() -> None:

@@ -14,7 +14,9 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.core.errors import InputError
+from shardwright.core.mesh import Mesh
 from shardwright.core.placement import REPLICATE, Placement, Shard
+from shardwright.pipeline.collective_buckets import ParameterLayout
 from shardwright.torch.internals import GATHERS_SEGMENTS, gather_through_host, shard_by_segment
 from shardwright.torch.model_state import Slot
 from shardwright.torch.runtime.dtensor_checks import watch_dtensors
@@ -22,11 +24,11 @@ from shardwright.torch.runtime.dtensor_shards import distributed, local_part
 from shardwright.torch.runtime.rank_coordination import Ranks
 
 
-def make_device_mesh(ranks: Ranks, sharded: bool, device: torch.device) -> DeviceMesh:
+def make_device_mesh(ranks: Ranks, mesh: Mesh, over_replicas: bool, device: torch.device) -> DeviceMesh:
     """Random names keep DTensor's caches from answering with an earlier split's mesh."""
     if device.type != ranks.wire.type:  # ranks share a card
         gather_through_host(device.type)
-    mesh, wanted = ranks.connections.mesh, ("tp", "dp_replicate", "dp_shard") if sharded else ("tp",)
+    wanted = ("tp", "dp_replicate", "dp_shard") if over_replicas else ("tp",)
     axes = [axis for axis in wanted if mesh[axis] > 1]
     groups = [ranks.group(mesh.group(ranks.rank, axis)) for axis in axes]
     names = tuple(f"{axis}-{secrets.token_hex(4)}" for axis in axes)
@@ -42,19 +44,21 @@ class DTensorParameter:
     """One parameter. `slot` holds the tensor-parallel rank's part at first, and the user's DTensor afterwards."""
 
     def __init__(
-        self, slot: Slot, shape: torch.Size, tp: Placement, dp: Placement, mesh: DeviceMesh, ranks: Ranks
+        self, slot: Slot, shape: torch.Size, tp: Placement, layout: ParameterLayout, mesh: DeviceMesh, ranks: Ranks
     ) -> None:
-        self.slot, self.shape, self.tp, self.dp, self.mesh, self.ranks = slot, shape, tp, dp, mesh, ranks
+        """For experts, `tp` is their placement over `ep`."""
+        self.slot, self.shape, self.tp, self.mesh, self.ranks = slot, shape, tp, mesh, ranks
+        self.dp, self.state_mesh = layout.dp, layout.mesh
         before = slot.get()
         # No DTensor has segments of different lengths, and torch 2.11 cannot gather equal ones.
         # The user then has a plain shard, in other memory.
         self.user_tp = tp
         if isinstance(tp, Shard) and not (len(tp.segments) == 1 and GATHERS_SEGMENTS):
             self.user_tp = Shard(tp.dim, (shape[tp.dim],))
-        self.placements = [_as_dtensor_placement(self.user_tp, shape)] if ranks.mesh.tp > 1 else []
+        self.placements = [_as_dtensor_placement(self.user_tp, shape)] if layout.mesh.tp > 1 else []
         if over_replicas := mesh.ndim - len(self.placements):
             self.placements += [dtensor.Replicate()] * (over_replicas - 1)
-            self.placements.append(dtensor.Shard(dp.dim) if isinstance(dp, Shard) else dtensor.Replicate())
+            self.placements.append(dtensor.Shard(self.dp.dim) if isinstance(self.dp, Shard) else dtensor.Replicate())
         self.own = self._hold(before.detach().contiguous())
         slot.set(user := nn.Parameter(distributed(self.own, shape, mesh, self.placements), before.requires_grad))
         self.storage = user.untyped_storage()
@@ -105,7 +109,7 @@ class DTensorParameter:
         return self._moved(self.working.detach(), self.tp, REPLICATE)
 
     def own_shard(self, tensor: torch.Tensor) -> torch.Tensor:
-        return replica_shard(tensor, self.dp, self.ranks)
+        return replica_shard(tensor, self.dp, self.state_mesh, self.ranks.rank)
 
     def _take_from_user(self, name: str, takes_gradient: bool, brings_gradient: bool) -> torch.Tensor | None:
         user = self.slot.get()
@@ -124,14 +128,14 @@ class DTensorParameter:
     def _moved(self, part: torch.Tensor, source: Placement, target: Placement) -> torch.Tensor:
         if source == target or not isinstance(source, Shard):
             return part
-        return self.ranks.tp_group.redistribute(part, source, target, self.shape[source.dim])
+        return self.ranks.along(self.state_mesh, "tp").redistribute(part, source, target, self.shape[source.dim])
 
 
-def replica_shard(tensor: torch.Tensor, dp: Placement, ranks: Ranks) -> torch.Tensor:
+def replica_shard(tensor: torch.Tensor, dp: Placement, mesh: Mesh, rank: int) -> torch.Tensor:
     """A view of this rank's shard along `dp`."""
     if not isinstance(dp, Shard):
         return tensor
-    [span] = dp.spans(tensor.shape[dp.dim], ranks.coordinate("dp_shard"), ranks.connections.mesh["dp_shard"])
+    [span] = dp.spans(tensor.shape[dp.dim], mesh.coordinate(rank, "dp_shard"), mesh["dp_shard"])
     return tensor.narrow(dp.dim, span.start, len(span))
 
 

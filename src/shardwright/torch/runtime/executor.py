@@ -156,7 +156,8 @@ class Executor:
 
     def _trains(self, microbatch: int) -> bool:
         """A microbatch without labels has a loss of 0/0, which must not reach the gradients."""
-        return self.backward and self.microbatches[microbatch].weight != 0
+        own = self.microbatches[microbatch]
+        return self.backward and (own.weight != 0 or own.is_filler)
 
     def _forward(self, action: Compute, arrivals: Arrivals, blocks: Iterable[int]) -> Tensors:
         microbatch, trains = self.microbatches[action.microbatch], self._trains(action.microbatch)

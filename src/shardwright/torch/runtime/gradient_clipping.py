@@ -29,8 +29,8 @@ _LEFT_TO_TORCH = ContextVar("left_to_torch", default=False)
 class Clipper:
     def __init__(self, weights: Weights, device: torch.device) -> None:
         self.weights, self.ranks, self.device = weights, weights.ranks, device
-        self.is_pipeline = len(self.ranks.pp_ranks) > 1
-        if self.is_pipeline:
+        self.stands_in = weights.plan.pp * weights.plan.ep > 1  # torch sees one stage, or cannot join two meshes
+        if self.stands_in:
             _intercept_torch()
         self.make_current()
 
@@ -88,7 +88,7 @@ class Clipper:
             fault = "has other tensors, such as copies of them" if passed.isdisjoint(own) and passed else fault
             raise InputError(
                 f"The stages of a pipeline can take the norm only of all the model's gradients, and this call {fault}. "
-                "Use split.clip_grad_norm_(max_norm), or plan with pp=1."
+                "Use split.clip_grad_norm_(max_norm), or plan with pp=1 and ep=1."
             )
 
 
@@ -145,9 +145,9 @@ def _pipeline_of(tensors: list[Tensor], members: Callable[[Clipper], Iterable[Te
     """
     clippers, given = list(_CLIPPERS)[::-1], {_identity(tensor) for tensor in tensors if tensor.numel()}
     if not given:
-        return next((each for each in clippers[:1] if each.is_pipeline and not each.gradients()), None)
+        return next((each for each in clippers[:1] if each.stands_in and not each.gradients()), None)
     owner = next((each for each in clippers if not given.isdisjoint(map(_identity, members(each)))), None)
-    if owner is None or not owner.is_pipeline:
+    if owner is None or not owner.stands_in:
         return None
     if len(tensors) > 1:
         return owner
@@ -164,7 +164,7 @@ def _pipeline_shaped_like(tensors: list[Tensor]) -> Clipper | None:
     current, shapes = list(_CLIPPERS)[-1], [tensor.shape for tensor in tensors]
     alike = len(shapes) > 1 and shapes == [gradient.shape for gradient in current.gradients().values()]
     is_part = len(shapes) < sum(parameter.requires_grad for parameter in current.parameters())
-    return current if current.is_pipeline and alike and is_part else None
+    return current if current.stands_in and alike and is_part else None
 
 
 def _identity(tensor: Tensor) -> Any:

@@ -92,6 +92,8 @@ class LocalPipeline:
         has_blocks = any(Checkpointing.of(stage) or stage.blocks for stage in plan.stages)
         moves = enumerate(facts(node).redistribute for node in program.nodes)
         collectives = {index for index, op in moves if op and op.move.collective}
+        collectives.update(index for index, op in enumerate(graph.ops) if has(op.kind, Trait.ALL_TO_ALL))
+        exchanges = []
         self._recomputable = RecomputableOps(graph, block_bounds(graph) if has_blocks else (), collectives)
         self.weight_use = WeightUse()  # under FSDP
         for index, (stage, ops) in enumerate(zip(plan.stages, split.ops, strict=True)):
@@ -109,12 +111,18 @@ class LocalPipeline:
                 blocks, use = match_blocks(graph, segments, stage.blocks)
                 self.weight_use = WeightUse.union([self.weight_use, use]) if plan.fully_sharded else WeightUse()
             if stage.device == device:
+                exchanges += [
+                    (index, block, segment.recomputed, graph.ops[op].differentiable)
+                    for segment, block in zip(segments, blocks, strict=True)
+                    for op in segment.ops
+                    if graph.ops[op].kind in ("dispatch", "combine")
+                ]
                 local = (self._local(stage, *each) for each in zip(segments, blocks, strict=True))
                 self.stages[index] = LocalStage(tuple(local), tuple(sorted(results)), plan.fully_sharded)
         functions = (segment.function for stage in self.stages.values() for segment in stage.segments)
         self.masks = {key: None for function in functions for kind, key in function.sources if kind == "pattern"}.keys()
         form = [op.kind for op in graph.ops], split.crossings, sorted(self.trained), program.mixing is None
-        self.digest = zlib.crc32(repr(form).encode())
+        self.digest, self.exchanges = (zlib.crc32(repr(each).encode()) for each in (form, exchanges))
         self._from_batch: dict[tuple[fx.Node, ...], Function] = {}
 
     def device_of(self, op: int) -> int:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.core.errors import InputError
-from shardwright.core.mesh import Group
+from shardwright.core.mesh import Group, Mesh
 from shardwright.core.names import abridge
 from shardwright.core.placement import REPLICATE
 from shardwright.core.plan import Plan
@@ -43,12 +43,16 @@ class Weights:
         if homeless:
             raise InputError(f"No stage of the plan holds {abridge(homeless)}. Plan again.")
         self.devices = devices
-        self.holders = {
-            name: ranks.mesh.group(ranks.rank, "dp", pp=group) for name, group in devices.items()
-        }  # of this rank's part
-        self._require_own_memory()
         self.shapes = {name: slots[name].get().shape for name in devices}
-        self.shards = plan.shards(self.shapes)
+        self.experts = plan.expert_shards(self.shapes)
+        self.shards = plan.shards(self.shapes) | self.experts  # over the `tp` of each one's mesh
+        self._dense_mesh = plan.state_sharding.divide(ranks.mesh)
+        self._expert_mesh = plan.state_sharding.divide_experts(ranks.mesh, plan.ep)
+        self.holders = {  # of this rank's part
+            name: self.mesh_of(name).group(ranks.rank, "dp_replicate", "dp_shard", pp=group)
+            for name, group in devices.items()
+        }
+        self._require_own_memory()
         self.local = [name for name, group in self.holders.items() if ranks.rank in group]
         self.own = [name for name in slots if ranks.rank in self.holders.get(name, ranks.everyone)]  # with the buffers
         self.dtensors: dict[str, DTensorParameter] = {}
@@ -65,6 +69,13 @@ class Weights:
         view.own, view.local = ([name for name in names if name in view.slots] for names in (self.own, self.local))
         return view
 
+    def mesh_of(self, name: str) -> Mesh:
+        return self._expert_mesh if name in self.experts else self._dense_mesh
+
+    def coordinate(self, name: str, axis: str) -> int:
+        """This rank's, on the tensor's mesh."""
+        return self.mesh_of(name).coordinate(self.ranks.rank, axis)
+
     def working(self, name: str) -> torch.Tensor:
         """The plain tensor that the stages compute with."""
         return self.dtensors[name].working if name in self.dtensors else self.slots[name].get()
@@ -75,10 +86,9 @@ class Weights:
 
     def copy_holders(self, name: str) -> tuple[int, ...]:
         """The ranks whose `own_values` must equal this rank's."""
-        ranks = self.ranks
         holders = self.holders[name] if name in self.shards else self._everywhere(name)
         if self.layouts[name].dp != REPLICATE:
-            mesh, own = ranks.connections.mesh, ranks.coordinate("dp_shard")
+            mesh, own = self.mesh_of(name), self.coordinate(name, "dp_shard")
             return tuple(rank for rank in holders if mesh.coordinate(rank, "dp_shard") == own)
         return holders
 
@@ -93,9 +103,9 @@ class Weights:
     def part_of(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """What this rank keeps of a whole tensor. A part has memory of its own."""
         if name in self.shards:
-            value = self.ranks.tp_group.redistribute(value, REPLICATE, self.shards[name])
+            value = self.ranks.along(self.mesh_of(name), "tp").redistribute(value, REPLICATE, self.shards[name])
         if self._is_fully_sharded(name):
-            shard = replica_shard(value.detach(), self.layouts[name].dp, self.ranks)
+            shard = replica_shard(value.detach(), self.layouts[name].dp, self.mesh_of(name), self.ranks.rank)
             value = shard.clone(memory_format=torch.contiguous_format)
         return value
 
@@ -104,14 +114,14 @@ class Weights:
 
     def collectives(self, trained: Collection[str], overlap: bool, use: WeightUse | None = None) -> StepCollectives:
         """`use` is that of a step under FSDP."""
-        return StepCollectives(self.layouts, trained, self._stages, self.ranks.connections.mesh, overlap, use)
+        return StepCollectives(self.layouts, trained, self._stages, overlap, use)
 
     def require_no_lost_hooks(self) -> None:
         """Autograd sees the working tensors, and never the user's DTensors."""
         if hooked := [name for name in self.dtensors if has_gradient_hooks(self.slots[name].get())]:
             raise InputError(
                 f"{abridge(hooked)}: it is sharded, so its gradient hook would not run. Change the gradient before "
-                "optimizer.step(), or plan with tp=1 and state='replicated'."
+                "optimizer.step(), or plan with tp=1, ep=1 and state='replicated'."
             )
 
     def is_first_holder(self, name: str) -> bool:
@@ -119,11 +129,9 @@ class Weights:
         return self.ranks.pp_rank == min(self.devices.get(name, (0,)))
 
     def is_first_replica(self, name: str) -> bool:
-        """Of the ranks along `pp` and `dp` that hold the same values as this one."""
-        is_shard = self.layouts[name].dp != REPLICATE
-        return self.is_first_holder(name) and not (
-            self.ranks.coordinate("dp_replicate") if is_shard else self.ranks.dp_rank
-        )
+        """Of the ranks along `pp`, `dp` and `cp` that hold the same values as this one."""
+        axes = ("dp_replicate", "dp_shard") if self.layouts[name].dp == REPLICATE else ("dp_replicate",)
+        return self.is_first_holder(name) and not any(self.coordinate(name, axis) for axis in axes)
 
     def _require_own_memory(self) -> None:
         first: dict[int, str] = {}
@@ -168,37 +176,42 @@ class Weights:
             elif slot.kind == "buffer" or (slot.kind == "attribute" and tensor.ndim):
                 slot.set(tensor.to(device))
             if cut and self._is_fully_sharded(name):
-                copies = ranks.connections.mesh.group(ranks.rank, "dp_replicate", pp=self.devices[name])
+                copies = self.mesh_of(name).group(ranks.rank, "dp_replicate", pp=self.devices[name])
                 broadcast(ranks, slot.get(), copies[0], () if name in alike else copies)
+            elif cut and name not in alike:
+                broadcast_to_replicas(ranks, self.mesh_of(name), slot.get(), holders[0], self.devices[name])
             elif name not in alike:
                 copy_on_host(ranks, slot.get(), sources.get(name, holders[0]), holders[0])
-                if not cut and ranks.tp_ranks[0] == holders[0]:
+                if ranks.tp_ranks[0] == holders[0]:
                     broadcast(ranks, slot.get(), holders[0], ranks.tp_ranks)
                 self.spread(name, min(self.devices.get(name, (0,))), 0)
             if ranks.rank not in holders:
                 release(slot, name, holders, device)
             elif self.is_cut(name) and not cut:
                 slot.get().grad, slot.get().data = None, self.part_of(name, slot.get())
-        if self.plan.sharded or ranks.mesh.tp > 1:  # all of them, since an optimizer cannot update a mixture at once
+        if self.plan.sharded or self.shards:  # all of them, since an optimizer cannot update a mixture at once
             self._make_dtensors(device)
 
     def lay_out(self, device: torch.device) -> None:
         """A frozen parameter has no update for ZeRO-1 to shard. Whole, it need not be gathered at every step."""
-        ranks, mesh = self.ranks, self.ranks.connections.mesh
         sharded: Collection[str] = self.shapes if self.plan.fully_sharded else ()
         if self.plan.state == "sharded":
-            sharded = set(from_bits(reduce(or_, ranks.share(self.trainable())), self.slots))
+            sharded = set(from_bits(reduce(or_, self.ranks.share(self.trainable())), self.slots))
         for name, whole in self.shapes.items():
-            tp = self.shards.get(name)
+            tp, mesh = self.shards.get(name), self.mesh_of(name)
             shape = tp.local_shape(whole, 0, mesh.tp) if tp else whole
             size_bytes = prod(shape) * self.slots[name].get().itemsize
             self.layouts[name] = ParameterLayout.of(name, shape, size_bytes, tp, name in sharded, mesh, device.type)
 
     def _make_dtensors(self, device: torch.device) -> None:
-        device_mesh = make_device_mesh(self.ranks, self.plan.sharded, device)
+        over_replicas = self.plan.sharded or self.plan.ep > 1
+        meshes = {
+            mesh: make_device_mesh(self.ranks, mesh, over_replicas, device)
+            for mesh in self.ranks.connections.state_meshes
+        }
         for name in self.local:
-            placements = self.shards.get(name, REPLICATE), self.layouts[name].dp
-            arguments = self.slots[name], self.shapes[name], *placements, device_mesh, self.ranks
+            placements = self.shards.get(name, REPLICATE), self.layouts[name]
+            arguments = self.slots[name], self.shapes[name], *placements, meshes[self.mesh_of(name)], self.ranks
             if self._is_fully_sharded(name):
                 self.dtensors[name] = self.fully_sharded[name] = FullyShardedParameter(*arguments)
             else:
@@ -207,8 +220,8 @@ class Weights:
     def spread(self, name: str, device: int, replica: int) -> None:
         """Copies a tensor from one device of one replica to the other ranks that hold the same part of it."""
         ranks, tensor = self.ranks, self.working(name)
-        source = ranks.mesh.moved(ranks.rank, pp=device, dp=replica)
-        broadcast_to_replicas(ranks, tensor, source, self.devices.get(name, (device,)))
+        source = ranks.mesh.moved(ranks.rank, pp=device, dp=replica, cp=0)
+        broadcast_to_replicas(ranks, self._dense_mesh, tensor, source, self.devices.get(name, (device,)))
         if name not in self.holders:
             relay(ranks, tensor, device)
         elif name in self.dtensors:
@@ -218,7 +231,7 @@ class Weights:
         """The ranks that hold any part of a tensor."""
         if name not in self.devices:
             return self.ranks.everyone
-        return self.ranks.mesh.group(0, "dp", "tp", pp=self.devices[name])
+        return self.ranks.mesh.group(0, "dp", "cp", "tp", pp=self.devices[name])
 
     def trainable(self) -> int:
         """The parameters that require a gradient on this rank, as a bit for each slot."""

@@ -107,7 +107,7 @@ def joined_by_term(ranks: Ranks, microbatches: Sequence[Microbatch], made: Made)
     for microbatch, name, tensor in own_outputs(ranks, microbatches, made):
         term = microbatch.term
         assert term is not None
-        if ranks.mesh.coordinate(term.rank, "tp") == ranks.tp_rank:
+        if term.rank % len(ranks.stage_ranks) == ranks.stage_ranks.index(ranks.rank):
             pieces[term.rank].append(_Piece(term, name, microbatch.rows, tensor.detach()))
     own = pieces.pop(ranks.rank, [])
     for source, targets in enumerate(ranks.share(sorted(pieces))):

@@ -56,6 +56,7 @@ class Microbatch:
     packing: Packing | None = None
     rows: Sequence[int] = ()  # its places in the batch that it is a part of
     term: Term | None = None
+    is_filler: bool = False  # it has no weight, and runs all its passes for the sake of other replicas
 
     def with_packing(self) -> "Microbatch":
         """Finds the tokens that can reach the loss, if the program skips the others."""
@@ -117,6 +118,8 @@ class Microbatch:
                 return self.patterns[source.key]
             case "selection":
                 return self.packing and self.packing.selected[source.key[1]]
+            case "route":
+                return self.packing and self.packing.routes[source.key]
         return source.key
 
 

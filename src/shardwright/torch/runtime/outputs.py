@@ -30,7 +30,7 @@ def own_outputs(
 def joined_metrics(ranks: Ranks, microbatches: Sequence[Microbatch], made: Made) -> dict[str, torch.Tensor]:
     """Numbers, joined over microbatches and replicas as the loss is. Every rank gets the same, on the host."""
     own = defaultdict(float, {name: 0.0 for each in microbatches for name in each.pipeline.program.outputs})
-    for microbatch, name, value in own_outputs(ranks, microbatches if ranks.tp_rank == 0 else (), made):
+    for microbatch, name, value in own_outputs(ranks, microbatches if ranks.rank == ranks.stage_ranks[0] else (), made):
         own[name] += microbatch.weight * value.item()
     every = ranks.share(dict(own))
     names = dict.fromkeys(name for each in every for name in each)
@@ -39,7 +39,7 @@ def joined_metrics(ranks: Ranks, microbatches: Sequence[Microbatch], made: Made)
 
 def joined_rows(ranks: Ranks, microbatches: Sequence[Microbatch], made: Made) -> dict[str, torch.Tensor]:
     """Tensors with a row for each example. Every rank gets those of its replica."""
-    parts = defaultdict(list)
+    parts: dict[str, list[torch.Tensor]] = defaultdict(list)
     for number, microbatch in enumerate(microbatches):
         pipeline = microbatch.pipeline
         for name, op in pipeline.program.outputs.items():
@@ -49,5 +49,5 @@ def joined_rows(ranks: Ranks, microbatches: Sequence[Microbatch], made: Made) ->
             if tensor is None:
                 tensor = torch.empty(microbatch.sizes.shape(spec.shape), dtype=spec.dtype, device=spec.device)
             relay(ranks, tensor, pipeline.device_of(op))
-            parts[name].append(tensor)
-    return {name: torch.cat(tensors) for name, tensors in parts.items()}
+            parts[name] += [] if microbatch.is_filler else [tensor]
+    return {name: torch.cat(tensors) for name, tensors in parts.items() if tensors}

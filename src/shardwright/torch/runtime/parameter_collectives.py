@@ -109,7 +109,7 @@ class ParameterCollectives:
         if dtensor and collective.kind == "all-gather":
             return dtensor.to_gather()
         weight = self.trained[name]
-        if dtensor and collective.axis != "dp_shard" and self.weights.plan.sharded:
+        if dtensor and collective.axis != "dp_shard" and dtensor.state_mesh["dp_shard"] > 1:
             return dtensor.own_gradient()
         if weight.grad is not None:
             weight.grad = weight.grad.to_dense()

@@ -66,8 +66,8 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.everyone = tuple(range(self.size))
         self.lay_out(mesh or Mesh(pp=self.size))
-        self.tp_group = AxisGroup()
-        self._along: dict[tuple[str, tuple[int, ...]], tuple[Group, AxisGroup]] = {}
+        self.tp_group = self.cp_group = self.ep_group = AxisGroup()
+        self._along: dict[tuple[Mesh, str, tuple[int, ...]], AxisGroup] = {}
         self.groups = Groups(timeout)
         self.failure: str | None = None
         self.backend = "gloo"
@@ -84,6 +84,8 @@ class Ranks:
         self.mesh = mesh
         self.pp_rank, self.dp_rank, self.tp_rank = (mesh.coordinate(self.rank, axis) for axis in ("pp", "dp", "tp"))
         self.pp_ranks, self.dp_ranks, self.tp_ranks = (mesh.group(self.rank, axis) for axis in ("pp", "dp", "tp"))
+        self.stage_ranks = mesh.group(self.rank, "cp", "tp")  # they run this stage of this replica together
+        self.replica_ranks = mesh.group(self.rank, "pp", "cp", "tp")
 
     def connect(self, connections: Connections) -> None:
         """Makes every group that tensors travel in, and opens every connection. The job must have that layout.
@@ -91,10 +93,12 @@ class Ranks:
         No group is made anywhere else, so all ranks make the same ones in the same order.
         """
         self.connections, mesh = connections, connections.mesh
-        # Each group that has collectives, and whether it holds shards.
-        has_shards = dict.fromkeys(mesh.groups("tp") + mesh.groups("dp_shard"), True)
-        has_shards |= dict.fromkeys(mesh.groups("dp_replicate"), False)
-        has_shards |= {members: False for tie in connections.ties for members in mesh.groups("dp_replicate", pp=tie)}
+        has_shards: dict[Group, bool] = {}  # each group that has collectives, and whether it holds shards
+        for own in connections.state_meshes:
+            ties = [members for tie in connections.ties for members in own.groups("dp_replicate", pp=tie)]
+            has_shards |= {members: has_shards.get(members, False) for members in own.groups("dp_replicate") + ties}
+            has_shards |= dict.fromkeys(own.groups("tp") + own.groups("dp_shard"), True)
+        has_shards |= dict.fromkeys(self.mesh.groups("cp"), True)
         for members in *has_shards, *mesh.groups("pp"):
             if len(members) > 1:
                 self._make_group(members)
@@ -106,19 +110,15 @@ class Ranks:
             for call in (dist.isend, dist.irecv) if self.pp_rank < peer else (dist.irecv, dist.isend):
                 for request in self.post(call, [message], self.pp_ranks[peer]):
                     request.wait()
-        if mesh.tp > 1:
-            self.tp_group = self.axis_group(self.tp_ranks)
+        self.tp_group, self.cp_group = (self.axis_group(self.mesh.group(self.rank, axis)) for axis in ("tp", "cp"))
+        if connections.expert_mesh:
+            self.ep_group = self.along(connections.expert_mesh, "tp")
 
-    def coordinate(self, axis: str) -> int:
-        """Along `dp_shard` or `dp_replicate`."""
-        return self.connections.mesh.coordinate(self.rank, axis)
-
-    def along(self, axis: str, devices: tuple[int, ...]) -> tuple[Group, AxisGroup]:
-        """The ranks at these places along the pipeline that differ from this one only along the axis."""
-        if (axis, devices) not in self._along:
-            members = self.connections.mesh.group(self.rank, axis, pp=devices)
-            self._along[axis, devices] = members, self.axis_group(members)
-        return self._along[axis, devices]
+    def along(self, mesh: Mesh, axis: str, devices: tuple[int, ...] = ()) -> AxisGroup:
+        """The ranks that differ from this one only along the axis, here or at these places along the pipeline."""
+        if (key := (mesh, axis, devices)) not in self._along:
+            self._along[key] = self.axis_group(mesh.group(self.rank, axis, pp=devices or (self.pp_rank,)))
+        return self._along[key]
 
     def axis_group(self, members: Group) -> AxisGroup:
         group = self.group(members) if len(members) > 1 else None

@@ -35,6 +35,7 @@ class StepMetadata(NamedTuple):
     opaque_only: int = 0  # of the trained parameters, those that only opaque calls use, and so perhaps nothing
     weight_use: tuple[int, ...] = ()  # under FSDP: each field of a `WeightUse`, as a bit for each slot
     edges: tuple[tuple[int, int, bool], ...] = ()  # under FSDP, where all replicas take one schedule
+    exchanges: frozenset[int] = frozenset()  # for each program, a digest of its all-to-alls with other replicas
 
 
 def as_bits(chosen: Collection[str], names: Iterable[str]) -> int:
@@ -56,7 +57,7 @@ def take_same_actions(shares: Sequence[StepMetadata]) -> bool:
 
 def require_agreement(shares: Sequence[StepMetadata], mesh: Mesh) -> None:
     for rank, share in enumerate(shares):
-        first = mesh.moved(rank, pp=0, tp=0)
+        first = mesh.moved(rank, pp=0, cp=0, tp=0)
         if share.sample != shares[first].sample:
             raise RankError(
                 f"Of ranks {first} and {rank}, one got a different batch. Every rank of a pipeline needs the same "

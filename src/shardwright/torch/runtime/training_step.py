@@ -113,7 +113,7 @@ class Stepper:
             for name in from_bits(bits, weights.slots):
                 weights.spread(name, device, first)
         losses = gather_numbers(ranks, step.executor.loss())
-        return losses[:: ranks.mesh.tp].sum().to(self.device, shares[first].loss_dtype)
+        return losses[:: len(ranks.stage_ranks)].sum().to(self.device, shares[first].loss_dtype)
 
     def _weight_use(self, shares: Sequence[StepMetadata]) -> WeightUse:
         fields = zip(*(share.weight_use for share in shares if share.rows), strict=True)
@@ -145,7 +145,7 @@ def _checked_actions(
         actions = collectives.around(schedule.one_batch(paces, backward))
         require_complete(actions, schedule, paces, backward)
         replicas.append([actions_on(device, actions, schedule.placement) for device in range(plan.pp)])
-    mesh = Mesh(pp=plan.pp, dp=len(counts), tp=min(plan.tp, 2))  # further ranks would only repeat these
+    mesh = Mesh(pp=plan.pp, dp=len(counts), tp=min(plan.cp * plan.tp, 2))  # further ranks would only repeat these
     orders = [replicas[mesh.coordinate(rank, "dp")][mesh.coordinate(rank, "pp")] for rank in range(mesh.size)]
     require_no_deadlock(mesh, orders, plan.placement)
     return replicas[0][weights.ranks.pp_rank]

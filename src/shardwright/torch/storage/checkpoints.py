@@ -45,7 +45,12 @@ def save(
     with ranks.connected():
         parts = ranks.share(own)
     generators = [part["random"] for part in parts]
-    contents = {"extra": parts[0]["extra"], "replicas": ranks.mesh.dp, "parts": ranks.mesh.tp, "random": generators}
+    contents = {
+        "extra": parts[0]["extra"],
+        "replicas": ranks.mesh.dp,
+        "parts": len(ranks.stage_ranks),
+        "random": generators,
+    }
     if optimizer:
         members = {name: member for part in parts for name, member in part["optimizer"]["members"].items()}
         contents["optimizer"] = parts[0]["optimizer"] | {"members": members}
@@ -81,7 +86,7 @@ def load(path: Path, model: nn.Module, record: ModelRecord, weights: Weights, op
         optimizer_state = optimizer and _unpack_optimizer(saved["optimizer"], optimizer, weights, state)
         # Under another layout, a rank takes the generators of one that had its replica's data.
         parts = saved.get("parts", 1)
-        same = (len(saved["random"]), saved["replicas"], parts) == (ranks.size, ranks.mesh.dp, ranks.mesh.tp)
+        same = (len(saved["random"]), saved["replicas"], parts) == (ranks.size, ranks.mesh.dp, len(ranks.stage_ranks))
         saver = ranks.rank if same else ranks.dp_rank % saved["replicas"] * parts
         generators = unpack(saved["random"][saver], state.read)
         extra = unpack(saved["extra"], state.read)

@@ -49,16 +49,16 @@ def _own_names(model: Any, weights: Weights) -> dict[str, str]:
     transformers ties weights again as it loads, and takes one name. For any other model, all names are saved.
     """
     names: dict[str, str] = {}
-    followers = tied_on_loading(model)
-    gathering = weights.plan.state_sharding.degree if weights.plan.fully_sharded else 1
+    followers, plan = tied_on_loading(model), weights.plan
+    gathering = plan.ranks_per_copy
     for name, paths in saved_names(model, weights.slots).items():
-        if weights.ranks.dp_rank < gathering and weights.is_first_holder(name):
+        if weights.ranks.rank % plan.mesh.stride("pp") < gathering and weights.is_first_holder(name):
             names |= dict.fromkeys([p for p in paths if p not in followers] or paths[:1], name)
     return names
 
 
 def _writes(ranks: Ranks) -> bool:
-    return ranks.tp_rank == ranks.dp_rank == 0
+    return ranks.rank == ranks.stage_ranks[0] and ranks.dp_rank == 0
 
 
 def _write_adapters(work: Path, model: Any, names: dict[str, str], weights: Weights) -> None:

@@ -16,8 +16,7 @@ from shardwright.torch.storage.transformers_weights import initialisers
 
 def initialise_parts(model: nn.Module, weights: Weights, names: Sequence[str], device: torch.device) -> None:
     """Initialisers need whole tensors, so a rank that holds parts makes a few at a time and keeps its part of each."""
-    plan = weights.plan
-    rounds = 2 * plan.tp * (plan.state_sharding.degree if plan.fully_sharded else 1) - 1
+    rounds = 2 * weights.plan.ranks_per_copy - 1
     for number in range(rounds):
         some = names[len(names) * number // rounds : len(names) * (number + 1) // rounds]
         _initialise(model, weights, some, weights.ranks.pp_rank * rounds + number, device)

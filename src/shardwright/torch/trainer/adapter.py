@@ -216,8 +216,10 @@ class TrainerMixin(_Base):  # type: ignore[misc, valid-type]
             examples = [widened(batch, longest_row(self)) for batch in batches]
             with self._loss.capturable():
                 plan = plan_together(self.model, loss, examples, keywords, self.args)
-        if (plan.sharded or plan.tp > 1) and not takes_shards(optimizer):
-            raise InputError(f"{type(optimizer).__name__} needs whole parameters. Plan with state='replicated', tp=1.")
+        if (plan.sharded or plan.tp * plan.ep > 1) and not takes_shards(optimizer):
+            raise InputError(
+                f"{type(optimizer).__name__} needs whole parameters. Plan with state='replicated', tp=1, ep=1."
+            )
         if self.is_world_process_zero():
             print(
                 *(f"shardwright: {line}" for line in (title(plan), *prediction(plan), *caveats(plan))),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def _plan(
         return found
     whole = planned(microbatch=rows)
     if whole.microbatch != rows:  # its batches cannot be cut or joined, so a replica has been given them all as one
-        replicas = keywords.get("dp") or processes // ((keywords.get("pp") or 1) * (keywords.get("tp") or 1))
+        replicas = keywords.get("dp") or processes // prod(keywords.get(axis) or 1 for axis in ("pp", "cp", "tp"))
         return planned(microbatch=rows, dp=replicas, batch=rows * replicas)
     if whole.model.mixing or (whole.pp == 1 and whole.estimate.fits):
         return whole

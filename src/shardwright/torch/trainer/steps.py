@@ -20,7 +20,7 @@ Outputs = dict[str, torch.Tensor]
 class Steps:
     def __init__(self, split: Split) -> None:
         self.split, self.ranks = split, split._ranks
-        self._members = split.plan.mesh.group(split.rank, "pp", "tp")
+        self._members = self.ranks.replica_ranks
         self._microbatcher = cache(split._microbatcher)
 
     def run(

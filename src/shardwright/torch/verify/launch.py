@@ -90,7 +90,10 @@ def _write_reference(loaded: Loaded, plan: Plan, folder: Path) -> tuple[float, s
         raise InputError("verify needs real weights, but the model is on the meta device.")
     cpu = torch.device("cpu")
     unsharded: dict[str, Any] = {"sharded": False, "fully_sharded": False, "shard_degree": None}
-    whole_plan = replace(plan, cluster=plan.cluster.along_pipeline(plan.dp), dp=1, microbatch_pinned=True, **unsharded)
+    unsharded |= {"dp": 1, "cp": 1, "ep": 1, "experts": ()}
+    whole_plan = replace(
+        plan, cluster=plan.cluster.along_pipeline(plan.mesh.replicas), microbatch_pinned=True, **unsharded
+    )
     shards = plan.shards({name: parameter.shape for name, parameter in models.named_parameters()})
     context = PassContext(AxisGroup(plan.tp), shards, unpad=plan.unpads)
     microbatcher = Microbatcher(
