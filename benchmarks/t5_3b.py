@@ -39,7 +39,7 @@ def graphs(seq, target_seq):
     program = with_passes(capture, PassContext(unpad=False))(
         model, own_loss, Batch.of(Example(model, 2, seq, target_seq).batch)
     )
-    return cache(lambda rows, tp: with_costs(program, rows, "cuda"))
+    return cache(lambda rows, axes: with_costs(program, rows, "cuda"))
 
 
 def plan(seq, target_seq, microbatch, **pins):

@@ -54,7 +54,7 @@ def test_planning_for_16384_gpus_takes_under_3_gb(data, tmp_path):
 def graphs(data, seq, target_seq):
     loaded = load(str(data / "models" / "t5-3b.json"), 2, seq, target_seq, weights=False)
     program = with_passes(capture, PassContext(unpad=False))(loaded.model, own_loss, Batch.of(loaded.example))
-    return cache(lambda rows, tp: with_costs(program, rows, "cuda")), loaded.record
+    return cache(lambda rows, axes: with_costs(program, rows, "cuda")), loaded.record
 
 
 @pytest.mark.parametrize(

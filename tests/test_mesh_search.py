@@ -13,6 +13,7 @@ from torch import nn
 import shardwright.torch as swt
 from shardwright import InputError
 from shardwright.core.plan import Piece
+from shardwright.core.mesh import LayerAxes
 from shardwright.core.workload import Workload
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.pipeline.layer_expansion import NotRepeatingError
@@ -36,7 +37,7 @@ Degrees = namedtuple("Degrees", "pp tp dp")
 
 def meshes(devices, batch=64, optimizer="adamw", **pins):
     meshes = candidate_meshes(parse_cluster(devices), Workload(batch, optimizer), Pins(**pins))
-    return [Degrees(mesh.pp, mesh.tp, mesh.dp) for mesh in meshes]
+    return [Degrees(mesh.pp, mesh.tp, mesh.dp) for mesh in meshes if mesh.cp == 1]
 
 
 def test_meshes_follow_the_pins_and_keep_tp_in_a_node():
@@ -105,7 +106,7 @@ def test_a_few_layers_stand_for_all():
     both = [parts_of(model, batch, stacks) for stacks in ({}, {"encoder.block": 5, "decoder.block": 5})]
     assert list(model.state_dict()) == before
     for tp in 1, 2:
-        whole, short = (parts.graph(2, tp) for parts in both)
+        whole, short = (parts.graph(2, LayerAxes(tp)) for parts in both)
         assert list(short.parameters.items()) == list(whole.parameters.items())
         assert replace(short, ops=(), unpadding=None) == replace(whole, ops=(), unpadding=None)
         assert short.unpadding.times_s == pytest.approx(whole.unpadding.times_s, rel=0.05)
@@ -126,7 +127,7 @@ class Stack(nn.Module):
 def test_layers_that_differ_or_are_all_used_again_are_all_captured():
     model, batch = Stack(collects=True), {"x": torch.ones(4, 8)}
     with pytest.raises(NotRepeatingError):
-        parts_of(model, batch, find_stacks(model)).graph(1, 1)
+        parts_of(model, batch, find_stacks(model)).graph(1, LayerAxes())
     plan = swt.plan(model, batch, devices="2xcpu", pp=2, split="even")
     assert plan.estimate.forward_bytes_between_devices == 7 * 8 * 4 * plan.microbatch
     model.layers[9].requires_grad_(False)

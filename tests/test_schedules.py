@@ -67,7 +67,7 @@ def buckets_of(parameters, placement, mesh, zero1, overlap=True):
         for names in parameters
         for name in names
     }
-    return Buckets(layouts, layouts, parameters, placement, mesh, overlap)
+    return Buckets(layouts, layouts, parameters, placement, overlap)
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -131,7 +131,7 @@ def test_small_tensors_share_messages_of_bounded_size():
     names = [f"h.{block}.weight" for block in range(40)]
     mesh = REPLICATED.divide(Mesh(dp=2))
     layout = ParameterLayout.of(names[0], (8,), SMALL_BYTES // 2, None, False, mesh, "cpu")
-    buckets = Buckets(dict.fromkeys(names, layout), names, [names], [0], mesh, overlap=True)
+    buckets = Buckets(dict.fromkeys(names, layout), names, [names], [0], overlap=True)
     assert max(len(each.parameters) for each in buckets.after) * layout.size_bytes == MESSAGE_BYTES
     assert sorted(name for each in buckets.after for name in each.parameters) == sorted(names)
 

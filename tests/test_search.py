@@ -144,8 +144,8 @@ def gpus(count, memory_bytes, per_node=8):
 
 
 def heavy_plan(devices, optimizer="adamw", **pins):
-    def graph_at(rows, tp):
-        if tp not in (1, 2):
+    def graph_at(rows, axes):
+        if (tp := axes.tp) not in (1, 2):
             raise InputError("There are two heads.")
         graph = graph_of([layer(at) for at in range(10)])
         parameters = dict.fromkeys(graph.parameters, Parameter((250, 100), 100_000 // tp))

@@ -23,6 +23,7 @@ from test_replicas import same_step
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+from traffic import calls_made
 
 import shardwright.torch as swt
 from shardwright import InputError, Plan, Rules
@@ -78,19 +79,18 @@ def count_collectives(family):
         batch = make_batch(2, 9)
         split, _ = split_and_twin(type(model)(config).train(), batch, loss, tp=2, microbatch=2)
         split.forward_backward(**batch)
-        with (
-            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
-            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
-        ):
+        with calls_made() as calls:
             split.forward_backward(**batch)
-        counts.append(Counter(sums=sums.call_count, gathers=gathers.call_count))
+        counts.append(Counter(name.removesuffix("_single") for _, name, *_ in calls))
     return counts[1] - counts[0]
 
 
-@pytest.mark.parametrize("family", [zoo.t5, zoo.gpt2, zoo.llama])
-def test_a_block_takes_megatrons_two_all_reduces_each_way(workers, family):
+@pytest.mark.parametrize(("family", "vectors"), [(zoo.t5, 2), (zoo.gpt2, 6), (zoo.llama, 2)])
+def test_a_block_takes_megatrons_two_reduce_scatters_and_all_gathers_each_way(workers, family, vectors):
+    """And a sum of the gradient of each vector that it applies to a part of the tokens."""
     restacks = family is zoo.gpt2 and not GATHERS_SEGMENTS  # its fused weight and bias, and their gradients each way
-    assert workers.run(2, count_collectives, family) == [Counter(sums=4, gathers=6 if restacks else 0)] * 2
+    expected = Counter(reduce_scatter=4, all_gather=10 if restacks else 4, all_reduce=vectors)
+    assert workers.run(2, count_collectives, family) == [expected] * 2
 
 
 def train_with_replicas(family, state):

@@ -72,7 +72,7 @@ def all_splits(graph, stages):
 
 def plan_of(graph, devices, batch, **pins):
     return make_plan(
-        lambda rows, tp: graph,
+        lambda rows, axes: graph,
         ModelRecord("toy", ""),
         devices,
         Workload(batch),
