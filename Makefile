@@ -80,6 +80,8 @@ bench: setup
 	$(foreach rows,$(wildcard ../shared/data/lengths/instructions.csv),$(TORCHRUN) 2 benchmarks/trainer.py $(rows))
 	$(TORCHRUN) 2 benchmarks/runtime.py
 	$(TORCHRUN) 2 benchmarks/tensor_parallel.py
+	$(TORCHRUN) 2 benchmarks/axes.py
+	$(if $(wildcard ../shared/data),$(BIN)/python benchmarks/published_layouts.py ../shared/data)
 	$(TORCHRUN) 2 benchmarks/zero1.py
 	$(TORCHRUN) 2 benchmarks/opaque.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fsdp.py

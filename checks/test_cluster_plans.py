@@ -34,3 +34,23 @@ def test_large_plans_fit_and_take_little_memory_and_room(data, tmp_path, model, 
     assert status == 0 and usage.ru_maxrss * 1024 < 2e9
     assert (tmp_path / "plan.json").stat().st_size < 300_000
     assert json.loads((tmp_path / "plan.json").read_text())["runners_up"]
+
+
+def planned(data, folder, model, *flags):
+    """The plan, and the resources that making it took."""
+    arguments = ["plan", data / "models" / f"{model}.json", *map(str, flags), "-o", folder / "plan.json"]
+    _, _, usage = os.wait4(subprocess.Popen([sys.executable, "-m", "shardwright", *arguments]).pid, 0)
+    return json.loads((folder / "plan.json").read_text()), usage
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("llama-3.1-8b", "8xh100 --batch 8 --seq 131072"),
+        ("qwen3-30b-a3b", "8xh100 --batch 64 --seq 4096"),
+        ("llama-3.1-405b", "16384xh100 --batch 128 --seq 131072"),
+    ],
+)
+def test_long_rows_and_mixtures_fit(data, tmp_path, model, flags):
+    plan, usage = planned(data, tmp_path, model, "--precision", "bf16", "--devices", *flags.split())
+    assert plan["estimate"]["fits"] and usage.ru_maxrss * 1024 < 3e9

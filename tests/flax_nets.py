@@ -7,6 +7,7 @@ import optax
 from flax import linen, nnx
 
 WIDTH, HIDDEN, HEADS, LENGTH, ROWS = 64, 256, 8, 16, 4
+_WORDS = 128
 
 
 def cross_entropy(logits, labels):
@@ -127,3 +128,53 @@ def experts(ragged=False, count=4):
     shapes = {"router": (WIDTH, count), "up": (count, WIDTH, HIDDEN), "down": (count, HIDDEN, WIDTH)}
     params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
     return loss, params, np.random.default_rng(0).normal(size=(ROWS * LENGTH, WIDTH)).astype("float32")
+
+
+class _Expert(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(WIDTH, name="down")(linen.gelu(linen.Dense(HIDDEN, name="up")(x)))
+
+
+class _SparseBlock(linen.Module):
+    """GShard's: each expert takes up to a number of each row's tokens. It has as many heads as experts."""
+
+    count: int
+
+    @linen.compact
+    def __call__(self, x, _=None):
+        x = x + linen.MultiHeadDotProductAttention(self.count, name="attention")(x)
+        weights, picked = jax.lax.top_k(linen.softmax(linen.Dense(self.count, name="router")(x)), 2)
+        chosen = jax.nn.one_hot(picked, self.count)
+        places = jax.nn.one_hot((chosen.sum(2).cumsum(1) - 1).astype(int), LENGTH // 2)
+        dispatch = chosen.sum(2)[..., None] * places
+        stacked = linen.vmap(_Expert, variable_axes={"params": 0}, split_rngs={"params": True})
+        results = stacked(name="experts")(jnp.einsum("btec,btd->ebcd", dispatch, x))
+        combine = jnp.einsum("btk,btke->bte", weights, chosen)[..., None] * places
+        return x + jnp.einsum("btec,ebcd->btd", combine, results), None
+
+
+class _SparseDecoder(linen.Module):
+    count: int
+    scan: bool
+
+    @linen.compact
+    def __call__(self, tokens):
+        x = linen.Embed(_WORDS, WIDTH, name="table")(tokens)
+        if self.scan:
+            layers = linen.scan(
+                _SparseBlock, variable_axes={"params": 0}, split_rngs={"params": True}, length=self.count
+            )
+            x, _ = layers(self.count, name="layers")(x, None)
+        for _ in range(0 if self.scan else 2):
+            x, _ = _SparseBlock(self.count)(x)
+        return linen.Dense(_WORDS, name="head")(x)
+
+
+def sparse_decoder(count=4, scan=False):
+    model, batch = _SparseDecoder(count, scan), np.random.default_rng(0).integers(_WORDS, size=(ROWS, LENGTH))
+
+    def loss(params, batch):
+        return cross_entropy(model.apply(params, batch), batch)
+
+    return loss, jax.eval_shape(model.init, jax.random.key(0), batch), batch

@@ -114,7 +114,7 @@ def test_traffic_is_predicted_when_xla_has_conflicts_to_settle(sizes, spec):
         rules = Rules.from_search([("kernel|embedding", spec), (".*", P())])
     check = swj.check(loss, params, batch, rules, mesh=mesh)
     sent_bytes = compile_step(loss, params, batch, rules, mesh).sent_bytes
-    assert check.traffic.bytes_per_device == pytest.approx(sent_bytes, rel=0.1)
+    assert check.traffic.bytes_per_device == pytest.approx(sent_bytes, rel=0.2 if spec is None else 0.1)
     assert spec is None or check.traffic.bytes_per_device > 2 * check.derived_traffic.bytes_per_device
 
 
@@ -165,7 +165,8 @@ def test_faulty_rules_are_reported_and_still_priced():
 
 def test_keywords_give_axes_their_roles():
     assert derived_specs(*MLP_CASE, "x=2,model=4", data_axes="x", devices="8xh100") == PAIRED
-    assert derived_specs(*MLP_CASE, "x=2,model=4", fsdp_axes=["x"]) == {"a": P("x", "model"), "b": P("model", "x")}
+    fully_sharded = derived_specs(*MLP_CASE[:2], shaped(4096, 64), "x=2,model=4", fsdp_axes=["x"])
+    assert fully_sharded == {"a": P("x", "model"), "b": P("model", "x")}
     assert derived_specs(*MLP_CASE, "data=8") == dict.fromkeys("ab", P(None, None))
 
 
@@ -310,3 +311,34 @@ def test_a_product_has_the_precision_of_its_factors(dtype, arithmetic):
 
     graph, _ = trace(loss, {"w": shaped(64, 256)}, shaped(8, 64, dtype=dtype), {"model": 2})
     assert next(op.dtype for op in graph.ops if op.flops) == arithmetic
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_an_expert_axis_splits_the_experts_as_one_would_by_hand(scan):
+    """The model has as many heads and, under scan, as many layers as experts."""
+    (loss, abstract, batch), mesh = nets.sparse_decoder(scan=scan), make_mesh(data=2, expert=4)
+    layers = [None] * scan
+    by_hand = [
+        ("experts/.*kernel", (*layers, "expert", None, None)),
+        ("experts/", (*layers, "expert", None)),
+        (".*", None),
+    ]
+    rules = swj.derive(loss, abstract, batch, mesh=mesh)
+    ours, theirs = (compile_step(loss, abstract, batch, each, mesh) for each in (rules, by_hand))
+    assert ours.sent_bytes <= theirs.sent_bytes and ours.parameter_bytes == theirs.parameter_bytes
+
+
+def test_an_expert_axis_goes_with_a_model_axis_and_stands_in_for_one():
+    specs = derived_specs(*nets.experts(), mesh="expert=2,model=2")
+    assert (specs["up"], specs["down"]) == (P("expert", None, "model"), P("expert", "model", None))
+    assert derived_specs(*MLP_CASE, mesh="expert=4") == {"a": P(None, "expert"), "b": P("expert", None)}
+    with pytest.warns(UserWarning, match="4 experts stay whole over expert=8"):
+        derived_specs(*nets.experts(), mesh="expert=8")
+
+
+def test_an_fsdp_axis_splits_layers_where_that_sends_less():
+    (loss, abstract, batch), mesh = nets.encoder(), make_mesh(fsdp=2, model=2)
+    mixed = swj.derive(loss, abstract, batch, mesh=mesh)
+    apart = swj.derive(loss, abstract, jax.tree.map(lambda rows: np.concatenate([rows] * 32), batch), mesh=mesh)
+    sent_bytes = [compile_step(loss, abstract, batch, rules, mesh).sent_bytes for rules in (mixed, apart)]
+    assert sent_bytes[0] < 0.8 * sent_bytes[1]

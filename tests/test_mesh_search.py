@@ -12,8 +12,8 @@ from torch import nn
 
 import shardwright.torch as swt
 from shardwright import InputError
-from shardwright.core.plan import Piece
 from shardwright.core.mesh import LayerAxes
+from shardwright.core.plan import Piece
 from shardwright.core.workload import Workload
 from shardwright.cost.device_catalogue import parse_cluster
 from shardwright.pipeline.layer_expansion import NotRepeatingError

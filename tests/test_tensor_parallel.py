@@ -2,7 +2,6 @@
 
 import copy
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch

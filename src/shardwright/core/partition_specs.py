@@ -18,6 +18,7 @@ Spec = tuple[Axes, ...]
 AxisNames = str | Sequence[str] | None
 
 DATA_AXES = ("data", "dp", "batch")
+EXPERT_AXES = ("expert", "experts", "ep")
 
 
 def parse_spec(spec: Any) -> Spec:

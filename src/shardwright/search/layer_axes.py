@@ -46,11 +46,11 @@ def climb(degrees: Degrees, estimate: Callable[[LayerAxes], Score | None], margi
     def leader() -> LayerAxes:
         return min(((found, axes) for axes, found in scores.items() if found), default=(None, start))[1]
 
-    for axis, own in degrees.items():
+    for axis, own in degrees.items():  # `cp` adds nothing that a larger degree would make up for, so it has no margin
         base = leader()
         for degree in own:
             best, new = scores.get(leader()), score(base._replace(**{axis: degree}))
-            if best and new and best.fullness == 1 and new > (1, margin * best.step_s):
+            if best and new and best.fullness == 1 and new > (1, (1 if axis == "cp" else margin) * best.step_s):
                 break
     for _ in range(MOST_MOVES if len(degrees["cp"]) * len(degrees["ep"]) > 1 else 0):
         base = leader()

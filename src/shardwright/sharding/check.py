@@ -35,7 +35,6 @@ class Target:
         self.roles = Roles.of(self.mesh, data_axes, fsdp_axes)
         self.model_axes = tuple(axis for axis in self.roles.model if self.mesh[axis] > 1)
         self.fsdp_axes = tuple(axis for axis in self.roles.fsdp if self.mesh[axis] > 1)
-        self.tp = self.mesh.degree(*self.model_axes)
         self.cluster = cluster_of(self.mesh.size, "a100-80gb") if devices is None else parse_cluster(str(devices))
 
 

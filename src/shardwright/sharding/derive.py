@@ -11,14 +11,15 @@ from shardwright.core.check_findings import Check, Traffic
 from shardwright.core.dimension_relations import Relations
 from shardwright.core.errors import InputError
 from shardwright.core.graph import Parameter
-from shardwright.core.names import abridge, size_text
+from shardwright.core.names import abridge, size_text, starred
 from shardwright.core.param_tree import ParamTree
-from shardwright.core.partition_specs import Spec, parse_axes
+from shardwright.core.partition_specs import EXPERT_AXES, Spec, parse_axes
 from shardwright.core.placement import Shard
 from shardwright.core.sharding_rules import Rules
 from shardwright.cost.optimizer import resident_bytes
 from shardwright.sharding.check import Target, check_rules
 from shardwright.sharding.collective_traffic import total_traffic
+from shardwright.sharding.experts import find_experts
 from shardwright.sharding.finding_text import sized
 from shardwright.sharding.fsdp import non_propagating_dims, with_fsdp
 from shardwright.sharding.op_propagation import OpPropagator, parameter_values, sharded_dims
@@ -30,6 +31,9 @@ from shardwright.sharding.tensor_parallel import heads_message, model_faults
 from shardwright.sharding.tensor_parallel_regions import Regions
 from shardwright.sharding.xla_partitioner import xla_collectives
 from shardwright.sharding.xla_propagation import xla_layouts
+
+MOST_TRIALS = 8  # of a mix of FSDP and tensor splits. Each takes a prediction of the whole step's traffic
+CLEAR_GAIN = 0.2  # a smaller one may be the prediction's error
 
 
 def derive_from_shapes(tree: ParamTree, target: Target) -> tuple[Rules, Check]:
@@ -50,6 +54,12 @@ class Deriver:
         self.graph, self.tree, self.target, self.mesh = graph, tree, target, target.mesh
         self.parameters, self.device = parameter_values(graph), target.cluster.device(0)
         self.regions = cache(lambda degree: Regions(OpPropagator(graph, degree)))
+        # A model without experts takes an expert axis as one more model axis.
+        named = tuple(axis for axis in target.mesh if axis in EXPERT_AXES and axis not in target.fsdp_axes)
+        self.experts = find_experts(graph, self.regions) if self.mesh.degree(*named) > 1 else {}
+        self.expert_axes = named if self.experts else ()
+        self.model_axes = tuple(axis for axis in target.model_axes if axis not in self.expert_axes)
+        self.tp = self.mesh.degree(*self.model_axes)
 
     @cached_property
     def batch_share(self) -> dict[int, float]:
@@ -65,26 +75,65 @@ class Deriver:
 
     @cached_property
     def selection(self) -> Selection:
-        tp, cluster, optimizer = self.target.tp, self.target.cluster, self.target.optimizer
+        return self._select(self.tp)
+
+    def _select(self, tp: int) -> Selection:
+        cluster, optimizer = self.target.cluster, self.target.optimizer
         if tp == 1:
             return Selection({}, ())
         values, link = self.parameters.values(), cluster.link(0, min(tp, cluster.size) - 1)
         training_bytes = sum(resident_bytes(Parameter(each.shape, each.size_bytes), optimizer) for each in values)
         weights_share = sum(each.size_bytes for each in values) / max(training_bytes, 1)
-        room_bytes = weights_share * self.device.memory_bytes * self.mesh.degree(*self.target.fsdp_axes)
-        return select(self.regions(tp), Setting(self.device, link, optimizer, room_bytes, self.batch_share))
+        room_bytes = (
+            weights_share * self.device.memory_bytes * self.mesh.degree(*self.target.fsdp_axes, *self.expert_axes)
+        )
+        return select(
+            self.regions(tp), Setting(self.device, link, optimizer, room_bytes, self.batch_share, self.experts)
+        )
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
-        axes, fsdp = parse_axes(self.target.model_axes), self.target.fsdp_axes
-        specs = {name: (*(None,) * shard.dim, axes) for name, shard in self.selection.shards.items()}
-        specs |= {tensor.name: specs[tensor.tied_to] for tensor in self.tree if tensor.tied_to in specs}
+        fsdp, specs = self.target.fsdp_axes, self._split(self.selection.shards, self.model_axes)
         anywhere = with_fsdp(self.tree, specs, fsdp, self.mesh)
         if not (fsdp and self.graph.compiled):
             return anywhere
-        allowed = non_propagating_dims(self.graph, self.mesh.degree(*fsdp) * self.target.tp)
+        allowed = non_propagating_dims(self.graph, self.mesh.degree(*fsdp) * self.tp)
         restricted = with_fsdp(self.tree, specs, fsdp, self.mesh, allowed)
-        return min(restricted, anywhere, key=lambda each: self.traffic(each).bytes_per_device)
+        return self._with_tensor_splits(min(restricted, anywhere, key=self._sent_bytes))
+
+    def _split(self, shards: Mapping[str, Shard], axes: tuple[str, ...]) -> dict[str, Spec]:
+        """The specs of tensor splits over these axes, and of the experts over theirs."""
+        specs: dict[str, Spec] = {}
+        for name, value in self.parameters.items():
+            dims = {shards[name].dim: axes} if name in shards else {}
+            if name in self.experts and value.shape[self.experts[name]] % self.mesh.degree(*self.expert_axes) == 0:
+                dims[self.experts[name]] = self.expert_axes
+            if dims:
+                specs[name] = tuple(parse_axes(dims.get(dim)) for dim in range(len(value.shape)))
+        return specs | {tensor.name: specs[tensor.tied_to] for tensor in self.tree if tensor.tied_to in specs}
+
+    def _with_tensor_splits(self, specs: dict[str, Spec]) -> dict[str, Spec]:
+        """An FSDP axis may split layers as a model axis does. XLA can then send activations in place of weights."""
+        axes = self.model_axes + self.target.fsdp_axes
+        shards, regions = self._select(degree := self.mesh.degree(*axes)).shards, self.regions(degree)
+        split, names = self._split(shards, axes), {value: name for name, value in self.graph.parameters.items()}
+        kinds: dict[frozenset[str], set[str]] = defaultdict(set)  # the same region of every layer
+        for name, shard in shards.items():
+            region = regions.of(self.graph.parameters[name], shard.dim)
+            kinds[
+                frozenset(starred(names[each]) for each in region.shards if each in names) if region else frozenset()
+            ].add(name)
+        least_bytes = self._sent_bytes(specs)
+        for own in [set(split), *kinds.values()][: MOST_TRIALS if len(kinds) > 1 else 1]:
+            trial = specs | {
+                tensor.name: split[tensor.name] for tensor in self.tree if {tensor.name, tensor.tied_to} & own
+            }
+            if (sent_bytes := self._sent_bytes(trial)) < (1 - CLEAR_GAIN) * least_bytes:
+                specs, least_bytes = trial, sent_bytes
+        return specs
+
+    def _sent_bytes(self, specs: Mapping[str, Spec]) -> int:
+        return self.traffic(specs).bytes_per_device
 
     def derive(self) -> tuple[Rules, Check]:
         fused = any(not shard.is_plain(self.parameters[name].shape) for name, shard in self.selection.shards.items())
@@ -96,7 +145,7 @@ class Deriver:
     def check(self, rules: Rules) -> Check:
         """The faults that the shapes and the graph show, and the traffic of these rules and of the derived ones."""
         check = check_rules(self.tree, rules, self.mesh, self.target.optimizer, self.specs)
-        sharded = sharded_dims(self.graph, check.specs, self.mesh, self.target.model_axes)
+        sharded = sharded_dims(self.graph, check.specs, self.mesh, self.model_axes)
         faults = model_faults(sharded, self.regions, self.mesh, sharded_by_segment(self.tree, rules, self.mesh))
         check = check.with_findings(*faults).with_notes(*self._unknown_ops())
         return replace(check, traffic=self.traffic(check.specs), derived_traffic=self.traffic(self.specs))
@@ -107,7 +156,7 @@ class Deriver:
         if graph.compiled:
             return total_traffic(xla_collectives(graph, xla_layouts(graph, specs, mesh, batch_axes)))
         shards: dict[tuple[str, ...], dict[str, Shard]] = defaultdict(dict)
-        for (name, dim), axes in sharded_dims(graph, specs, mesh, self.target.model_axes).items():
+        for (name, dim), axes in sharded_dims(graph, specs, mesh, self.model_axes).items():
             if region := self.regions(mesh.degree(*axes)).of(graph.parameters[name], dim):
                 shards[axes][name] = region.shards[graph.parameters[name]]
         values = list(graph.values)
@@ -141,15 +190,23 @@ class Deriver:
         return Deriver(replace(graph, parameters=parameters), tree, self.target)
 
     def _notes(self, check: Check) -> Iterator[str]:
-        tp, over = self.target.tp, sized(self.target.model_axes, self.mesh)
+        tp, over = self.tp, sized(self.model_axes, self.mesh)
         unsplit = self.regions(tp).unsplit_heads() if tp > 1 else {}
         for heads, names in unsplit.items():
             yield f"{heads_message(names, heads, over, gcd(*unsplit))} for less traffic. These rules keep heads whole."
+        for count in {self.parameters[name].shape[dim] for name, dim in self.experts.items()}:
+            if count % self.mesh.degree(*self.expert_axes):
+                yield f"{count} experts stay whole over {sized(self.expert_axes, self.mesh)}. Use a divisor of that."
         for name in self.selection.unpadded:
             size = max(self.parameters[name].shape)
             padded = size + -size % tp
             yield f"{name} stays whole over {over}, which does not divide {size}. Pad that to {padded} to split it."
-        explained = {*self.selection.shards, *self.selection.unpadded, *chain.from_iterable(unsplit.values())}
+        explained = {
+            *self.experts,
+            *self.selection.shards,
+            *self.selection.unpadded,
+            *chain.from_iterable(unsplit.values()),
+        }
         whole = {name: each for name, each in self.parameters.items() if name not in explained and len(each.shape) > 1}
         share = sum(each.size_bytes for each in whole.values()) / sum(v.size_bytes for v in self.parameters.values())
         if share > REPLICATED_SHARE and tp > 1:

@@ -30,6 +30,7 @@ class Setting(NamedTuple):
     optimizer: Optimizer
     room_bytes: float = float("inf")  # for the parameters on one device
     batch_share: Mapping[int, float] = {}  # one replica's fraction of each value that is sharded by batch
+    taken: Mapping[str, int] = {}  # dimensions of parameters that another axis splits
 
 
 class Selection(NamedTuple):
@@ -101,7 +102,8 @@ def _options(regions: Regions, setting: Setting) -> tuple[list[_Option], set[str
     for region in found:
         own = frozenset(names[value] for value in region.shards if value in names)
         saves_work = any(graph.ops[index].flops or graph.ops[index].lookup for index in region.choices)
-        if own and own.isdisjoint(graph.fixed) and saves_work:
+        is_free = all(region.shards[graph.parameters[name]].dim != setting.taken.get(name) for name in own)
+        if own and own.isdisjoint(graph.fixed) and saves_work and is_free:
             options.append(_Option(region, own, _time_s(regions, region, own, setting)))
     return options, weights, indivisible
 
