@@ -9,6 +9,7 @@ import copy
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import get_context
 from unittest import mock
@@ -60,8 +61,9 @@ def serve_alone(connection):
     model, batch = llama_and_row(connection.recv())
     split = split_of(model, batch)
     works = {"step": ours(split, batch), "memory": lambda: activation_bytes(split, batch)}
-    while name := connection.recv():
-        connection.send(works[name]())
+    with suppress(EOFError):
+        while True:
+            connection.send(works[connection.recv()]())
 
 
 def one_process(length):
