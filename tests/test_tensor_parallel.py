@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +27,9 @@ from traffic import calls_made
 
 import shardwright.torch as swt
 from shardwright import InputError, Plan, Rules
+from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.internals import GATHERS_SEGMENTS
+from shardwright.torch.kernels import matmul
 
 FAMILIES = [zoo.t5, zoo.gpt2, zoo.llama, zoo.bert, zoo.clip_text, zoo.vit]
 
@@ -90,6 +93,25 @@ def test_a_block_takes_megatrons_two_reduce_scatters_and_all_gathers_each_way(wo
     restacks = family is zoo.gpt2 and not GATHERS_SEGMENTS  # its fused weight and bias, and their gradients each way
     expected = Counter(reduce_scatter=4, all_gather=10 if restacks else 4, all_reduce=vectors)
     assert workers.run(2, count_collectives, family) == [expected] * 2
+
+
+def products_during_reduce_scatters():
+    model, make_batch, _ = built(zoo.llama)
+    split, _ = split_and_twin(model, batch := make_batch(2, 9), tp=2, microbatch=2, recompute="none")
+    start, overlapped = AxisGroup.start, []
+    with mock.patch.object(matmul, "add_product", wraps=matmul.add_product) as products:
+
+        def watched(group, kind, rows):
+            finish, before = start(group, kind, rows), products.call_count
+            return lambda: (overlapped.append(products.call_count - before), finish())
+
+        with mock.patch.object(AxisGroup, "start", watched):
+            split.forward_backward(**batch)
+    return sum(overlapped) / model.config.num_hidden_layers
+
+
+def test_a_weights_gradient_overlaps_both_reduce_scatters_of_a_blocks_backward_pass(workers):
+    assert min(workers.run(2, products_during_reduce_scatters)) >= 2
 
 
 def train_with_replicas(family, state):

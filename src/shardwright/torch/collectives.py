@@ -40,15 +40,22 @@ class AxisGroup:
     group: Any = None
     wire: torch.device = field(default_factory=lambda: torch.device("cpu"))  # where the backend wants its tensors
 
-    def redistribute(self, tensor: Tensor, source: Placement, target: Placement, length: int = 0) -> Tensor:
-        """Outside autograd. A shard needs the whole `length` of its dimension. A partial tensor is overwritten."""
+    def redistribute(
+        self, tensor: Tensor, source: Placement, target: Placement, length: int = 0, meanwhile: Finish = object
+    ) -> Tensor:
+        """Outside autograd. A shard needs the whole `length` of its dimension. A partial tensor is overwritten.
+
+        A reduce-scatter calls `meanwhile` once it is under way.
+        """
         tensor, device, kind = tensor.detach(), tensor.device, collective_between(source, target)
         match kind, source, target:
             case "all-reduce", _, _:
                 self.start(kind, total := tensor.to(self.wire).contiguous())()
                 return total.to(device)
             case "reduce-scatter", _, Shard() as shard:
-                self.start(kind, rows := self._rows(tensor, shard))()
+                finish = self.start(kind, rows := self._rows(tensor, shard))
+                meanwhile()
+                finish()
                 return self._unpadded(rows[self.rank], shard).to(device, copy=True)
             case "all-to-all", Shard() as before, Shard() as after:
                 return self._all_to_all(tensor, before, after, length).to(device)
@@ -179,16 +186,18 @@ class Redistribute:
     move: Redistribution
 
     def redistribute(self, tensor: Tensor, length: int = 0) -> Tensor:
-        return _Redistribute.apply(tensor, self, length)
+        return _Redistribute.apply(tensor, self, length, object)
 
-    def redistribute_tokens(self, tensor: Tensor, dim: int, stride: int, tokens: int) -> Tensor:
+    def redistribute_tokens(self, context: Any, tensor: Tensor, dim: int, stride: int, tokens: int) -> Tensor:
         """To or from `TOKEN_SHARD`. Copies of the last token make the parts equal, since zeros could give NaN."""
         each, gathers = -(-tokens // self.group.size), self.move.source == TOKEN_SHARD
         rows, length = tokens_first(tensor, dim, stride, each if gathers else tokens), each * self.group.size
         if length > tokens and not gathers:
             rows = torch.cat([rows, rows[-1:].expand(length - tokens, *rows.shape[1:])])
         move = self.move._replace(**{"source" if gathers else "target": Shard(0, (length,))})  # type: ignore[arg-type]
-        rows = Redistribute(self.group, move).redistribute(rows, length)
+        rows = _Redistribute.apply(
+            rows, Redistribute(self.group, move), length, context.while_waiting if context else object
+        )
         return tokens_in_place(rows[:tokens] if gathers and length > tokens else rows, dim)
 
 
@@ -203,7 +212,8 @@ def tokens_in_place(rows: Tensor, dim: int) -> Tensor:
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, op: Redistribute, length: int) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, op: Redistribute, length: int, while_waiting: Finish) -> Tensor:
+        ctx.while_waiting = while_waiting
         source, target, _ = op.move
         ctx.op, same_dim = op, isinstance(source, Shard) and isinstance(target, Shard) and source.dim == target.dim
         ctx.length = tensor.shape[target.dim] if isinstance(target, Shard) and not same_dim else length
@@ -213,4 +223,4 @@ class _Redistribute(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         source, target, _ = ctx.op.move.backward
         gradient = gradient.clone() if source == PARTIAL else gradient  # other ops may have it too
-        return ctx.op.group.redistribute(gradient, source, target, ctx.length), None, None
+        return ctx.op.group.redistribute(gradient, source, target, ctx.length, ctx.while_waiting), None, None, None

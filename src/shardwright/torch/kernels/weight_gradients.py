@@ -28,6 +28,7 @@ class Context(NamedTuple):
     added: Callable[[Tensor], object] = id  # hears of each weight whose gradient has just been added to
     before_segment: Callable[[Sequence[Any]], object] = id  # hears of the sources that are about to be computed with
     loss_weight: float | None = 1.0  # the gradient that the loss will get; None if this pass will have no backward pass
+    while_waiting: Callable[[], object] = object  # does postponed work, while a gradient's collective is under way
 
 
 def linear(

@@ -122,7 +122,7 @@ class _Writer:
         node.target, node.args = op.redistribute_tokens, (value, axis.dim, *sizes)
         shape = tuple(map(self.resizer.resized, whole.shape)) if move.target == TOKEN_SHARD else whole.shape
         known.spec = contiguous(shape, whole, sorted(range(len(shape)), key=lambda dim: dim != axis.dim))
-        known.redistribute, known.view = op, False
+        known.redistribute, known.view, known.kernel = op, False, "with context"
 
     def _symbol(self, node: fx.Node) -> Any:
         """That of its tokens, if it is a packed tensor."""

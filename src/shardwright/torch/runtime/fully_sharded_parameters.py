@@ -73,4 +73,6 @@ class FullyShardedParameter(DTensorParameter):
     def full(self) -> Tensor:
         """The ranks that share the parameter along `dp` must ask too."""
         group = self.ranks.along(self.state_mesh, "dp_shard")
-        return self._moved(group.redistribute(self.own, self.dp, REPLICATE, *self.dp.segments), self.user_tp, REPLICATE)
+        return self._moved(
+            group.redistribute(self.own, self.dp, REPLICATE, self.dp.segments[0]), self.user_tp, REPLICATE
+        )

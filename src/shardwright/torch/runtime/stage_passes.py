@@ -33,12 +33,32 @@ class _InFlight(NamedTuple):
     opaque_parameters: tuple[str, ...]
 
 
+class _LatestWork:
+    """Holds back one weight's gradient, so that it can overlap the reduce-scatter of its layer's input's gradient."""
+
+    def __init__(self) -> None:
+        self._work: Callable[[], None] | None = None
+
+    def replace(self, work: Callable[[], None]) -> None:
+        self.run()
+        self._work = work
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        if work:
+            with torch.no_grad():
+                work()
+
+
 class StagePasses:
     """Each pass takes the numbers of the stage's `blocks`, and runs a block's segments while that block is current."""
 
     def __init__(self, microbatch: Microbatch, stage: int, context: Context, defers: bool) -> None:
         self.microbatch, self.context, self.defers = microbatch, context, defers
         self.stage = microbatch.pipeline.stages[stage]
+        self.latest = _LatestWork()
+        if microbatch.pipeline.program.graph.tp > 1:
+            self.context = context._replace(postpone=self.latest.replace, while_waiting=self.latest.run)
         self.inputs: Tensors = {}  # those that need a gradient
         self.in_flight: dict[int, list[_InFlight]] = defaultdict(list)
         self.deferred: dict[int, list[Callable[[], None]]] = defaultdict(list)
@@ -62,6 +82,7 @@ class StagePasses:
             while self.in_flight[block]:
                 with self._lending(self.in_flight[block][-1].opaque_parameters):
                     _run_backward(self.in_flight[block].pop(), gradients)
+                    self.latest.run()
         inputs, self.inputs = self.inputs, {}
         return {op: gradients[op] if op in gradients else torch.zeros_like(each) for op, each in inputs.items()}
 
