@@ -23,9 +23,10 @@ def candidate_degrees(
     graph = graph_at(pins.microbatch or 1, LayerAxes())
     tokens = graph.unpadding.longest.tokens if graph.unpadding else graph.example_tokens
     for_other_tools = pins.split == "blocks"
-    # Whoever pins replicated state wants plain parameters.
+    # Whoever pins replicated state wants plain parameters, and whoever gives rules has said how to split the experts.
     is_plain = pins.state == "replicated" or workload.optimizer == "adafactor" or not pins.schedule_type.drains
-    experts = 1 if is_plain or for_other_tools else gcd(*(each.experts for each in graph.parameters.values())) or 1
+    may_place = not (is_plain or for_other_tools or pins.rules is not None)
+    experts = gcd(*(each.experts for each in graph.parameters.values() if may_place)) or 1
     widths = {mesh.stride("pp") for mesh in meshes}
     ep = [degree for degree in divisors(experts) if any(width % degree == 0 for width in widths)]
     is_long = tokens >= LONG_ROW_TOKENS - 1 and not for_other_tools  # a causal row's last position is not computed

@@ -79,7 +79,7 @@ class PlanningGraphs:
         self.loss_kind: Literal["model", "custom", "stand-in"] = "custom" if loss else "model"
         self._program, self._costed = cache(self._split), cache(self._with_costs)
         self._rows, self._chosen = cache(self._example_rows), cache(self._choose)
-        self._layers = cache(self._split_layers)
+        self._layers, self._shards = cache(self._split_layers), cache(self._choose_shards)
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
         self._stacks, short_model = stacks, shortened(model, stacks)
         self.frozen = find_frozen_models(model, loss)
@@ -287,7 +287,7 @@ class PlanningGraphs:
             context = replace(context, tp_group=AxisGroup(tp), shards=shards, related=self._related)
         return run_passes(self._exact, context, start=split_layers, stop=split_positions)
 
-    def _shards(self, tp: int) -> Mapping[str, Shard]:
+    def _choose_shards(self, tp: int) -> Mapping[str, Shard]:
         if isinstance(self.pins.rules, Mapping):
             return self.pins.rules
         setting = Setting(self.cluster.device(0), self.cluster.link_among(tp), self.workload.optimizer)

@@ -109,9 +109,9 @@ class Agreement:
         require_same_exchanges(every, self.ranks.mesh)
         own = with_fillers(agreed.microbatches, shares, self.ranks, borrow)
         edges = _distinct([*agreed.edges, *own[0].pipeline.edges])
-        return Agreed(
-            own, edges, [share._replace(microbatches=len(own), unlabelled=()) for share in shares], agreed.seed
-        )
+        seeds = (agreed.seed, *(share.seed for share in shares))  # an empty replica has drawn none
+        alike = [share._replace(microbatches=len(own), unlabelled=()) for share in shares]
+        return Agreed(own, edges, alike, next((seed for seed in seeds if seed is not None), None))
 
     def _balance(
         self, microbatcher: Microbatcher, cut: Cut, every: tuple[StepMetadata, ...]
