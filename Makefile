@@ -25,7 +25,8 @@ demo: setup
 
 # Matrices of models that would take `make test` past a quarter of an hour.
 WIDE := $(addprefix tests/test_unpadding.py::,test_gradients_under_any_padding_and_labels test_more_padding_is_no_more_work test_it_composes) \
-	$(addprefix tests/test_context_parallel.py::,test_with_each_other_axis test_any_padding_labels_and_documents) \
+	$(addprefix tests/test_context_parallel.py::,test_with_each_other_axis test_any_padding_labels_and_documents \
+		test_handwritten_attention_and_losses) \
 	$(addprefix tests/test_expert_parallel.py::,test_with_each_other_axis test_checkpoints_move_between_plans) \
 	tests/test_opaque.py::test_on_two_ranks tests/test_opaque_models.py tests/test_qlora.py tests/test_preference_losses.py \
 	tests/test_trainer.py::test_two_ranks_and_a_resume_on_one tests/test_trainer.py::test_two_ranks_with_trl \

@@ -38,7 +38,7 @@ from shardwright.torch.models.example_batches import IGNORED
 from shardwright.torch.verify.compare import gradient_digests, gradient_errors
 from shardwright.torch.verify.rounding_error import own_roundings
 
-RANKS, LAYOUTS = 2, ("dp", "pp", "tp")
+RANKS, LAYOUTS = 2, ("dp", "pp", "tp", "cp")
 MICROBATCH = 2  # pinned for all, so that a model that mixes examples is planned once, and a pipeline has two
 TYPES_BEFORE_RESTART = 40  # torch's caches only grow
 OUTCOMES = VERIFIED, WRONG, REFUSED, FAILED, UNBUILT = "verified", "WRONG", "refused", "failed", "unbuilt"

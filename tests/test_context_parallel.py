@@ -13,6 +13,7 @@ import transformers
 import zoo
 from oracle import assert_close, assert_same_gradients, assert_same_step, planned_once
 from test_tensor_parallel import built
+from test_unpadding import LEAKING, SKIPPING
 from torch import nn
 
 import shardwright.torch as swt
@@ -82,6 +83,37 @@ def test_any_padding_labels_and_documents(workers, family, attention):
 )
 def test_with_each_other_axis(workers, family, pins, attention):
     workers.run(4, ragged_batches, family, attention, pins)
+
+
+def as_users_write_them(names, attention, pins):
+    for name in names:
+        torch.manual_seed(0)
+        split, twin = split_by(attention, (SKIPPING | LEAKING)[name](), padded.batch_of("right", "answers"), **pins)
+        for padding, labelling in ("right", "answers"), ("holes", "scattered"):
+            assert_same_step(split, twin, padded.batch_of(padding, labelling, rows=3, length=11))
+
+
+@pytest.mark.parametrize(("attention", "pins"), [("all-to-all", {}), ("all-gather", {}), (None, {"cp": 1, "tp": 2})])
+def test_handwritten_attention_and_losses(workers, attention, pins):
+    names = [name for name, build in (SKIPPING | LEAKING).items() if getattr(build, "func", None) is padded.Handwritten]
+    workers.run(2, as_users_write_them, [*names, "torch's encoder", "eager llama"], attention, pins)
+
+
+def losses_that_are_not_chunked():
+    def with_z_loss(model, labels, **batch):
+        logits, weights = model(**batch).logits.flatten(0, 1), torch.linspace(1, 2, zoo.VOCABULARY)
+        return nn.functional.cross_entropy(logits, labels.flatten(), weights) + logits.logsumexp(-1).square().mean()
+
+    def of_each_microbatch(model, labels, **batch):
+        return with_z_loss(model, labels, **batch).sqrt() * model.lm_head(model.model(**batch)[0]).std(0).mean()
+
+    for loss in with_z_loss, of_each_microbatch:
+        batch = padded.batch_of("right", "answers", rows=3)
+        assert_same_step(*split_by("all-to-all", built(zoo.llama)[0], batch, loss, microbatch=3), batch, loss)
+
+
+def test_a_loss_that_sums_over_tokens_sums_over_ranks(workers):
+    workers.run(2, losses_that_are_not_chunked)
 
 
 def exchanged_by_a_layer(attention):

@@ -269,7 +269,9 @@ class PlanningGraphs:
     def _split(self, axes: LayerAxes, unpads: bool, attention: CpAttention | None = None) -> Program:
         """What the first rank of each group runs, whose shards are the largest."""
         if axes.ep > 1 and not self._experts:
-            cause = "The model has no experts whose weights are stacked for a grouped product"
+            cause = (
+                "The model has no experts whose weights are stacked for a grouped product, and used for nothing else"
+            )
             raise InputError(f"{obstacle_to_placing(self._exact) or cause}. Use ep=1.")
         if uneven := [count for count in self._experts.values() if count % axes.ep]:
             raise InputError(f"{uneven[0]} experts cannot be shared among ep={axes.ep}. Use a divisor of that.")

@@ -49,6 +49,11 @@ class TokenExchange:
         rows = self._send_back(tensor.squeeze(0).transpose(0, 1), route)
         return rows.unflatten(0, (self.group.size, -1)).transpose(0, 1).flatten(1, 2).transpose(0, 1).unsqueeze(0)
 
+    def sum_over_ranks(self, number: Tensor) -> Tensor:
+        """Each rank gets a share of its gradient, and each term all of them."""
+        ones = [1] * self.group.size
+        return _AllToAll.apply(number.expand(self.group.size), self.group, ones, ones).sum()
+
     def route_to_experts(self, offsets: Tensor, rows: int) -> ExpertRoute:
         """`offsets` are where each expert's rows end. On a GPU this waits for the device."""
         ranks, each = self.group.size, len(offsets) // self.group.size
@@ -91,6 +96,12 @@ class TokenExchange:
 
 def expert_offsets(to: ExpertRoute) -> Tensor:
     return to.offsets
+
+
+def label_weight(target: Tensor, class_weights: Tensor | None, ignored: int, dtype: torch.dtype) -> Tensor:
+    """What the mean of a cross entropy divides by."""
+    labelled = target != ignored
+    return (labelled if class_weights is None else class_weights[target * labelled] * labelled).sum(dtype=dtype)
 
 
 def share_gradient(tensor: Tensor, ranks: int) -> Tensor:

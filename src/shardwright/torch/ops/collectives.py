@@ -51,7 +51,7 @@ def _redistribute(call: OpCall) -> list[Factor]:
 register("redistribute", _redistribute, cost=_redistribute_cost)
 register("redistribute_tokens", cost=_redistribute_cost)
 register(
-    "fetch_tokens scatter_heads gather_heads route_to_experts dispatch combine",
+    "fetch_tokens scatter_heads gather_heads sum_over_ranks route_to_experts dispatch combine",
     traits=Trait.ALL_TO_ALL,
     cost=_exchange_cost,
 )

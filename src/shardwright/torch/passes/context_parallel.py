@@ -10,19 +10,32 @@ from math import gcd
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
 from shardwright.core.errors import InputError
 from shardwright.core.graph import CpAttention
 from shardwright.torch.collectives import AxisGroup
+from shardwright.torch.internals import arguments
 from shardwright.torch.kernels import packed_attention, packing
 from shardwright.torch.kernels.liveness import Liveness
-from shardwright.torch.kernels.token_exchange import TokenExchange, share_gradient
+from shardwright.torch.kernels.token_exchange import TokenExchange, label_weight, share_gradient
 from shardwright.torch.kernels.token_ownership import GatheredAttention, TokenOwnership
-from shardwright.torch.nodes import add, add_source, cast_to, contiguous, ndim, op_name, operations, spec
+from shardwright.torch.nodes import (
+    add,
+    add_source,
+    cast_to,
+    contiguous,
+    ndim,
+    op_name,
+    operations,
+    set_argument,
+    spec,
+    where,
+)
 from shardwright.torch.ops import Trait, has
 from shardwright.torch.passes.rewriting import PassContext, Resizer, copy_graph, draw_apart, with_graph
-from shardwright.torch.program import Program, Source, TokenAxis, facts, results, set_results
+from shardwright.torch.program import MEAN, SUM, Program, Source, TokenAxis, facts, results, set_results
 
 
 def split_positions(program: Program, context: PassContext) -> Program:
@@ -84,7 +97,8 @@ class _Writer:
         for each, symbol in zip(selections, symbols, strict=True):
             own = symbol if node.target is packing.unpack else self.own.get(symbol, symbol)
             node.replace_input_with(each, self._selection(own))
-        if self.resizer.resize(node):
+        is_own = self.resizer.resize(node)
+        if is_own:
             draw_apart(node, self.group)
         with self.graph.inserting_before(node):
             if node.target is packing.narrow_packed:
@@ -96,6 +110,29 @@ class _Writer:
                 self._fetch_keys(node, self.gathered[symbols[0]])
             elif node.target is packed_attention.packed_attention:
                 self._share_heads(node, self.rules[symbols[0]].queries, self.rules[symbols[0]].keys)
+            elif not is_own and facts(node).mixture is None and any(map(self._holds_own, node.all_input_nodes)):
+                self._complete_loss(node)
+
+    def _holds_own(self, node: fx.Node) -> bool:
+        tensor = facts(node).spec
+        return bool(tensor and any(size.has(*self.own.values()) for size in tensor.shape))
+
+    def _complete_loss(self, node: Any) -> None:
+        """The only op that reduces over packed tokens is a loss with one number for its result."""
+        assert has(node, Trait.CLASS_LOSS), f"{where(node)} would see only one rank's tokens"
+        named, users, dtype = arguments(node), list(node.users), spec(node).dtype
+        wide = spec(node)._replace(dtype=torch.promote_types(dtype, torch.float32))
+        with self.graph.inserting_before(node.next):
+            total = self._add(self.exchange.sum_over_ranks, (cast_to(node, wide.dtype, facts(node)),), node, spec=wide)
+            if named["reduction"] == MEAN:
+                set_argument(node, "reduction", SUM)
+                labels = named["target"], named["weight"], named["ignore_index"], wide.dtype
+                own = self._add(label_weight, labels, node, spec=wide)
+                count = self._add(self.exchange.sum_over_ranks, (own,), node, spec=wide)
+                total = add(self.graph, torch.ops.aten.div.Tensor, (total, count), facts(node), spec=wide)
+            total = cast_to(total, dtype, facts(node))
+        for user in users:
+            user.replace_input_with(node, total)
 
     def _has_heads_to_share(self, node: Any) -> bool:
         """Of an op that takes an attention's segments. A bias for each head, or for each pair, stays with its query."""

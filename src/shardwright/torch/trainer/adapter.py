@@ -12,6 +12,7 @@ import torch
 import transformers
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
 
 from shardwright.core.errors import CaptureError, InputError
@@ -70,6 +71,14 @@ class TrainerMixin(_Base):  # type: ignore[misc, valid-type]
         require_supported(self.args)
         super().create_accelerator_and_postprocess()
         self._precision = precision_of(self.accelerator.mixed_precision, self._given_plan)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if self._is_on_meta and optimizer.state:
+            raise InputError(
+                f"{type(optimizer).__name__} makes its state before the model has weights. Pass a loaded model."
+            )
+        return optimizer
 
     def training_step(self, model: nn.Module, inputs: Keywords, num_items_in_batch: Any = None) -> torch.Tensor:
         """Keeps a step's batches until the last, and then runs them together."""
@@ -237,6 +246,8 @@ class TrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if any(id(each) not in names for group in groups for each in group["params"]):
             raise InputError("The optimizer has a parameter that is not the model's, which would get no gradient.")
         members = [[name for each in group["params"] for name in names[id(each)]] for group in groups]
+        state = self._bare_optimizer.state if groups else {}
+        earlier = {name: state.pop(each) for each in list(state) for name in names[id(each)][:1]}
         with self._keeping_generators(seed=self.args.seed):
             split = parallelize(
                 self.model,
@@ -249,6 +260,9 @@ class TrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._steps = Steps(split)
         for group, own in zip(groups, members, strict=True):
             group["params"] = list(dict.fromkeys(map(self.model.get_parameter, own)))
+        for name, own_state in earlier.items():
+            parameter = self.model.get_parameter(name)
+            state[parameter] = {key: _placed_like(value, parameter) for key, value in own_state.items()}
 
     @property
     def _bare_optimizer(self) -> Any:
@@ -280,6 +294,16 @@ class Trainer(TrainerMixin, transformers.Trainer):
                 model = from_config.build(name, from_config.read_config(name), pretrained=False)
             vars(model)["name_or_path"] = name
         super().__init__(model, *args, **kwargs)
+
+
+def _placed_like(value: Any, parameter: torch.Tensor) -> Any:
+    """An entry of the optimizer's state from before its parameter was split, or split again."""
+    if not torch.is_tensor(value) or not value.ndim or parameter.is_meta:
+        return value
+    whole = (value.full_tensor() if isinstance(value, DTensor) else value).to(parameter.device)
+    if not isinstance(parameter, DTensor):
+        return whole
+    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 class _Uncallable(nn.Module):
