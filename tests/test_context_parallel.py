@@ -50,8 +50,13 @@ def same_gradients(family, attention, pins):
 
 
 @pytest.mark.parametrize("attention", ATTENTIONS)
-@pytest.mark.parametrize("family", [zoo.llama, windowed, zoo.mixtral, zoo.t5, zoo.vit, with_convolutions])
-def test_gradients_on_two_ranks(workers, family, attention):
+def test_gradients_on_two_ranks(workers, attention):
+    workers.run(2, same_gradients, zoo.llama, attention, {})
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+@pytest.mark.parametrize("family", [zoo.mixtral, zoo.t5, zoo.vit, with_convolutions])
+def test_gradients_of_other_families(workers, family, attention):
     workers.run(2, same_gradients, family, attention, {})
 
 

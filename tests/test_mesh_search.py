@@ -80,7 +80,7 @@ def test_plain_replicas_win_when_they_fit_and_links_are_fast():
     assert (plan.pp, plan.tp, plan.dp) == (1, 1, 4) and len(plan.runners_up) >= 3
     assert all(other.step_s >= plan.estimate.step_s for other in plan.runners_up)
     assert plan.estimate.tokens_per_s == pytest.approx(256 * 511 / plan.estimate.step_s)
-    values = sum(parameter.size_bytes for parameter in llama(A100S)[0](1, 1).parameters.values()) / 4
+    values = sum(parameter.size_bytes for parameter in llama(A100S)[0](1, LayerAxes()).parameters.values()) / 4
     assert plan.estimate.utilisation == pytest.approx(6 * values * plan.estimate.tokens_per_s / 4 / 19.5e12, rel=0.1)
 
 

@@ -44,7 +44,9 @@ def test_two_ranks_and_a_resume_on_one(tmp_path):
     assert {int(state["step"]) for state in alone.optimizer.state.values()} == {6}
 
 
-@pytest.mark.parametrize("jobs", [("with_sft", "with_uneven_rows"), ("with_dpo",)], ids=["sft", "dpo"])
+@pytest.mark.parametrize(
+    "jobs", [("with_sft", "with_uneven_rows"), ("with_dpo", "with_earlier_state")], ids=["sft", "dpo"]
+)
 def test_two_ranks_with_trl(tmp_path, jobs):
     launch(tmp_path, *jobs)
 

@@ -126,6 +126,24 @@ def in_layouts(folder):
     np.testing.assert_allclose(*unlabelled, rtol=1e-3, atol=1e-3)
 
 
+def with_earlier_state(folder):
+    """Under cp, and with an optimizer whose state must follow its parameters into shards."""
+
+    def trained(kind, name, **keywords):
+        model = llama()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-5)
+        model(**padded(rows(3, 5))).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return train(
+            kind, model, folder / name, options={"num_train_epochs": 1}, optimizers=(optimizer, None), **keywords
+        )
+
+    assert_same(
+        trained(swt.Trainer, "ours", plan={"cp": 2, "state": "sharded"}), trained(transformers.Trainer, "stock")
+    )
+
+
 def with_uneven_rows(folder):
     """Rows move from one replica to the other, and their metrics come back."""
     draws = np.random.default_rng(0)

@@ -113,7 +113,7 @@ class Cluster:
 
     def all_to_all_link(self, members: int, apart: int = 1) -> Link:
         """Likewise for an all-to-all, in which each device sends what leaves its node through its own way out."""
-        if self.link_among(members, apart) == self.within_node:
+        if members == 1 or self.link_among(members, apart) == self.within_node:
             return self.within_node
         leaving = members - gcd(max(self.devices_per_node // apart, 1), members)
         bytes_per_s = self.between_nodes.bytes_per_s * (members - 1) / max(leaving, 1)
