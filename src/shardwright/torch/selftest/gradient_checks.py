@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        named = ("pp", "tp", "dp", "recompute")
+        named = ("pp", "tp", "dp", "cp", "ep", "recompute")
         words = (f"{option}={value}" if option in named else value for option, value in self.options.items())
         return " ".join([self.family, self.precision, *words])
 
@@ -42,10 +42,10 @@ CASES = (
     Case("llama", "fp32", {"pp": 2, "dp": 2, "state": "sharded", "schedule": "1f1b"}),
     Case("llama", "bf16", {"tp": 2, "dp": 2, "state": "fully-sharded", "recompute": "full"}),
     Case("gpt2", "fp32", {"pp": 2, "tp": 2, "schedule": "zero-bubble"}),
-    Case("mixtral", "fp32", {"pp": 2, "dp": 2, "state": "replicated"}),
+    Case("mixtral", "fp32", {"pp": 2, "dp": 2, "ep": 2, "state": "replicated"}),
     Case("t5", "fp32", {"pp": 4, "schedule": "interleaved", "recompute": "full"}),
     Case("bert", "fp32", {"tp": 2, "dp": 2, "state": "replicated"}),
-    Case("llama", "fp32", {"pp": 2, "tp": 2, "recompute": "full"}),
+    Case("llama", "fp32", {"cp": 2, "tp": 2, "recompute": "full"}),
     Case("mixtral-dense", "bf16", {"dp": 4, "state": "sharded"}),
     Case("gpt2", "bf16", {"pp": 4, "schedule": "gpipe"}),
     Case("t5", "fp32", {"tp": 4}),
@@ -74,7 +74,7 @@ def _plan_once(model: nn.Module, case: Case) -> Plan:
     made: list[Any] = [None]
     if dist.get_rank() == 0:
         rules = RULES[case.family] if "tp" in case.options else None
-        options: dict[str, Any] = {"pp": 1, "tp": 1, "dp": 1, "microbatch": 2, "rules": rules} | case.options
+        options: dict[str, Any] = {"pp": 1, "tp": 1, "dp": 1, "ep": 1, "microbatch": 2, "rules": rules} | case.options
         made = [plan(model, small_batch(padded=False), devices=f"{RANKS}xh100", precision=case.precision, **options)]
     dist.broadcast_object_list(made)
     found = made[0].unpadding  # models so small are faster with their padding, but larger ones are not
