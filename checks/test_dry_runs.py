@@ -45,3 +45,19 @@ def test_published_recipes_for_llama_fit_within_a_twentieth_of_their_predicted_m
     print(result.to_dict())
     assert result.passed, result.error
     assert result.peak_bytes == pytest.approx(result.predicted_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama-3.1-8b", Flags("8xh100", batch=2, seq=32768, precision="bf16", tp=2, cp=4)),
+        ("qwen3-30b-a3b", Flags("8xh100", batch=32, seq=4096, precision="bf16-true", dp=8, ep=8, microbatch=2)),
+    ],
+)
+def test_long_rows_and_experts_stay_within_their_predicted_memory(data, name, flags):
+    """A dry run routes evenly, and so leaves the allowance for uneven routing unused."""
+    model = str(data / "models" / f"{name}.json")
+    result = dry_run(model, plan_from_flags(model, flags, print), 3, print)
+    print(result.to_dict())
+    assert result.passed, result.error
+    assert 0.85 < result.peak_bytes / result.predicted_bytes < 1.05

@@ -171,12 +171,18 @@ def test_the_variable_length_kernel_gets_the_segments(monkeypatch):
     """A stand-in does what torch's documentation says of the kernel, which only a GPU has."""
     lengths = []
 
-    def varlen_attn(query, key, value, query_ends, key_ends, most_queries, most_keys, *, scale, window_size):
-        assert query_ends.dtype == key_ends.dtype == torch.int32 and query.shape[1] == key.shape[1]
+    def varlen_attn(
+        query, key, value, query_ends, key_ends, most_queries, most_keys, *, scale, window_size, enable_gqa=False
+    ):
+        assert query_ends.dtype == key_ends.dtype == torch.int32 and enable_gqa == (query.shape[1] != key.shape[1])
         own, keys = query_ends.diff().tolist(), key_ends.diff().tolist()
         assert (max(own), max(keys)) == (most_queries, most_keys)
         lengths.append(own)
-        attend = partial(F.scaled_dot_product_attention, is_causal={(-1, 0): True, (-1, -1): False}[window_size])
+        attend = partial(
+            F.scaled_dot_product_attention,
+            is_causal={(-1, 0): True, (-1, -1): False}[window_size],
+            enable_gqa=enable_gqa,
+        )
         parts = zip(query.split(own), key.split(keys), value.split(keys), strict=True)
         return torch.cat([attend(*(t.transpose(0, 1) for t in part), scale=scale).transpose(0, 1) for part in parts])
 

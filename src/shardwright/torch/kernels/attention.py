@@ -19,15 +19,18 @@ def attention(
     scale: float | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """`key` and `value` may have fewer heads than `query`. `dtype` is the one that autocast has chosen."""
+    """`key` and `value` may have fewer heads than `query`. `dtype` is the one that autocast has chosen.
+
+    A causal pattern has a `bias` only to say that there are more keys than queries, which takes a GPU no mask.
+    """
     groups = query.shape[1] // key.shape[1]
     if groups > 1:
         has_flash = not query.is_cuda or torch.cuda.get_device_capability(query.device) >= (8, 0)
         widths = key.shape[-1], value.shape[-1]
-        if not (has_flash and takes_grouped_heads(query.device.type, dtype, bias is not None, widths)):
+        if not (has_flash and takes_grouped_heads(query.device.type, dtype, pattern == "dense", widths)):
             key, value, groups = repeat_heads(key.to(dtype), groups), repeat_heads(value.to(dtype), groups), 1
     return functional.scaled_dot_product_attention(
-        query, key, value, bias, dropout, pattern == "causal", scale=scale, enable_gqa=groups > 1
+        query, key, value, bias, dropout, pattern == "causal" and bias is None, scale=scale, enable_gqa=groups > 1
     )
 
 

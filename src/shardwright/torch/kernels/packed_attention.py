@@ -3,13 +3,15 @@
 Tokens lie along the last dimension but one. Scores have a single row, with the pairs of all the segments in it.
 """
 
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.torch.kernels.attention import attention, repeat_heads, takes_flash
+from shardwright.torch.kernels.attention import attention, takes_flash
 from shardwright.torch.kernels.segments import Segments
 
 
@@ -74,12 +76,11 @@ def _causal_after_prefix(
     if query.is_cuda:
         from torch.nn.attention.bias import causal_lower_right  # it imports the compiler
 
-        groups = query.shape[1] // key.shape[1]
-        key, value = (repeat_heads(each.to(dtype), groups) for each in (key, value))
-        return attention(query.to(dtype), key, value, causal_lower_right(queries, keys), "dense", dropout, scale, dtype)
+        query, key, value = (each.to(dtype) for each in (query, key, value))
+        return attention(query, key, value, causal_lower_right(queries, keys), "causal", dropout, scale, dtype)
     steps = query.new_zeros(queries + keys - 1, dtype=dtype)
     steps[keys:] = -torch.inf
-    return attention(query.flip(-2), key, value, steps.unfold(0, keys, 1), "dense", dropout, scale, dtype).flip(-2)
+    return attention(query.flip(-2), key, value, steps.unfold(0, keys, 1), "causal", dropout, scale, dtype).flip(-2)
 
 
 def _has_flash(tensor: Tensor) -> bool:
@@ -90,13 +91,16 @@ def _variable_lengths(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     from torch.nn.attention.varlen import varlen_attn  # it imports the compiler, which takes a second
 
     assert segments.boundaries is not None
-    groups = query.shape[1] // key.shape[1]  # torch 2.11's takes no grouped heads
-    heads = [query, *(each.repeat_interleave(groups, 1) if groups > 1 else each for each in (key, value))]
+    groups, heads, options = query.shape[1] // key.shape[1], [query, key, value], dict[str, Any]()
+    if groups > 1 and "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+    elif groups > 1:  # as on torch 2.11
+        heads[1:] = (each.repeat_interleave(groups, 1) for each in (key, value))
     most_queries, most_keys = np.max([(each.queries, each.keys) for each in segments.buckets], 0).tolist()
     window = (-1, -1) if all(each.pattern == "full" for each in segments.buckets) else (-1, 0)
     query, key, value = (each.squeeze(0).transpose(0, 1).contiguous() for each in heads)
     result = varlen_attn(
-        query, key, value, *segments.boundaries, most_queries, most_keys, scale=scale, window_size=window
+        query, key, value, *segments.boundaries, most_queries, most_keys, scale=scale, window_size=window, **options
     )
     assert isinstance(result, Tensor)
     return result.transpose(0, 1).unsqueeze(0)

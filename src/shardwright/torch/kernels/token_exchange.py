@@ -90,7 +90,7 @@ class TokenExchange:
 
     def _send_back(self, rows: Tensor, route: Route) -> Tensor:
         """The route must bring each row just once."""
-        rows = rows if route.order is None else rows.new_empty(rows.shape).index_copy_(0, route.order, rows)
+        rows = rows if route.order is None else rows.index_select(0, route.order.argsort())  # a scatter would save them
         return _AllToAll.apply(rows, self.group, route.received_counts, route.sent_counts)
 
 

@@ -75,7 +75,8 @@ def _attention(
     """The CPU's fused kernel keeps what a GPU's does. But it has no dropout, no gradient for a mask, and one width."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
     widths = key.shape[-1], value.shape[-1]
-    if options.get("enable_gqa") and not takes_grouped_heads("cuda", dtype, attn_mask is not None, widths):
+    masked = attn_mask is not None and attn_mask.stride() != (1, 1)  # which a GPU knows as `causal_lower_right`
+    if options.get("enable_gqa") and not takes_grouped_heads("cuda", dtype, masked, widths):
         key, value = (repeat_heads(heads.to(dtype), query.shape[1] // key.shape[1]) for heads in (key, value))
     beyond_cpu = (attn_mask is not None and attn_mask.requires_grad) or query.shape[-1] != value.shape[-1]
     if not beyond_cpu or query.ndim != 4 or query.shape[1] != key.shape[1]:
