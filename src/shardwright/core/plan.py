@@ -266,7 +266,7 @@ class Plan:
     @property
     def unpads(self) -> bool:
         """Whether a step skips the positions that cannot reach the loss, if the model has any."""
-        return self.unpadding is None or self.unpadding.enabled or self.tp * self.cp > 1  # they deal out packed tokens
+        return self.unpadding is None or self.unpadding.enabled
 
     @property
     def pipeline(self) -> Cluster:

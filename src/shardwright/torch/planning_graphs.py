@@ -108,10 +108,10 @@ class PlanningGraphs:
             require_repeats(whole, short, stacks)
 
     def graph(self, rows: int, axes: LayerAxes) -> Graph:
-        return self._grown(self._short(rows, axes))
+        return self._grown(self._short(rows, axes), self._chosen(axes))
 
     def profiled(self, rows: int, axes: LayerAxes) -> Graph:
-        return self._grown(self._profiled(self._chosen(axes), self._short(rows, axes), rows))
+        return self._grown(self._profiled(self._chosen(axes), self._short(rows, axes), rows), self._chosen(axes))
 
     def plain(self, rows: int, profile: bool) -> Graph:
         """As other tools run the model: with its padding, and with whole logits."""
@@ -171,8 +171,10 @@ class PlanningGraphs:
         graph = self._costed(program, rows)
         return fuse(graph) if self.workload.compile else graph
 
-    def _grown(self, short: Graph) -> Graph:
+    def _grown(self, short: Graph, program: Program | None = None) -> Graph:
         graph, unpadding = repeated(short, self._stacks), self._unpadding
+        if unpadding and program and Liveness.of(program):
+            unpadding = replace(unpadding, enabled=True)
         computed = unpadding.mean.tokens / unpadding.mean.positions if unpadding and unpadding.enabled else 0
         return replace(
             graph,
@@ -250,8 +252,10 @@ class PlanningGraphs:
 
     def _choose(self, axes: LayerAxes) -> Program:
         """With the faster way to reach attention under `cp`. Tokens can be dealt out only if they are packed."""
-        if axes.cp == 1:
-            return self._program(axes, self._unpads or axes.tp > 1)
+        if axes.cp == 1 and (self._unpads or axes.tp == 1):
+            return self._program(axes, self._unpads)
+        if axes.cp == 1:  # sequence parallelism saves memory that is worth some launches, but not slower kernels
+            return min(self._program(axes, True), self._program(axes, False), key=self._computing_s)
         program = self._program(axes, True, self.pins.cp_attention)
         if Liveness.of(program) is None:
             raise InputError(
@@ -265,6 +269,15 @@ class PlanningGraphs:
             return sum(work_s(work, self.cluster.device(0)) for op in ops for work in op.passes)
 
         return min(program, self._program(axes, True, "all-gather"), key=time_s)
+
+    def _computing_s(self, program: Program) -> float:
+        works = (
+            work
+            for op in self._timed(program, self.pins.microbatch or 1).ops
+            for work in op.passes
+            if not work.waiting_s
+        )
+        return sum(work_s(replace(work, kernels=0), self.cluster.device(0)) for work in works)
 
     def _split(self, axes: LayerAxes, unpads: bool, attention: CpAttention | None = None) -> Program:
         """What the first rank of each group runs, whose shards are the largest."""

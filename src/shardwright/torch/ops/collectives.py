@@ -3,6 +3,7 @@
 from shardwright.core.graph import Work
 from shardwright.core.placement import Redistribution, Shard
 from shardwright.cost.time import MESSAGE_KERNELS, collective_s
+from shardwright.torch.collectives import TOKEN_SHARD
 from shardwright.torch.ops.cost_types import Cost, CostQuery
 from shardwright.torch.ops.factors import Factor, OpCall
 from shardwright.torch.ops.registry import Trait, register
@@ -21,7 +22,10 @@ def _redistribute_cost(query: CostQuery) -> Cost | None:
         if move.collective is None:
             return Work(0, 0 if move.source == move.target else 2 * size_bytes // ranks, 1)
         waiting_s = collective_s(move.collective, size_bytes, ranks, link)
-        return _sending(size_bytes, 0 if overwrites else 2, waiting_s, query.platform)
+        # Equal runs of tokens are sent from where they lie, and only the rank's own is copied.
+        return _sending(
+            size_bytes, 0 if overwrites else 2 / ranks if TOKEN_SHARD in move else 2, waiting_s, query.platform
+        )
 
     if not query.differentiable:
         return Cost(work(op.move))
@@ -37,10 +41,10 @@ def _exchange_cost(query: CostQuery) -> Cost:
     return Cost(work, work, scratch_bytes=2 * size_bytes) if query.differentiable else Cost(work)
 
 
-def _sending(size_bytes: int, copies: int, waiting_s: float, platform: str) -> Work:
+def _sending(size_bytes: int, copies: float, waiting_s: float, platform: str) -> Work:
     """As with a transfer, a CPU posts the messages and copies the bytes itself."""
     copies, kernels = (copies + 4, 3 + 2 * MESSAGE_KERNELS) if platform == "cpu" else (copies, 3)
-    return Work(0, copies * size_bytes, kernels, waiting_s=waiting_s)
+    return Work(0, int(copies * size_bytes), kernels, waiting_s=waiting_s)
 
 
 def _redistribute(call: OpCall) -> list[Factor]:
