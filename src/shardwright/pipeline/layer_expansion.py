@@ -26,7 +26,7 @@ def repeated(graph: Graph, stacks: Mapping[str, int]) -> Graph:
 class _Stack:
     def __init__(self, graph: Graph, path: str) -> None:
         self.graph, self.prefix = graph, f"{path}."
-        self._calls = cache(lambda calls, layers: tuple(Call(self._name(path, layers), at) for path, at in calls))
+        self._calls = cache(self._moved_calls)
         starts: dict[int | None, int] = {}
         for index, op in enumerate(graph.ops):
             for call in op.calls if not op.rematerialized else ():
@@ -89,6 +89,10 @@ class _Stack:
             inputs=inputs,
             saves=saves,
         )
+
+    def _moved_calls(self, calls: tuple[Call, ...], layers: int) -> tuple[Call, ...]:
+        """What every layer makes alike from the batch alone is known by the first layer's call."""
+        return tuple(Call(self._name(path, layers if self._layer(path) else 0), at) for path, at in calls)
 
     def _names(self, names: list[str], extra: int) -> dict[str, str]:
         """All the names of the grown model, each with the one that stands for it."""
