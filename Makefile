@@ -79,14 +79,13 @@ TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 bench: setup
 	$(BIN)/python benchmarks/t5_3b.py $(wildcard ../shared/data/partitions)
 	$(BIN)/python benchmarks/planning.py $(wildcard ../shared/data/models)
-	$(foreach file,$(wildcard ../shared/data/step-times.csv),$(BIN)/python benchmarks/step_times.py $(file) --free)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/long_rows.py
 	$(foreach rows,$(wildcard ../shared/data/lengths/*.csv) full,$(TORCHRUN) 2 benchmarks/unpadding.py $(rows) --pp 2 &&) true
 	$(foreach rows,$(wildcard ../shared/data/lengths/instructions.csv),$(TORCHRUN) 2 benchmarks/trainer.py $(rows))
 	$(TORCHRUN) 2 benchmarks/runtime.py
 	$(TORCHRUN) 2 benchmarks/tensor_parallel.py
 	$(TORCHRUN) 2 benchmarks/axes.py
-	$(if $(wildcard ../shared/data),$(BIN)/python benchmarks/published_layouts.py ../shared/data)
+	$(if $(wildcard ../shared/data),$(BIN)/python benchmarks/published_runs.py ../shared/data --free)
 	$(TORCHRUN) 2 benchmarks/zero1.py
 	$(TORCHRUN) 2 benchmarks/opaque.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fsdp.py

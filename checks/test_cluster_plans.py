@@ -10,18 +10,24 @@ from pathlib import Path
 
 import pytest
 
-STEP_TIMES = runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "step_times.py")
+PUBLISHED = runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "published_runs.py")
 
 
-def test_published_steps_are_predicted(data, tmp_path):
-    errors = []
-    for row in STEP_TIMES["rows"](data / "step-times.csv"):
-        pinned = STEP_TIMES["plan"](row, tmp_path, pinned=True)["estimate"]
-        errors.append(abs(pinned["step_s"] / float(row["full_recompute_s"]) - 1))
-        if row["model"] == "175B":
-            free = STEP_TIMES["plan"](row, tmp_path, pinned=False)["estimate"]
-            assert free["fits"] and free["step_s"] <= pinned["step_s"]
-    assert statistics.mean(errors) <= 0.06 and max(errors) <= 0.12
+def test_the_published_gpt_steps_are_predicted(data):
+    for run in (run for run in PUBLISHED["read_runs"](data) if run.kind == "GPT"):
+        step_s = PUBLISHED["plan"](run).estimate.step_s
+        assert step_s == pytest.approx(run.step_s, rel=0.06)
+        if run.name == "gpt-175B":
+            free = PUBLISHED["plan"](run, pinned=False).estimate
+            assert free.fits and free.step_s <= step_s
+
+
+def test_published_dense_runs_on_one_node_are_predicted(data):
+    runs = [run for run in PUBLISHED["read_runs"](data) if run.kind == "firm" and run.job.devices[:2] in ("1x", "8x")]
+    runs = [run for run in runs if run.layout["ep"] == run.layout["cp"] == 1]
+    estimates = [PUBLISHED["plan"](run).estimate for run in runs]
+    assert all(estimate.fits for estimate in estimates)
+    assert statistics.mean(abs(its.step_s / run.step_s - 1) for run, its in zip(runs, estimates, strict=True)) <= 0.1
 
 
 @pytest.mark.parametrize(

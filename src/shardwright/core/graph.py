@@ -43,6 +43,8 @@ class Work:
     measured_s: float | None = None  # if it has been profiled
     waiting_s: float = 0.0  # for a collective within the layer
     unfused_bytes: int = 0  # moved by kernels that run between its products, and so overlap none of the FLOPs
+    idle_flops: int = 0  # what the device could have computed in the time that its products leave unused
+    is_attention: bool = False  # a fused kernel, which takes a softmax between its products
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Op:
     sendable: bool = True  # a tensor whose shape every rank can work out from the batch
     differentiable: bool = False
     defers: bool = False  # its weight gradient can be computed apart from the rest of its backward pass
+    linear_layer: bool = False  # a trained one, which the runtime's own kernel runs
+    reads_values: bool = True  # false if its backward pass is sure to need neither its operands nor its result
     lookup: bool = False  # it copies rows of a trained table, which its backward pass does not read
     reads_batch: bool = False
     fused_loss: bool = False  # a linear layer and its loss, whose first input is the layer's

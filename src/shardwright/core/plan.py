@@ -97,6 +97,16 @@ class DeviceEstimate:
     def peak_bytes(self) -> int:
         return self.tensor_bytes + self.nccl_bytes
 
+    @property
+    def parts_bytes(self) -> dict[str, int]:
+        parts = {
+            "weights": self.weight_bytes,
+            "gradients": self.gradient_bytes,
+            "optimizer state": self.optimizer_bytes,
+            "activations": self.activation_bytes,
+        }
+        return parts | {"NCCL buffers": self.nccl_bytes} if self.nccl_bytes else parts
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -109,6 +119,16 @@ class Estimate:
     devices: tuple[DeviceEstimate, ...]
     tokens_per_s: float | None = None  # None if the batch has no text
     utilisation: float = 0.0  # MFU: the model's FLOPs, without any that are repeated, over the devices' peak
+    step_range_s: tuple[float, float] | None = None  # four in five measured runs have been this close to their `step_s`
+
+
+@dataclass(frozen=True)
+class RecomputedLayers:
+    """Counts of the model's numbered layers, which leave out an embedding or a head."""
+
+    total: int
+    whole: int
+    partly: int
 
 
 @dataclass(frozen=True)
@@ -196,6 +216,7 @@ class Plan:
     experts: tuple[str, ...] = ()  # the parameters that `ep` cuts along their first dimension, with `*` as in `splits`
     expert_load: float | None = None  # memory allows for a rank that gets so many times its even share of the tokens
     plain_fsdp: RunnerUp | None = None  # what users run by hand, with its best microbatch and recomputation
+    recomputed_layers: RecomputedLayers | None = None
     remedy: str | None = None  # if it does not fit, the smallest change that would
     seal: str | None = None  # kept only if it is broken: the file was edited, so its predictions are stale
 

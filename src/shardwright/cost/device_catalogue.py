@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from math import inf
 from pathlib import Path
 
 from shardwright.core.cluster import Cluster, Device, Link
@@ -11,9 +12,8 @@ from shardwright.core.files import read_json, validate
 from shardwright.cost.gpu_data_sheets import CARDS, Card, Node, mig_slice
 
 # The most of a data sheet's rate that large ops sustain, and the host's time to launch one kernel from Python.
-# These are the same for every card; docs/planning.md says where they come from.
-FP32_EFFICIENCY, HALF_EFFICIENCY = 0.75, 0.9
-MEMORY_EFFICIENCY = 0.85
+# These are the same for every card.
+FP32_EFFICIENCY, MEMORY_EFFICIENCY = 0.75, 0.85
 LAUNCH_S = 6e-6
 CUDA_CONTEXT_BYTES = 2**29
 ALLOCATOR_SHARE = 0.04  # of a card, lost to rounding and to gaps between blocks
@@ -61,14 +61,8 @@ def cluster_of(count: int, kind: str, threads: int | None = None) -> Cluster:
 
 
 def device_of(name: str, card: Card, count: int = 1) -> Device:
-    """The card with the rates that plans get: a share of each peak, and no more than its best measured product."""
-
-    def sustained_tflops(peak_tflops: float, efficiency: float, best_tflops: float | None) -> float:
-        return min(efficiency * peak_tflops, best_tflops or peak_tflops)
-
-    fp32 = sustained_tflops(card.fp32_tflops, FP32_EFFICIENCY, card.best.fp32)
-    bf16 = sustained_tflops(card.half_tflops, HALF_EFFICIENCY, card.best.bf16)
-    fp16 = sustained_tflops(card.half_tflops, HALF_EFFICIENCY, card.best.fp16)
+    """The card with the rates that plans get. Those of large 16-bit products are the best that were measured."""
+    fp32, bf16, fp16 = min(FP32_EFFICIENCY * card.fp32_tflops, card.best.fp32 or inf), card.best.bf16, card.best.fp16
     return Device(
         name,
         count,
@@ -76,7 +70,7 @@ def device_of(name: str, card: Card, count: int = 1) -> Device:
         memory_bytes=usable_bytes(int(card.memory_gib * 2**30)),
         fp32_flops_per_s=fp32 * 1e12,
         half_flops_per_s=bf16 * 1e12,
-        fp16_flops_per_s=fp16 * 1e12 if card.best.fp16 else None,
+        fp16_flops_per_s=fp16 * 1e12 if fp16 else None,
         memory_bytes_per_s=card.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY,
         op_overhead_s=LAUNCH_S,
         shares_of_peak=(fp32 / card.fp32_tflops, bf16 / card.half_tflops),

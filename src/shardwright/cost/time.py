@@ -1,11 +1,26 @@
 """How long an op, a transfer and a collective take."""
 
+from math import prod
+
 from shardwright.core.cluster import Device, Link
 from shardwright.core.graph import Work
 
+# These two are fitted to published runs by benchmarks/published_runs.py. Each holds for all GPUs.
+ATTENTION_EFFICIENCY = 0.5  # a fused attention's rate over that of a product
+OVERLAP_SLOWDOWN = 0.4  # a collective takes cores and bandwidth, and so delays other kernels by this share of its time
+
 UNHIDDEN_SHARE = 0.5  # of the shorter of a kernel's arithmetic and its loading, on tensor cores
+TILE = 128  # a GPU's multiprocessor computes a square of a product's result at a time,
+IDLE_TILES = 64  # and about half of them have none in the last wave
 MESSAGE_KERNELS = 20  # posting a message takes the host as long as so many small kernels
 COLLECTIVE_EFFICIENCY = 0.8  # the share of a link's bandwidth that a ring sustains
+
+
+def idle_gpu_flops(rows: int, inner: int, columns: int, products: int = 1) -> int:
+    """What one kernel loses by the shape of its products. A small result gets smaller tiles, or split sums."""
+    results = products * rows * columns
+    tiled = products * prod(-(-side // TILE) * TILE for side in (rows, columns)) + IDLE_TILES * TILE**2
+    return 2 * inner * min(tiled - results, results // 2)
 
 
 def work_s(work: Work, device: Device) -> float:
@@ -16,12 +31,13 @@ def computing_s(work: Work, device: Device) -> float:
     if work.measured_s is not None:
         return work.measured_s
     overhead_s = work.kernels * device.op_overhead_s
-    arithmetic_s = work.flops / device.flops_per_s(work.dtype)
+    arithmetic_s = (work.flops + work.idle_flops) / device.flops_per_s(work.dtype)
     memory_s = work.moved_bytes / device.memory_bytes_per_s
     unfused_s = work.unfused_bytes / device.memory_bytes_per_s
     if device.platform == "cpu":  # one thread does each in turn
         return overhead_s + arithmetic_s + memory_s + unfused_s
     # The host launches while the GPU works. Small products are inefficient: they load much for what they compute.
+    arithmetic_s /= ATTENTION_EFFICIENCY if work.is_attention else 1.0
     shorter_s, longer_s = sorted((arithmetic_s, memory_s))
     unhidden_s = 0.0 if work.dtype == "fp32" else UNHIDDEN_SHARE * shorter_s
     return max(overhead_s, longer_s + unhidden_s + unfused_s)
@@ -58,6 +74,11 @@ def collective_s(kind: str, size_bytes: int, ranks: int, link: Link) -> float:
     return transfer_s(
         int(ring_bytes(kind, size_bytes, ranks) / COLLECTIVE_EFFICIENCY), 2 * (ranks - 1).bit_length(), link
     )
+
+
+def delay_s(collectives_s: float, exposed_s: float) -> float:
+    """What collectives add to a GPU's pass, if it waits for so much of them and computes during the rest."""
+    return exposed_s + OVERLAP_SLOWDOWN * max(collectives_s - exposed_s, 0.0)
 
 
 def bucket_s(kind: str, size_bytes: int, messages: int, ranks: int, link: Link, device: Device) -> float:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from shardwright.core.schedule import Collective, Phase
 from shardwright.core.state_sharding import ShardedBlock
+from shardwright.cost.time import delay_s
 from shardwright.pipeline.activation_memory import Activations, stage_activations
 from shardwright.pipeline.block_collectives import BlockCollectives, block_order
 from shardwright.pipeline.performance_model import PerformanceModel, StageCost
@@ -133,9 +134,9 @@ class BlockCosts:
 
     def _wait_s(self, collectives: Sequence[Collective], phase: Phase, defers: bool) -> float:
         """Plays a pass as the runtime does. The collectives along one axis run one at a time."""
-        model = self.model
+        model, collectives_s = self.model, sum(map(self.model.collective_s, collectives))
         if not model.hides_collectives:
-            return sum(map(model.collective_s, collectives))
+            return collectives_s
         times_s = [
             {"forward": forward_s, "backward": backward_s + (0 if defers else weight_s), "weight": weight_s}[phase]
             for forward_s, backward_s, weight_s, *_ in self.cost.segment_costs
@@ -153,4 +154,4 @@ class BlockCosts:
             if position < self.count:
                 now_s = max(now_s, ends_s.get(("all-gather", order[position]), 0.0))
                 now_s += sum(times_s[index] for index in self._blocks[order[position]].segments)
-        return max(now_s, *free_s.values()) - sum(times_s)
+        return delay_s(collectives_s, max(now_s, *free_s.values()) - sum(times_s))

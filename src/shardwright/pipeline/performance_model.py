@@ -94,9 +94,10 @@ class PerformanceModel(ModelStateCosts):
 
     def op_totals_s(self, device: Device, recompute: Recompute | None) -> list[float]:
         """All of each op's passes. If everything is recomputed, all but the last block have a second forward pass."""
-        last_block = self.bounds[-1] if self.bounds and recompute == "full" else 0
+        blocks = range(len(self.bounds) if recompute == "full" else 0)
+        again = frozenset().union(*(self._replayed(self.recomputable.ops_of(block)) for block in blocks))
         passes_s = enumerate(zip(*self.times(device), strict=True))
-        return [sum(each) + (each[0] if index < last_block else 0.0) for index, each in passes_s]
+        return [sum(each) + (each[0] if index in again else 0.0) for index, each in passes_s]
 
     def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
         if ops not in self._known:
@@ -141,13 +142,17 @@ class PerformanceModel(ModelStateCosts):
         if (segment, device) not in self._known:
             graph, times = self.graph, self.times(device)
             forward_s, backward_s, weight_s = (sum(each[index] for index in segment.ops) for each in times)
-            again, casts = segment.selection or (segment.ops if segment.recomputed else (), ())
+            again, casts = segment.selection or (self._replayed(segment.ops) if segment.recomputed else (), ())
             backward_s += sum(times.forward_s[index] for index in again) + sum(cast_s(graph, i, device) for i in casts)
             flops = sum(work.flops for index in segment.ops for work in graph.ops[index].passes)
             flops += sum(graph.ops[index].forward.flops for index in again)
             own = segment_activations(graph, segment)
             self._known[segment, device] = SegmentCost(forward_s, backward_s, weight_s, flops, own)
         return self._known[segment, device]
+
+    def _replayed(self, ops: tuple[int, ...]) -> frozenset[int]:
+        """Those that take time again if all of them are recomputed."""
+        return frozenset(ops) - self.recomputable.unread_layers(ops)
 
     def recomputed_share(self, saved_bytes: Any, least_bytes: Any, room_bytes: Any, recompute: Recompute | None) -> Any:
         """The share of the forward pass that must run again for the activations to fit. It takes numbers or arrays."""

@@ -32,6 +32,7 @@ class RecomputableOps:
         self.graph, self.bounds, self._collectives = graph, bounds, collectives
         self.groups, self._starred = cache(self._groups), cache(starred)
         self.select, self.with_operands = cache(self._select), cache(self._with_operands)
+        self.unread_layers = cache(self._unread_layers)
         self.unreplayable = frozenset(index for index, op in enumerate(graph.ops) if not op.replayable)
 
     def block_of(self, op: int) -> int:
@@ -47,6 +48,17 @@ class RecomputableOps:
         """The ops with the rematerialized ones that they need, and what they all need from others."""
         ops = with_rematerialized(self.graph, own)
         return ops, frozenset(operands(self.graph, ops))
+
+    def _unread_layers(self, ops: tuple[int, ...]) -> frozenset[int]:
+        """The linear layers whose results no backward pass among these ops depends on, such as a block's last.
+
+        When the ops run again, those layers only keep their inputs, and multiply nothing.
+        """
+        read: set[int] = set()
+        for index in reversed(ops):
+            if (op := self.graph.ops[index]).reads_values or index in read:
+                read.update(op.inputs)
+        return frozenset(index for index in ops if self.graph.ops[index].linear_layer) - read
 
     def _select(self, block: int, names: tuple[str, ...], ops: tuple[int, ...]) -> Selection:
         """Among these of the block's `ops`. A name that this capture lacks is ignored."""

@@ -99,7 +99,9 @@ def block_ladder(recomputable: RecomputableOps, block: int, forward_s: Sequence[
         maker |= dict.fromkeys(group, len(choices))
         add(choice, group)
     operands = [_Operand(graph.ops[at].result_bytes, maker.get(at), tuple(own)) for at, own in readers.items()]
-    return _ladder(tuple(choices), tuple(operands), sum(forward_s[index] for index in ops), needed_bytes(ops))
+    unread = recomputable.unread_layers(ops)
+    whole_s = sum(forward_s[index] for index in ops if index not in unread)
+    return _ladder(tuple(choices), tuple(operands), whole_s, needed_bytes(ops))
 
 
 @lru_cache(maxsize=256)  # blocks repeat, within a model and from mesh to mesh

@@ -8,6 +8,7 @@ from shardwright.core.errors import InputError
 from shardwright.core.plan import Plan
 from shardwright.core.schedule import Action, Collective, Compute, Edge, Pace, Phase, Transfer
 from shardwright.core.timeline import Span
+from shardwright.cost.time import delay_s
 from shardwright.pipeline.schedules import SCHEDULES
 
 MOST_PASSES = 5_000_000
@@ -38,6 +39,7 @@ class Clock:
         self.now_s = dict.fromkeys(placement, 0.0)
         self.exposed_s = dict.fromkeys(placement, 0.0)  # the time of collectives that no pass hides
         self._collectives_end_s = dict.fromkeys(placement, 0.0)
+        self._overlapping_s = dict.fromkeys(placement, 0.0)  # of the collectives that have not been waited for
 
     def play(
         self,
@@ -88,6 +90,7 @@ class Clock:
             [device] = collective.devices
             ready_s = pass_start_s + time.ready_after * (self.now_s[device] - pass_start_s)
             self._collectives_end_s[device] = max(ready_s, self._collectives_end_s[device]) + time.duration_s
+            self._overlapping_s[device] += time.duration_s
             return
         self._wait_for_collectives(collective.devices)
         end_s = max(self.now_s[device] for device in collective.devices) + time.duration_s
@@ -97,7 +100,8 @@ class Clock:
 
     def _wait_for_collectives(self, devices: Iterable[int]) -> None:
         for device in devices:
-            wait_s = max(self._collectives_end_s[device] - self.now_s[device], 0.0)
+            exposed_s = max(self._collectives_end_s[device] - self.now_s[device], 0.0)
+            wait_s, self._overlapping_s[device] = delay_s(self._overlapping_s[device], exposed_s), 0.0
             self.now_s[device] += wait_s
             self.exposed_s[device] += wait_s
 

@@ -10,6 +10,7 @@ from shardwright.core.timeline import Timeline, length_s
 from shardwright.core.verification import Verification
 from shardwright.pipeline.timeline import predicted_timeline
 from shardwright.report import summary, svg_figures, verification
+from shardwright.report.choices import choices
 from shardwright.report.text import duration, printable
 
 
@@ -47,7 +48,14 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
         work=summary.work(plan),
         tiles=tiles,
         alarms=[] if estimate.fits else summary.verdict(plan),
-        notes=[*summary.caveats(plan), *summary.prediction(plan)[1:], *summary.limit(plan)],
+        notes=[
+            *summary.caveats(plan),
+            *summary.prediction(plan),
+            *(f"{topic}: {text}." for topic, text in choices(plan).items()),
+            *summary.unpadding(plan),
+            *summary.details(plan)[1:],
+            *summary.limit(plan),
+        ],
         verdict=result and (result.passed, verification.findings(result), verification.comparisons(result)),
         runners_up=(summary.RUNNER_UP_COLUMNS, summary.runners_up(plan)),
         strip=svg_figures.strip(plan),
@@ -56,7 +64,7 @@ def _body(plan: Plan, timeline: Timeline, result: Verification | None) -> str:
             for number, stage in enumerate(plan.stages)
         ],
         memory=svg_figures.memory(plan),
-        memory_keys=[(name.split()[0], name) for name in summary.memory_parts(estimate.devices[0])],
+        memory_keys=[(name.split()[0], name) for name in estimate.devices[0].parts_bytes],
         schedules={name: svg_figures.schedule(each, plan.pp, total_s) for name, each in timelines.items()},
         traffic=svg_figures.traffic(plan) if plan.pp > 1 else None,
         comparison=svg_figures.comparison(plan),

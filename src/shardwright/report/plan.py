@@ -8,6 +8,7 @@ from shardwright.core.names import size_text
 from shardwright.core.plan import Plan
 from shardwright.core.timeline import Timeline, length_s, occupancy
 from shardwright.report import summary
+from shardwright.report.choices import choices
 from shardwright.report.text import duration, plain, table
 
 _MARKS = {"forward": ("F", "blue"), "backward": ("B", "green"), "weight": ("W", "cyan"), "ties": ("S", "magenta")}
@@ -19,46 +20,61 @@ def heading(plan: Plan) -> list[Text]:
 
 
 def render_plan(plan: Plan) -> RenderableType:
-    """What `plan` prints."""
-    estimate = plan.estimate
-    rows = table("device", "stages", "weights", "busy", "peak", "capacity", left=("stages",))
-    for index, device in enumerate(estimate.devices):
-        weights, busy = size_text(device.weight_bytes), duration(device.busy_s)
-        rows.add_row(str(index), _stages(plan, index, most=2), weights, busy, *_peak_and_capacity(plan, index))
-    lines = [*_rows_note(plan), *summary.prediction(plan)]
-    if not estimate.fits:  # comparing its speed with that of others that do not fit would only hide the verdict
-        return Group(*heading(plan), *_verdict(plan), rows, *map(plain, lines))
-    for other in plan.baselines if plan.pp > 1 else ():
-        name = {"even": "an even split", "parameters": "a split by parameters"}.get(other.split, other.split)
-        figures = duration(other.step_s) + ("" if other.fits else ", does not fit")
-        lines.append(f"Gain over {name} with {other.schedule}: {other.step_s / estimate.step_s:.2f}x ({figures}).")
-    return Group(*heading(plan), *_verdict(plan), rows, *map(plain, lines), *_runners_up(plan))
+    """What `plan` prints. The speeds of other plans that do not fit would only hide the verdict."""
+    pipeline = _pipeline(plan) if plan.pp > 1 else []
+    return Group(*_answer(plan), *pipeline, *(_runners_up(plan) if plan.estimate.fits else []))
 
 
 def render_details(plan: Plan, timeline: Timeline) -> RenderableType:
     """What `show` prints."""
     estimate = plan.estimate
-    stages = table("device", "stages and their modules", "busy", "idle", left=("stages and their modules",))
+    stages = table("device", "busy", "idle", "stages and their modules", left=("stages and their modules",))
     memory = table("device", "weights", "gradients", "optimizer", "activations", "peak", "capacity")
     for index, device in enumerate(estimate.devices):
         idle = f"{1 - device.busy_s / (estimate.step_s or 1.0):.0%}"
-        stages.add_row(str(index), _stages(plan, index, most=8), duration(device.busy_s), idle)
+        stages.add_row(str(index), duration(device.busy_s), idle, _stages(plan, index, most=8))
         tensors = device.weight_bytes, device.gradient_bytes, device.optimizer_bytes, device.activation_bytes
         memory.add_row(str(index), *map(size_text, tensors), *_peak_and_capacity(plan, index))
-    lines = map(plain, [*_rows_note(plan), *summary.prediction(plan), *summary.limit(plan)])
     alternatives = [_alternatives(plan)] if plan.baselines or plan.alternatives else []
     return Group(
-        *heading(plan),
-        *_verdict(plan),
+        *_answer(plan),
         stages,
         memory,
-        *map(plain, _nccl_note(plan)),
         *render_timeline(timeline, plan.pp),
         "",
-        *lines,
+        *map(plain, [*_rows_note(plan), *summary.details(plan), *summary.limit(plan)]),
         *alternatives,
         *_runners_up(plan),
     )
+
+
+def _answer(plan: Plan) -> list[RenderableType]:
+    """Whether it fits and how fast it is, and then what was chosen."""
+    first, *rest = summary.verdict(plan)
+    chosen = Table.grid(padding=(0, 2))
+    for topic, text in choices(plan).items():
+        chosen.add_row(plain(topic, "bold"), plain(text))
+    notes = [*summary.unpadding(plan), *summary.caveats(plan)]
+    return [
+        plain(summary.title(plan), "bold"),
+        plain(first, "green" if plan.estimate.fits else "bold red"),
+        *map(plain, [*rest, *summary.prediction(plan)]),
+        "",
+        chosen,
+        *map(plain, ["", *notes] if notes else []),
+    ]
+
+
+def _pipeline(plan: Plan) -> list[RenderableType]:
+    rows = table("device", "peak", "stages and their modules", left=("stages and their modules",))
+    for index in range(plan.pp):
+        rows.add_row(str(index), _peak_and_capacity(plan, index)[0], _stages(plan, index, most=2))
+    lines = _rows_note(plan)
+    for other in plan.baselines if plan.estimate.fits else ():
+        name = {"even": "an even split", "parameters": "a split by parameters"}.get(other.split, other.split)
+        figures = duration(other.step_s) + ("" if other.fits else ", does not fit")
+        lines.append(f"Gain over {name} with {other.schedule}: {other.step_s / plan.estimate.step_s:.2f}x ({figures}).")
+    return [rows, *map(plain, lines)]
 
 
 def render_timeline(timeline: Timeline, devices: int, columns: int = 72) -> list[Text]:
@@ -81,12 +97,6 @@ def _stages(plan: Plan, device: int, most: int) -> Text:
     return Text("\n").join(plain(f"{number}: {summary.modules(stage, most)}") for number, stage in own)
 
 
-def _nccl_note(plan: Plan) -> list[str]:
-    budgets = sorted(device.nccl_bytes for device in plan.estimate.devices)
-    sizes = " to ".join(dict.fromkeys(map(size_text, (budgets[0], budgets[-1]))))
-    return [f"Each peak includes {sizes} for NCCL's buffers.", ""] if budgets[-1] else []
-
-
 def _peak_and_capacity(plan: Plan, device: int) -> tuple[Text, str]:
     peak, capacity = plan.estimate.peak_bytes[device], plan.pipeline.device(device).memory_bytes
     return plain(f"{size_text(peak)}!", "red") if peak > capacity else plain(size_text(peak)), size_text(capacity)
@@ -107,11 +117,6 @@ def _runners_up(plan: Plan) -> list[RenderableType]:
     for row in summary.runners_up(plan):
         rows.add_row(*row)
     return [Text(), plain("Runners-up, predicted:"), rows] if rows.row_count else []
-
-
-def _verdict(plan: Plan) -> list[Text]:
-    first, *rest = summary.verdict(plan)
-    return [plain(first, "green" if plan.estimate.fits else "bold red"), *map(plain, rest)]
 
 
 def _rows_note(plan: Plan) -> list[str]:

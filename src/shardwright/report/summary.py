@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from shardwright.core.names import abridge, fold, size_text
-from shardwright.core.plan import Alternative, DeviceEstimate, Plan, RunnerUp, Stage, degrees_text
+from shardwright.core.plan import Alternative, Plan, Stage, degrees_text
+from shardwright.report.choices import batch, state_name, training
 from shardwright.report.text import counted, duration
 
 STAND_IN = (
@@ -15,38 +16,13 @@ RUNNER_UP_COLUMNS = ("pp x tp x dp", "with", "micro", "step", "tokens/s", "MFU",
 
 
 def title(plan: Plan) -> str:
-    text = f"{plan.model.name} on {plan.cluster}: {degrees_text(plan)}"
-    return f"{text}, {plan.split} split" if plan.pp > 1 else text
+    return f"{plan.model.name} on {plan.cluster}: {degrees_text(plan)}"
 
 
 def work(plan: Plan) -> str:
-    workload = plan.workload
-    lengths = "/".join(str(length) for length in (workload.seq, workload.target_seq) if length)
-    microbatches = (f"{plan.dp} x " if plan.dp > 1 else "") + counted(plan.microbatches, "microbatch", "microbatches")
-    parts = [
-        f"batch {workload.batch} as {microbatches} of {plan.microbatch}",
-        f"length {lengths}" if lengths else None,
-        *_dtypes(plan),
-        f"LoRA rank {plan.model.lora}" if plan.model.lora else None,
-        workload.optimizer,
-        "compiled" if workload.compile else None,
-        plan.schedule,
-        f"data parallel ({_state_name(plan)})" if plan.dp * plan.cp > 1 else None,
-    ]
-    return ", ".join(filter(None, parts))
-
-
-def _state_name(plan: Plan | RunnerUp) -> str:
-    name = "FSDP" if plan.fully_sharded else "ZeRO-1" if plan.sharded else "DDP"
-    return f"{name} in groups of {plan.shard_degree}" if plan.shard_degree not in (None, plan.dp * plan.cp) else name
-
-
-def _dtypes(plan: Plan) -> list[str]:
-    dtype, precision = plan.model.dtype, plan.workload.precision
-    if dtype is None:  # the file does not record it
-        return [precision]
-    weights = f"{dtype.replace('bfloat', 'bf').replace('float', 'fp')} weights"
-    return [weights, "bf16 autocast"] if precision == "bf16" else [weights]
+    """The batch and how it is trained, in one line."""
+    parts = [batch(plan), training(plan), plan.schedule if plan.stages[1:] else ""]
+    return "; ".join(filter(None, [*parts, state_name(plan) if plan.dp * plan.cp > 1 else ""]))
 
 
 def caveats(plan: Plan) -> list[str]:
@@ -69,7 +45,7 @@ def _further_axes(plan: Plan) -> list[str]:
     lines = []
     if plan.cp_attention:
         how = "an all-to-all over heads" if plan.cp_attention == "all-to-all" else "gathering keys and values"
-        lines.append(f"Each microbatch's tokens are split over {plan.cp} ranks, which reach attention by {how}.")
+        lines.append(f"Context-parallel ranks reach attention by {how}.")
     if plan.expert_load:
         lines.append(
             f"Experts are placed over {plan.ep} ranks, and no token is dropped. Times assume even routing. Memory "
@@ -87,17 +63,22 @@ def gap(plan: Plan) -> float:
 
 
 def prediction(plan: Plan) -> list[str]:
+    """How fast it is, and how that compares."""
     estimate = plan.estimate
     examples_per_s = plan.workload.batch / (estimate.step_s or 1.0)
     speed = f"{estimate.tokens_per_s:,.0f} tokens" if estimate.tokens_per_s else f"{examples_per_s:,.1f} examples"
-    lines = [
-        f"Predicted step: {duration(estimate.step_s)} from {plan.costs} costs, {gap(plan):.1%} above the lower "
-        f"bound of {duration(plan.lower_bound_s)}.",
-        f"That is {speed} a second, at {estimate.utilisation:.1%} MFU.",
+    likely = f", likely {' to '.join(map(duration, estimate.step_range_s))}" if estimate.step_range_s else ""
+    return [
+        f"Predicted speed: {speed} a second, at {estimate.utilisation:.1%} MFU.",
+        f"Predicted step: {duration(estimate.step_s)}{likely}{', from a profile' if plan.costs == 'profiled' else ''}.",
+        *_over_plain_fsdp(plan),
     ]
-    lines += [*_over_plain_fsdp(plan), *unpadding(plan), *_kept_blocks(plan)]
+
+
+def details(plan: Plan) -> list[str]:
+    lines = [f"The step is {gap(plan):.1%} above the lower bound of {duration(plan.lower_bound_s)}."]
     if plan.pp > 1:
-        lines.append(f"Sent forward per microbatch: {size_text(estimate.forward_bytes_between_devices)}.")
+        lines.append(f"Sent forward per microbatch: {size_text(plan.estimate.forward_bytes_between_devices)}.")
     if plan.copied:
         lines.append(f"Copied to every device, to send less: {abridge(plan.copied)}.")
     return lines
@@ -106,22 +87,11 @@ def prediction(plan: Plan) -> list[str]:
 def _over_plain_fsdp(plan: Plan) -> list[str]:
     if (plain := plan.plain_fsdp) is None:
         return []
-    recipe = f"microbatches of {plain.microbatch} and {'full' if plain.recomputes else 'no'} recomputation"
+    name = "plain FSDP" if plan.cluster.size > 1 else "the plain model"
+    recipe = f"microbatch {plain.microbatch}, {'full' if plain.recomputes else 'no'} checkpointing"
     if not plain.fits:
-        return [f"Plain FSDP does not fit: with {recipe} it needs {size_text(plain.peak_bytes)}."]
-    return [
-        f"Gain over plain FSDP with {recipe}: {plain.step_s / plan.estimate.step_s:.2f}x ({duration(plain.step_s)})."
-    ]
-
-
-def _kept_blocks(plan: Plan) -> list[str]:
-    if not (blocks := [block for stage in plan.stages for block in stage.blocks]):
-        return []
-    weights, gradients = sum(each.keeps_weights for each in blocks), sum(each.keeps_gradients for each in blocks)
-    text = (
-        f"Of FSDP's {counted(len(blocks), 'block')}, {weights or 'none'} keep their weights gathered for the whole step"
-    )
-    return [text + (f", and {gradients} their gradients unreduced." if gradients else ".")]
+        return [f"{name[0].upper()}{name[1:]} does not fit: it needs {size_text(plain.peak_bytes)} ({recipe})."]
+    return [f"Gain over {name}: {plain.step_s / plan.estimate.step_s:.2f}x ({duration(plain.step_s)}; {recipe})."]
 
 
 def unpadding(plan: Plan) -> list[str]:
@@ -149,24 +119,14 @@ def runners_up(plan: Plan) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for other in (*plan.runners_up, *filter(None, [plan.plain_fsdp])):
         is_plain = other is plan.plain_fsdp
-        state = "plain FSDP" if is_plain else _state_name(other)
+        state = "plain FSDP" if is_plain else state_name(other)
         uses = {f"cp={other.cp}": other.cp > 1, f"ep={other.ep}": other.ep > 1}
-        uses |= {other.schedule: other.pp > 1, state: other.sharded or is_plain, "recompute": other.recomputes}
+        uses |= {other.schedule: other.pp > 1, state: other.sharded or is_plain, "checkpointing": other.recomputes}
         choices = f"{other.pp} x {other.tp} x {other.dp}", ", ".join(name for name, used in uses.items() if used)
         tokens = f"{other.tokens_per_s:,.0f}" if other.tokens_per_s else "-"
         peak = size_text(other.peak_bytes) + ("" if other.fits else "!")
         rows.append((*choices, str(other.microbatch), duration(other.step_s), tokens, f"{other.utilisation:.0%}", peak))
     return rows
-
-
-def memory_parts(device: DeviceEstimate) -> dict[str, int]:
-    parts = {
-        "weights": device.weight_bytes,
-        "gradients": device.gradient_bytes,
-        "optimizer state": device.optimizer_bytes,
-        "activations": device.activation_bytes,
-    }
-    return parts | {"NCCL buffers": device.nccl_bytes} if device.nccl_bytes else parts
 
 
 def verdict(plan: Plan) -> list[str]:
@@ -178,7 +138,7 @@ def verdict(plan: Plan) -> list[str]:
     names = {"weights": "weights and their bf16 copies"} if plan.workload.precision == "bf16" else {}
     names = {"activations": "activations and gathered blocks"} if plan.fully_sharded else names
     names |= {"activations": "the optimizer's temporaries"} if device.peaks_in_update else {}
-    parts = sorted(memory_parts(device).items(), key=lambda part: -part[1])
+    parts = sorted(device.parts_bytes.items(), key=lambda part: -part[1])
     listed = ", ".join(f"{size_text(size)} of {names.get(name, name)}" for name, size in parts if size)
     excess = size_text(device.peak_bytes - capacity)
     return [f"Does not fit: {needs}", f"That is {excess} too much. It holds {listed}.", *filter(None, [plan.remedy])]
@@ -233,12 +193,9 @@ def modules(stage: Stage, most: int) -> str:
     """A stage's modules, folded. If those are more than `most`, only the first and the last."""
     folded = fold(stage.modules)
     span = ", ".join(folded) if len(folded) <= most else f"{stage.modules[0]} ... {stage.modules[-1]}"
-    whole = sum(stage.recompute)
-    partly = sum(max(run.first + run.blocks - max(run.first, whole), 0) for run in stage.selective)
-    parts = [counted(whole, "block")] if whole else []
-    parts += [f"part of {counted(partly, 'block')}"] if partly else []
-    return span + (f" (recomputes {' and '.join(parts)})" if parts else "")
+    return f"{span} (checkpointed)" if stage.recompute or stage.selective else span
 
 
 def split_name(other: Alternative) -> str:
-    return {"parameters": "by parameters", "blocks": "whole blocks"}.get(other.split, other.split)
+    names = {"parameters": "by parameters", "blocks": "whole layers", "mixed": "several stages a device"}
+    return names.get(other.split, other.split)

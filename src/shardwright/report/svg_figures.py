@@ -71,7 +71,7 @@ def memory(plan: Plan) -> Figure:
     for index, (device, capacity) in enumerate(zip(plan.estimate.devices, capacities, strict=True)):
         x, y = float(MARGIN), index * row
         boxes.append(Box(x, y + 1, scale * min(capacity, most), row - 3, "idle"))
-        for name, size_bytes in summary.memory_parts(device).items():
+        for name, size_bytes in device.parts_bytes.items():
             label = _first_that_fits(scale * size_bytes, size_text(size_bytes)) if row > 18 else ""
             tip = f"{name}: {size_text(size_bytes)}"
             boxes.append(Box(x, y + 1, scale * size_bytes, row - 3, name.split()[0], label, tip))

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardwright.core.schedule import Collective
+from shardwright.cost.time import delay_s
 from shardwright.pipeline.performance_model import PerformanceModel
 from shardwright.pipeline.sharded_state import GatheredSizes
 
@@ -47,7 +48,7 @@ class BlockTerms(NamedTuple):
         """In one step, on a device that has so much memory for keeping blocks."""
 
         def exposed_s(collectives_s: float, pass_s: float) -> float:
-            return max(collectives_s - pass_s, self.unhidden_share * collectives_s)
+            return delay_s(collectives_s, max(collectives_s - pass_s, self.unhidden_share * collectives_s))
 
         def not_kept(spare_bytes: float, size_bytes: float) -> float:
             return 1 - min(max(spare_bytes, 0) / (size_bytes or 1), 1)

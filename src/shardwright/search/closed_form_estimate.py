@@ -16,7 +16,7 @@ from shardwright.core.mesh import Mesh
 from shardwright.core.schedule import Collective
 from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
-from shardwright.cost.time import handling_s, pass_overhead_s, step_overhead_s, transfer_s, work_s
+from shardwright.cost.time import delay_s, handling_s, pass_overhead_s, step_overhead_s, transfer_s, work_s
 from shardwright.pipeline.memory_fitting import SPARE_SHARE
 from shardwright.pipeline.model_state_costs import Resident
 from shardwright.pipeline.performance_model import (
@@ -100,6 +100,7 @@ class ClosedFormEstimator:
         # The last pass hides what it can of the overlapping collectives, and never its last block's.
         last_pass_s = own_s * (1 - forward_s / (trip_s + weight_s or 1.0)) if pp == 1 else own_s / 2
         overlapping_s = max(state.overlapping_s / pp - last_pass_s, state.overlapping_s / max(self.blocks, pp))
+        overlapping_s = delay_s(state.overlapping_s / pp, overlapping_s)
         update_s = (state.resident.update_s - step_overhead_s(device)) / pp + step_overhead_s(device)
         own_forward_s = own_s * forward_s / (trip_s + weight_s or 1.0)
         passes_s += state.blocks.waits_s(memory.spare_bytes, microbatches, own_forward_s, own_s - own_forward_s)
@@ -140,7 +141,7 @@ class ClosedFormEstimator:
 
     def _passes_s(self, rows: int) -> list[float]:
         def at_rows(first: Work, last: Work) -> Work:
-            grown = ("flops", "moved_bytes", "unfused_bytes", "waiting_s")
+            grown = ("flops", "idle_flops", "moved_bytes", "unfused_bytes", "waiting_s")
             return replace(
                 first, **{n: getattr(first, n) + (getattr(last, n) - getattr(first, n)) * (rows - 1) for n in grown}
             )

@@ -68,6 +68,7 @@ class Evaluator:
         self.pins = pins
         self.spent = 0  # ops and passes visited
         self.seen: dict[tuple[str, int, str], Alternative] = {}  # the best of each kind
+        self._least_kept: dict[PerformanceModel, int] = {}  # what suited the first layout of each mostly suits the rest
 
     def price(self, model: PerformanceModel, stages: int) -> int:
         """About what one simulation adds to `spent`."""
@@ -84,8 +85,14 @@ class Evaluator:
     ) -> Candidate:
         """Under the given schedule, or the one with the most microbatches in flight that memory allows."""
         costs = self.costs_of(model, layout)
-        choice = choice if choice and choice._replace(least_kept=0) in self._choices(costs) else None
-        return self._fit(costs, layout, choice or self._likely(costs), set(), inf)[0]
+        if not choice or choice._replace(least_kept=0) not in self._choices(costs):
+            choice = self._likely(costs)._replace(least_kept=self._least_kept.get(model, 0))
+        found = self._fit(costs, layout, choice, set(), inf)[:1]
+        if model not in self._least_kept and found[0].waits_for_blocks:
+            found += self._fit(costs, layout, choice._replace(least_kept=2), set(), inf)
+        best = min(found, key=lambda candidate: candidate.score)
+        self._least_kept.setdefault(model, best.choice.least_kept)
+        return best
 
     def with_best_schedule(
         self, costs: PartitionCosts, layout: Layout, to_beat_s: float = inf, briefly: bool = False
@@ -95,14 +102,15 @@ class Evaluator:
         candidates: list[Candidate] = []
         expensive = self.price(costs.model, len(costs.placement)) > EXPENSIVE
         choices = self._likeliest(costs, stretch=not briefly) if expensive or briefly else self._choices(costs)
-        for choice in choices:
+        usually_kept = self._least_kept.get(costs.model, 0)
+        for choice in (each._replace(least_kept=usually_kept) for each in choices):
             to_beat_s = min([to_beat_s, *(c.estimate.step_s for c in candidates if c.estimate.fits)])
             candidates += self._fit(costs, layout, choice, seen, to_beat_s * (1 + NEGLIGIBLE) if candidates else inf)
         best = min(candidates, key=lambda candidate: candidate.score)
-        for least_kept in (1, 2) if best.waits_for_blocks else ():  # recomputing may cost less than gathering
-            candidates += self._fit(
-                costs, layout, best.choice._replace(least_kept=least_kept), seen, best.estimate.step_s
-            )
+        # Recomputing may cost less than gathering.
+        for least_kept in sorted({0, 1, 2} - {usually_kept}) if usually_kept or best.waits_for_blocks else ():
+            to_beat_s = best.estimate.step_s if best.estimate.fits else inf
+            candidates += self._fit(costs, layout, best.choice._replace(least_kept=least_kept), seen, to_beat_s)
         fullness, step_s = min(candidate.score for candidate in candidates)
         close = [c for c in candidates if c.score <= (fullness, step_s * (1 + NEGLIGIBLE))]
         return min(close, key=lambda candidate: (sum(candidate.estimate.peak_bytes), candidate.score))

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from shardwright.core.cluster import Cluster
-from shardwright.core.graph import EXPERT_LOAD, Graph
+from shardwright.core.graph import EXPERT_LOAD, Call, Graph
 from shardwright.core.names import starred
-from shardwright.core.plan import Flow, ModelRecord, Plan, RunnerUp, Stage
+from shardwright.core.plan import Flow, ModelRecord, Plan, RecomputedLayers, RunnerUp, Stage
 from shardwright.core.schedule import Edge
 from shardwright.core.state_sharding import StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost.device_catalogue import PROCESS_BYTES
+from shardwright.cost.error_ranges import step_range_s
 from shardwright.pipeline.cuts import assign_contiguous
 from shardwright.pipeline.module_assignment import list_modules
 from shardwright.pipeline.partition_costs import PartitionCosts
@@ -96,7 +97,7 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
         schedule=best.settings.schedule,
         split=pins.split or own.split,
         costs="profiled" if any(op.forward.measured_s is not None for op in graph.ops) else "analytic",
-        estimate=best.estimate,
+        estimate=replace(best.estimate, step_range_s=step_range_s(best.estimate.step_s, cluster.platform)),
         lower_bound_s=lower_bound_s(model, pins.recompute),
         baselines=tuple(other.as_alternative(name) for name, other in baselines.items() if other),
         alternatives=tuple(replace(other, split=pins.split or other.split) for other in tried[:KEPT_ALTERNATIVES]),
@@ -113,7 +114,21 @@ def _as_plan(winner: MeshResult, others: Sequence[MeshResult], record: ModelReco
         ep=graph.ep,
         experts=tuple(_over_layers(graph, experts)),
         expert_load=EXPERT_LOAD if experts else None,
+        recomputed_layers=_recomputed_layers(best),
     )
+
+
+def _recomputed_layers(best: Candidate) -> RecomputedLayers:
+    """A layer is an outermost numbered module. Stages may share one, and then recompute it differently."""
+    ops, ways = best.model.graph.ops, defaultdict[Call, set[str]](set)
+    for stage, checkpointing in enumerate(best.settings.checkpointing):
+        for segment in best.costs.of_stage(stage, checkpointing).segments:
+            way = "whole" if segment.recomputed_whole else "partly" if segment.recomputed else "not"
+            for calls in {ops[index].calls for index in segment.ops if ops[index].parameters}:
+                if layer := next((call for call in calls if call.path.rpartition(".")[2].isdigit()), None):
+                    ways[layer].add(way)
+    whole, plain = (sum(own == {way} for own in ways.values()) for way in ("whole", "not"))
+    return RecomputedLayers(len(ways), whole, len(ways) - whole - plain)
 
 
 def _state_fields(sharding: StateSharding) -> dict[str, Any]:

@@ -121,6 +121,6 @@ def _cost(query: CostQuery) -> Cost:
         return cost
     target = own.cuda_kernel if own.cuda_kernel and query.platform == "cuda" else query.node.target
     try:
-        return metered_cost(query.node, target, query.operands, query.differentiable)
+        return metered_cost(query.node, target, query.operands, query.differentiable, query.platform)
     except Exception:  # no fake kernel, or sizes that depend on values: count the traffic alone
         return kernel_cost(query)

@@ -1,6 +1,7 @@
 """What an op costs, from running it once, forward and backward, on fake tensors."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -11,15 +12,15 @@ from shardwright.core.cluster import Arithmetic
 from shardwright.core.graph import Work
 from shardwright.torch.internals import FakeTensorMode, KernelObserver, quietly, tree_leaves
 from shardwright.torch.ops import Trait, has
-from shardwright.torch.ops.cost_types import Cost, Operand, arithmetic
+from shardwright.torch.ops.cost_types import Cost, Operand, arithmetic, idle_flops
 from shardwright.torch.program import facts
 
 
 class Meter:
     """Counts the kernels of one pass."""
 
-    def __init__(self) -> None:
-        self.kernels = self.moved_bytes = 0
+    def __init__(self, platform: str) -> None:
+        self.platform, self.kernels, self.moved_bytes, self.idle_flops = platform, 0, 0, 0
         self.allocations: list[int] = []
         self.dtype: Arithmetic = "fp32"
 
@@ -29,18 +30,21 @@ class Meter:
         if op.is_view or has(name, Trait.NO_TRAFFIC) or not written:
             return
         self.kernels += 1
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
+            *batch, rows, columns = written[0].shape
+            self.idle_flops += idle_flops(self.platform, rows, read[-1].shape[-2], columns, prod(batch))
         self.dtype = arithmetic(written[0].dtype) if self.dtype == "fp32" else self.dtype
         touched = 2 * written if has(name, Trait.LOOKUP) else read + written
         self.moved_bytes += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
         self.allocations += [tensor.nbytes for tensor in written if not any(tensor is other for other in read)]
 
     def work(self, flops: int) -> Work:
-        return Work(flops, self.moved_bytes, max(self.kernels, 1), self.dtype)
+        return Work(flops, self.moved_bytes, max(self.kernels, 1), self.dtype, idle_flops=self.idle_flops)
 
 
-def metered_cost(node: fx.Node, target: Any, operands: Sequence[Any], differentiable: bool) -> Cost:
+def metered_cost(node: fx.Node, target: Any, operands: Sequence[Any], differentiable: bool, platform: str) -> Cost:
     known = facts(node)
-    forward, backward, weight, saved = Meter(), Meter(), Meter(), []
+    forward, backward, weight, saved = Meter(platform), Meter(platform), Meter(platform), []
 
     def note_saved(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor)

@@ -20,6 +20,8 @@ from shardwright.torch.ops import Trait, entry, has
 from shardwright.torch.ops.matmul import linear_layer
 from shardwright.torch.program import Product, Signature, facts, results
 
+_IGNORES_VALUES = Trait.KEEPS_ENTRIES | Trait.CONSTANT_GRADIENT
+
 
 def describe_model(
     model: nn.Module, slots: Mapping[str, Slot], trained: Collection[str], signature: Signature
@@ -121,6 +123,8 @@ def _ops(graph: fx.Graph, nodes: Sequence[fx.Node], trained: Collection[str], si
                 sendable=known.spec is not None and signature.traced.knows(known.spec.shape) and node not in strided,
                 differentiable=node in differentiable,
                 defers=known.product is not None,
+                linear_layer=known.product is not None and known.product.kind in ("linear", "matmul"),
+                reads_values=bool(known.updates) or not (known.redistribute or has(node, _IGNORES_VALUES)),
                 lookup=known.product is not None and known.product.kind == "lookup",
                 reads_batch=bool(_sources(node, "input")),
                 fused_loss=has(node, Trait.FUSED_LOSS),

@@ -29,6 +29,7 @@ class Context(NamedTuple):
     before_segment: Callable[[Sequence[Any]], object] = id  # hears of the sources that are about to be computed with
     loss_weight: float | None = 1.0  # the gradient that the loss will get; None if this pass will have no backward pass
     while_waiting: Callable[[], object] = object  # does postponed work, while a gradient's collective is under way
+    replaying: bool = False  # this forward pass runs only to restore what the backward pass needs
 
 
 def linear(
@@ -39,10 +40,15 @@ def linear(
     transposed: bool,
     dtype: torch.dtype,
     like_torch: bool,
+    is_unread: bool = False,
 ) -> Tensor:
-    """`weight` has a row for each output, or for each input if it is `transposed`. Autocast has chosen `dtype`."""
+    """`weight` has a row for each output, or for each input if it is `transposed`. Autocast has chosen `dtype`.
+
+    If the backward pass never reads the result, a replay gets zeros for it.
+    """
     if adds_own_gradient(weight, bias):
-        return _Linear.apply(x.to(dtype), context.anchor, (context, weight, bias, transposed, like_torch))
+        rest = context, weight, bias, transposed, like_torch
+        return _Linear.apply(x.to(dtype), context.anchor, rest, is_unread and context.replaying)
     return matmul.frozen_linear(x, weight, bias, transposed, like_torch)
 
 
@@ -138,9 +144,11 @@ def _gradient(context: Context, weight: Tensor) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor, rest: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, rest: Any, skips: bool) -> Tensor:
         context, weight, bias, transposed, like_torch = ctx.rest = rest
         ctx.save_for_backward(x)
+        if skips:
+            return x.new_zeros(*x.shape[:-1], weight.shape[1 if transposed else 0])
         matrix = _kept_cast(context, weight, x.dtype)
         return matmul.linear(x, matrix.t() if transposed else matrix, bias, like_torch)
 
@@ -155,9 +163,9 @@ class _Linear(torch.autograd.Function):
 
         context.postpone(add_to_weights)
         if not ctx.needs_input_grad[0]:
-            return None, None, None
+            return None, None, None, None
         matrix = _kept_cast(context, weight, x.dtype)
-        return matmul.linear(rows, matrix if transposed else matrix.t()).view(x.shape), None, None
+        return matmul.linear(rows, matrix if transposed else matrix.t()).view(x.shape), None, None, None
 
 
 class _Cast(torch.autograd.Function):

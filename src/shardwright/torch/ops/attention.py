@@ -98,7 +98,7 @@ def _fused_cost(query: CostQuery, ends: Sequence[Any], scores: int) -> Cost:
     copying_bytes = copy_bytes + sum(old.size_bytes for old, _ in copied)
 
     def with_copying(work: Work) -> Work:
-        return replace(work, kernels=work.kernels + len(copied), unfused_bytes=copying_bytes)
+        return replace(work, kernels=work.kernels + len(copied), unfused_bytes=copying_bytes, is_attention=True)
 
     cost = kernel_cost(query._replace(values=dict(enumerate(given))), flops)
     if not differentiable:

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.core.cluster import Arithmetic, Link
 from shardwright.core.graph import Work
+from shardwright.cost.time import idle_gpu_flops
 
 
 class Operand(NamedTuple):
@@ -69,6 +70,11 @@ class Cost:
 
 def arithmetic(dtype: torch.dtype) -> Arithmetic:
     return "bf16" if dtype == torch.bfloat16 else "fp16" if dtype == torch.float16 else "fp32"
+
+
+def idle_flops(platform: str, rows: int, inner: int, columns: int, products: int = 1) -> int:
+    """What torch's kernel for so many products of one shape loses, beside the device's fastest."""
+    return idle_gpu_flops(rows, inner, columns, products) if platform == "cuda" else 0
 
 
 def kernel_cost(query: CostQuery, flops: int = 0) -> Cost:

@@ -17,6 +17,7 @@ register(
     broadcasting,
     POINTWISE.traits | Trait.KINKED,
 )
+register("add sub", broadcasting, POINTWISE.traits | Trait.CONSTANT_GRADIENT)
 register("neg", broadcasting, POINTWISE.traits | Trait.LINEAR)
 register("mul multiply", broadcasting, POINTWISE.traits | Trait.LINEAR | Trait.MULTIPLY)
 register("div divide true_divide", broadcasting, POINTWISE.traits | Trait.DIVIDE)
@@ -37,7 +38,9 @@ register(
 )
 
 # Random ops draw for each entry on its own, so it does not matter which rank or microbatch draws.
-register("dropout", broadcasting, Trait.FUSIBLE, cuda_kernel=torch.ops.aten.native_dropout.default)
+register(
+    "dropout", broadcasting, Trait.FUSIBLE | Trait.CONSTANT_GRADIENT, cuda_kernel=torch.ops.aten.native_dropout.default
+)
 register(
     "alpha_dropout native_dropout rrelu bernoulli uniform exponential poisson rand_like randn_like randint_like "
     "cauchy geometric log_normal random binomial _standard_gamma",

@@ -12,7 +12,7 @@ from torch import fx
 from shardwright.core.graph import Work
 from shardwright.torch.internals import arguments, tree_leaves
 from shardwright.torch.nodes import cast_to, ndim, op_name, set_argument, spec
-from shardwright.torch.ops.cost_types import Cost, CostQuery, arithmetic, kernel_cost
+from shardwright.torch.ops.cost_types import Cost, CostQuery, arithmetic, idle_flops, kernel_cost
 from shardwright.torch.ops.factors import Factor, OpCall, all_but_last, trailing
 from shardwright.torch.ops.registry import Trait, register
 from shardwright.torch.ops.sharded_op import ShardedOp
@@ -110,13 +110,21 @@ def _linear_cost(query: CostQuery) -> Cost | None:
     gradient_bytes = prod(weight.shape) * max(weight.dtype.itemsize, 4)  # a 16-bit product is added to it afterwards
     moved_bytes = cast_bytes + matrix_bytes + result.size_bytes + (operand.size_bytes + cast_bytes if casts else 0)
     bias_bytes, bias_kernels = (0, 0) if product.extra is None else (result.size_bytes, 2)
+    tokens, inputs, outputs = prod(result.shape[:-1]), operand.shape[-1], result.shape[-1]
+
+    def work(kernels: int, *sides: int) -> Work:
+        return Work(flops, moved_bytes, kernels, dtype, idle_flops=idle_flops(query.platform, *sides))
+
     return Cost(
-        Work(flops, moved_bytes, 3, dtype),
-        Work(flops, moved_bytes, 3, dtype) if operand.differentiable else Work(kernels=2),
+        work(3, tokens, inputs, outputs),
+        work(3, tokens, outputs, inputs) if operand.differentiable else Work(kernels=2),
         () if casts else (list(query.values).index(product.operand),),
         saved_bytes=cast_bytes if casts else 0,
         scratch_bytes=max(operand.size_bytes if operand.differentiable else 0, matrix_bytes if narrow else 0),
-        weight=Work(flops, moved_bytes + gradient_bytes * (3 if narrow else 1) + bias_bytes, 2 + bias_kernels, dtype),
+        weight=replace(
+            work(2 + bias_kernels, outputs, tokens, inputs),
+            moved_bytes=moved_bytes + gradient_bytes * (3 if narrow else 1) + bias_bytes,
+        ),
     )
 
 
@@ -178,8 +186,14 @@ def _grouped(call: OpCall) -> list[Factor]:
 
 def _grouped_cost(query: CostQuery) -> Cost:
     """FlopCounterMode counts nothing for it."""
-    cost = kernel_cost(query, 2 * prod(query.result.shape) * query.operands[0].shape[-1])
-    return replace(cost, backward=cost.forward, weight=cost.forward) if facts(query.node).product else cost
+    tokens, weights = query.operands[:2]
+    cost, experts = kernel_cost(query, 2 * prod(query.result.shape) * tokens.shape[-1]), prod(weights.shape[:-2])
+    idle = idle_flops(query.platform, -(-tokens.shape[0] // experts), *weights.shape[-2:], experts)
+    forward = replace(cost.forward, idle_flops=idle)
+    if facts(query.node).product:
+        return replace(cost, forward=forward, backward=forward, weight=forward)
+    backward = replace(cost.backward, idle_flops=2 * idle if query.differentiable else 0)
+    return replace(cost, forward=forward, backward=backward)
 
 
 def _recurrent(call: OpCall) -> list[Factor]:

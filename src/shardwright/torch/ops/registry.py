@@ -26,6 +26,7 @@ class Trait(Flag):
     MULTIPLY, DIVIDE, COMPARE = auto(), auto(), auto()
     KINKED = auto()  # its gradient jumps somewhere, so that the last bit of an operand can change it by much
     LINEAR = auto()  # in each of its operands
+    CONSTANT_GRADIENT = auto()  # its operands' gradients do not depend on their values
     ELEMENTWISE_LOSS, CLASS_LOSS = auto(), auto()
     FUSED_LOSS = auto()  # a linear layer with its loss: the first input is the layer's, and the rest are the loss's
     GROUPED_MATMUL = auto()  # of tokens that are sorted by expert, the experts' matrices and the groups' offsets

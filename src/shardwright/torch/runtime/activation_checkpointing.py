@@ -46,7 +46,8 @@ class _Recomputed(torch.autograd.Function):
         for generator, draws in zip(context.generators, ctx.draws, strict=True):
             generator.set_state(draws)
         with context.autocast():
-            leaves, results = _run_on_leaves(context, run, states, ctx.saved_tensors, ctx.needs_input_grad[2:])
+            replaying = context._replace(replaying=True)
+            leaves, results = _run_on_leaves(replaying, run, states, ctx.saved_tensors, ctx.needs_input_grad[2:])
         roots = [
             (torch.autograd.graph.get_gradient_edge(result), gradient)
             for result, gradient in zip(results, gradients, strict=True)

@@ -145,7 +145,9 @@ class LocalPipeline:
 
     def _local(self, stage: Stage, segment: Segment, block: int) -> LocalSegment:
         received, made = tuple(sorted(segment.received)), tuple(sorted(segment.results))
-        function = self._functions.build(segment.ops, received, made, stage.pace.deferred > 0, segment.selection)
+        unread = self._recomputable.unread_layers(segment.ops) if segment.recomputed_whole else ()
+        defers = stage.pace.deferred > 0
+        function = self._functions.build(segment.ops, received, made, defers, segment.selection, unread)
         ops = (self._graph.ops[op] for op in segment.ops)
         looked_for = tuple(dict.fromkeys(name for op in ops if op.opaque for name in op.parameters))
         return LocalSegment(function, received, made, segment.recomputed_whole, block, looked_for)

@@ -48,12 +48,13 @@ class Functions:
         results: Sequence[int],
         defers: bool,
         selection: Selection | None = None,
+        unread_layers: Collection[int] = (),
     ) -> Function:
-        groups = (ops, received, results, *(selection or Selection()))
-        nodes, inputs, outputs, again, casts = ([self.program.nodes[op] for op in group] for group in groups)
+        groups = (ops, received, results, *(selection or Selection()), unread_layers)
+        nodes, inputs, outputs, again, casts, unread = ([self.program.nodes[op] for op in group] for group in groups)
         read = dict.fromkeys(value for node in nodes for value in node.all_input_nodes)
         sources = {value: source for value in read if (source := self.program.source(value))}
-        code = _Code([*sources, *inputs], defers, self.like_torch, set(again), set(casts))
+        code = _Code([*sources, *inputs], defers, self.like_torch, set(again), set(casts), set(unread))
         # Masks and positions are cheap, and their padded sizes would only cause more compilations.
         eager = {node for op, node in zip(ops, nodes, strict=True) if self.program.graph.ops[op].rematerialized}
 
@@ -153,12 +154,14 @@ class _Code:
         like_torch: bool,
         again: Set[fx.Node] = frozenset(),
         casts: Set[fx.Node] = frozenset(),
+        unread: Set[fx.Node] = frozenset(),
     ) -> None:
         """With `like_torch`, the forward pass of a linear layer rounds as the plain model's does.
 
         The backward pass runs the ops in `again` once more, and casts the inputs of the layers in `casts` once more.
+        It never reads the results of the layers in `unread`.
         """
-        self.again, self.casts = again, casts
+        self.again, self.casts, self.unread = again, casts, unread
         self.replayed: set[fx.Node] = set()  # the calls that do so
         self.graph, self.defers, self.outside, self.like_torch = fx.Graph(), defers, set(inputs), like_torch
         self.context = self.graph.placeholder("context")
@@ -178,7 +181,7 @@ class _Code:
             layout = (
                 ()
                 if product.kind == "lookup"
-                else (product.kind == "matmul", known.spec and known.spec.dtype, self.like_torch)
+                else (product.kind == "matmul", known.spec and known.spec.dtype, self.like_torch, node in self.unread)
             )
             operand, *weights = fx.map_arg(tuple(product[1:]), self.copies.__getitem__)
             if node in self.casts and layout:

@@ -17,7 +17,7 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
 
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.plan import Plan
-from shardwright.report.summary import caveats, prediction, title
+from shardwright.report.summary import caveats, prediction, title, unpadding
 from shardwright.torch.api import parallelize
 from shardwright.torch.models import from_config
 from shardwright.torch.parallel_model import Split
@@ -231,7 +231,10 @@ class TrainerMixin(_Base):  # type: ignore[misc, valid-type]
             )
         if self.is_world_process_zero():
             print(
-                *(f"shardwright: {line}" for line in (title(plan), *prediction(plan), *caveats(plan))),
+                *(
+                    f"shardwright: {line}"
+                    for line in (title(plan), *prediction(plan), *unpadding(plan), *caveats(plan))
+                ),
                 sep="\n",
                 file=sys.stderr,
             )

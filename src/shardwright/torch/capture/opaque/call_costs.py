@@ -16,7 +16,7 @@ _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"  # for which torc
 
 class PassMeter(Meter):
     def __init__(self, weights: Collection[torch.UntypedStorage]) -> None:
-        super().__init__()
+        super().__init__("cpu")
         self.weights, self.flops, self.weight_bytes = weights, 0, 0
 
     def observe(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
