@@ -10,11 +10,14 @@ from shardwright.cli.options import Batch, Form, Json, MeshSizes, Output, Seq, S
 from shardwright.cli.terminal import FAILED, progress, show_notes, show_result
 from shardwright.core.errors import InputError
 from shardwright.core.files import write_text
+from shardwright.core.sharding_rules import write_rule_file
 
 
 def check(
     source: Source,
-    rules: Annotated[str, Option(metavar="FILE", help="A rule file, a file of specs, or file.py:name.")],
+    rules: Annotated[
+        str, Option(metavar="FILE", help="Rules, specs or a MaxText config, as JSON or YAML; or file.py:name.")
+    ],
     mesh: MeshSizes,
     match: Annotated[
         str | None, Option(help="The dialect: window, search, fullmatch, logical, tp_plan or specs.")
@@ -44,7 +47,8 @@ def check(
         )
     notes = list(result.notes)
     if output and result.ok:
-        write_text(output, format_rules(parsed, result.specs, form))
+        write = write_text if form == "python" else write_rule_file
+        write(output, format_rules(parsed, result.specs, form))
     elif output:
         notes.append(f"{output} was not written, because of the errors.")
     show_result(result, render_check, as_json)

@@ -8,6 +8,7 @@ from shardwright import api
 from shardwright.cli.options import Batch, Form, Json, MeshSizes, Output, Seq, Source, TargetSeq, require_other_file
 from shardwright.cli.terminal import progress, show, show_json, show_notes
 from shardwright.core.files import parse_json, write_text
+from shardwright.core.sharding_rules import write_rule_file
 
 
 def shard(
@@ -36,7 +37,8 @@ def shard(
         rules, result = api.derive(source, target, example, say)
     text = format_rules(rules, result.specs, form)
     if output:
-        write_text(output, text)
+        write = write_text if form == "python" else write_rule_file
+        write(output, text)
     if as_json:
         show_json({"rules": parse_json(rules.to_json(), "rules"), **result.to_dict()})
     elif output:

@@ -22,18 +22,22 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwright" / name
 
 
-def read_small(path: PathLike) -> bytes:
+def read_small(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     """The bytes of a file that is meant to be text."""
     try:
         with Path(path).open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{path}: larger than the {MAX_TEXT_BYTES // 2**20} MiB limit for a text file.")
+    if len(data) > max_bytes:
+        raise InputError(f"{path}: larger than the {max_bytes // 2**20} MiB limit for such a text file.")
     if not data.strip():
         raise InputError(f"{path}: the file is empty.")
     return data
+
+
+def is_yaml(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in (".yml", ".yaml")
 
 
 def read_json(path: PathLike) -> Any:

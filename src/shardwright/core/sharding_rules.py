@@ -1,12 +1,14 @@
 """Sharding rules in the dialects that people already use, and our rule file."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from shardwright.core.errors import InputError, suggestion
-from shardwright.core.files import MAX_NESTING, PathLike, format_json, read_json, write_text
+from shardwright.core.files import MAX_NESTING, PathLike, format_json, is_yaml, read_json, write_text
 from shardwright.core.param_tree import MAX_NAME_LENGTH, loose_key
 from shardwright.core.partition_specs import is_partition_spec, parse_axes, parse_fsdp, parse_spec
 
@@ -91,7 +93,7 @@ class Rules:
             rules, match, axis = rules.get("rules"), match or rules.get("match"), axis or rules.get("axis")
         if isinstance(rules, str) or not isinstance(rules, Iterable):
             raise InputError(f"Expected a list of (pattern, spec) pairs or a dict of specs, not {rules!r:.60}.")
-        pairs = list(_flatten(rules, ()) if isinstance(rules, Mapping) else rules)
+        pairs = list(_flatten(rules, ()) if isinstance(rules, Mapping) else map(_as_pair, rules))
         for number, pair in enumerate(pairs, 1):
             if not isinstance(pair, list | tuple) or len(pair) != 2:
                 raise InputError(f"Rule {number} is not a (pattern, spec) pair: {pair!r:.60}.")
@@ -107,8 +109,8 @@ class Rules:
 
     @staticmethod
     def load(path: PathLike, match: str | None = None) -> "Rules":
-        """Reads a JSON rule file, or a JSON file of per-parameter specs. No code from the file is run."""
-        document = read_json(path)
+        """Reads a rule file, per-parameter specs or a MaxText config, as JSON or YAML. No code from it is run."""
+        document = _read_yaml(path) if is_yaml(path) else read_json(path)
         try:
             return Rules.of(document, match)
         except InputError as error:
@@ -119,8 +121,27 @@ class Rules:
         return format_json({"match": self.match, **options, "rules": self.rules}) + "\n"
 
     def save(self, path: PathLike) -> None:
-        """Writes our rule file, replacing `path` atomically."""
-        write_text(path, self.to_json())
+        """Writes our rule file, as YAML if it is named so, replacing `path` atomically."""
+        write_rule_file(path, self.to_json())
+
+
+def write_rule_file(path: PathLike, json_text: str) -> None:
+    """Writes rules or specs, as YAML if the file is named so."""
+    if is_yaml(path):
+        from shardwright.core.yaml_files import format_yaml
+
+        write_text(path, format_yaml(json.loads(json_text)))
+    else:
+        write_text(path, json_text)
+
+
+def _read_yaml(path: PathLike) -> Any:
+    from shardwright.core.maxtext_config import is_maxtext_config, with_rules_in_force
+    from shardwright.core.yaml_files import read_yaml  # slow to import, and most rules are JSON
+
+    document = read_yaml(path)
+    maxtext = is_maxtext_config(document) and not _is_rule_file(document)
+    return with_rules_in_force(document, Path(path)) if maxtext else document
 
 
 def _is_rule_file(document: Mapping[Any, Any]) -> bool:
@@ -132,6 +153,8 @@ def _is_rule_file(document: Mapping[Any, Any]) -> bool:
 def _check_header(document: Mapping[Any, Any]) -> None:
     if document.get("format", 1) != 1:
         raise InputError(f"The rules have format {document['format']!r:.20}. Upgrade Shardwright.")
+    if not isinstance(document.get("by_segment"), bool | None):
+        raise InputError(f"by_segment must be true or false, not {document['by_segment']!r:.20}.")
     for key, value in () if "match" in document else document.items():
         if isinstance(value, str) and value in get_args(Dialect):  # guessing the dialect would overrule it
             raise InputError(f'The key that names the dialect is "match", not {key!r:.40}.')
@@ -151,6 +174,11 @@ def _flatten(node: Mapping[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[
             yield from _flatten(value, path)
         else:
             yield "/".join(path), value["partition_spec"] if isinstance(value, Mapping) else value
+
+
+def _as_pair(rule: Any) -> Any:
+    """In YAML, a pair is also written `- embed: fsdp`."""
+    return next(iter(rule.items())) if isinstance(rule, Mapping) and len(rule) == 1 else rule
 
 
 def _is_subtree(item: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reads sharding rules from a JSON file or `file.py:name`, with the dialect in `name_MATCH`, if there is one."""
+"""Reads sharding rules from JSON, YAML or `file.py:name`, with the dialect in `name_MATCH`, if there is one."""
 
 import os
 from dataclasses import replace
