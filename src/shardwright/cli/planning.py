@@ -87,6 +87,7 @@ def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
 
 def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) -> Plan:
     from shardwright.formats.lengths import read_lengths
+    from shardwright.formats.model_config import read_config
     from shardwright.formats.rules import read_rules
     from shardwright.formats.stages_file import read_stages
     from shardwright.formats.user_code import names_python
@@ -103,6 +104,9 @@ def plan_from_flags(source: str, flags: Flags, progress: Callable[[str], None]) 
     given |= {"stages": read_stages(flags.stages)} if flags.stages else {}
     given |= {"rules": read_rules(flags.rules)} if flags.rules else {}
     pins = Pins(**{name: given[name] for name in inspect.signature(Pins).parameters if name in given})
+    if not names_python(source):
+        progress(f"Reading {source}")
+        read_config(source)
 
     progress("Loading torch")
     from shardwright.torch.api import find_cluster, plan_model

@@ -11,6 +11,8 @@ from shardwright.core.names import abridge
 from shardwright.core.param_tree import checked_tree
 from shardwright.formats import hub_download, leveldb
 from shardwright.formats.checkpoint import Checkpoint, beside, reading
+from shardwright.formats.inference_exports import refuse_export, refuse_exports_among
+from shardwright.formats.model_config import is_config, read_config, refuse_other_configs, refuse_unbuildable
 from shardwright.formats.orbax import orbax_items, read_orbax
 from shardwright.formats.safetensors import read_safetensors
 from shardwright.formats.tensorflow import latest_index, read_bundle
@@ -30,7 +32,6 @@ _FILE_PATTERNS = (
 _UNREADABLE = {
     b"\x89HDF\r\n": "an HDF5 file, which we cannot read",
     b"\x89PNG\r\n": "a PNG image, not a checkpoint",
-    b"GGUF\x03\0\0\0": "a GGUF file, which we cannot read",
     b"\x93NUMPY": "one NumPy array without a name. Save it with numpy.savez",
     b"\x1f\x8b\x08": "compressed with gzip. Unpack it first",
 }
@@ -45,7 +46,8 @@ def open_source(source: str) -> Checkpoint | None:
         if path := _on_disk(source):
             return _open_folder(path) if path.is_dir() else _open_file(path)
     try:
-        tree = hub_download.stored_tensors(source)
+        if (tree := hub_download.stored_tensors(source)) is None:
+            read_config(source)  # refuses a repository that has no model either
     except InputError:
         if not (cached := hub_download.cached_weights(source)):
             raise
@@ -62,6 +64,7 @@ def open_values(source: str) -> Checkpoint:
     """A checkpoint whose values can be read. One on the Hub is downloaded."""
     checkpoint = _open_file(hub_download.download_weights(source)) if is_on_hub(source) else open_source(source)
     if checkpoint is None:
+        refuse_exports_among([file.name for file in Path(source).glob("*")], source)
         raise InputError(f"{source} describes a model, but holds no weights.")
     if checkpoint.no_values:
         raise InputError(checkpoint.no_values)
@@ -98,7 +101,10 @@ def _open_folder(folder: Path) -> Checkpoint | None:
     if any(name.endswith(".distcp") for name in names):
         raise InputError(f"{folder / '.metadata'} is missing, so this distributed checkpoint was never finished.")
     if "config.json" not in names:
+        refuse_exports_among(names, folder)
+        refuse_other_configs(names, str(folder))
         raise InputError(f"{folder} holds neither a checkpoint that we know nor a config.json.")
+    read_config(str(folder))  # refuses a bad one before the wait for torch
     return None
 
 
@@ -132,11 +138,12 @@ def _open_text(path: Path) -> Checkpoint | None:
     # A listing may have noise around it. A config or an index is JSON, and other tools would refuse the noise.
     is_json = (braced and b'": (' not in data) or re.search(rb'"(model_type|_class_name|weight_map)"\s*:', data)
     document = parse_json(data, str(path)) if is_json else None
+    refuse_unbuildable(document, str(path))
     if not isinstance(document, dict):
         tree = read_listing(data, str(path))
     elif isinstance(document.get("weight_map"), dict):
         return _open_index(path, document["weight_map"])
-    elif isinstance(document.get("model_type", document.get("_class_name")), str):
+    elif is_config(document):
         return None
     else:
         tree = checked_tree(str(path), tensors_in(document, str(path)))
@@ -156,6 +163,7 @@ def _binary_format(path: Path) -> tuple[str, Callable[[Path], Checkpoint] | None
         return "zip file", _read_zip
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors file", read_safetensors
+    refuse_export(path)
     for magic, kind in _UNREADABLE.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {kind}.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardwright.core.dtypes import canonical_dtype
@@ -10,6 +10,7 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.files import read_json
 from shardwright.core.param_tree import ParamTree, Tensor, checked_tree
 from shardwright.formats.checkpoint import beside
+from shardwright.formats.inference_exports import refuse_exports_among
 
 _FILE_SUFFIXES = (".json", ".py", ".txt", ".safetensors", ".pt", ".pth", ".bin", ".npz", ".msgpack", ".index", ".ckpt")
 _MODELS = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
@@ -21,6 +22,8 @@ _GAIN_ACCESS = "Accept its terms on the Hub, then run `hf auth login`. To plan, 
 
 def is_hub_id(source: str) -> bool:
     """Whether a name that is not on disk is worth asking the Hub about."""
+    if "/" not in source and source.lower().endswith((".gguf", ".onnx", ".yml", ".yaml")):  # a few repositories end so
+        return False
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII)) and not source.endswith(_FILE_SUFFIXES)
 
 
@@ -57,15 +60,31 @@ def download(repository: str, name: str) -> Path:
         return Path(hf_hub_download(repository, name))
 
 
+def download_if_there(repository: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    with explaining(repository), suppress(errors.RemoteEntryNotFoundError):
+        return Path(hf_hub_download(repository, name))
+    return None
+
+
+def file_names(repository: str) -> list[str]:
+    """The repository's files, or none if the Hub does not tell. They serve only to explain what is wrong with it."""
+    from huggingface_hub import list_repo_files
+
+    with suppress(InputError), explaining(repository):
+        return list_repo_files(repository)
+    return []
+
+
 def stored_tensors(repository: str) -> ParamTree | None:
-    """A repository's tensors, from the headers of its safetensors files; `None` if it has only a config."""
+    """A repository's tensors, from the headers of its safetensors files; `None` if it has no such files."""
     from huggingface_hub import errors, get_safetensors_metadata
 
     with explaining(repository):
         try:
             files = get_safetensors_metadata(repository).files_metadata
         except errors.NotASafetensorsRepoError:  # which is also the answer for a name that the Hub does not have
-            download(repository, "config.json")
             return None
     entries = [entry for file in files.values() for entry in file.tensors.items()]
     tensors = (Tensor(name, tuple(info.shape), canonical_dtype(info.dtype)) for name, info in entries)
@@ -106,6 +125,7 @@ def download_first_file(repository: str) -> Path:
             raise
     name = next((name for name in WEIGHT_FILES if name in files), None)
     if name is None:
+        refuse_exports_among(files, repository)
         raise InputError(
             f"{repository} on the Hub has no weights under a usual name. Download the file, and give its path."
         )

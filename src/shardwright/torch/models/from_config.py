@@ -9,29 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.core.errors import InputError, MissingExtraError, summary
-from shardwright.core.files import read_json
-from shardwright.formats import hub_download
+from shardwright.core.errors import InputError, MissingExtraError, suggestion, summary
 
 # Tried in turn when the config names no class, or one by a name that has been retired.
 _TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 _RETIRED = "WithLMHeadModel"
 _WRAPPER = re.compile(r"^(FSDP|TF|Flax)")  # on the name of a class that FSDP2 or another framework has saved
-
-
-def read_config(source: str) -> dict[str, Any]:
-    """Reads a config file, the config.json of a folder, or that of a Hub id."""
-    path = Path(source)
-    if not path.exists() and not hub_download.is_hub_id(source):
-        raise InputError(f"{source}: no such file or folder.")
-    file = path if path.exists() else hub_download.download(source, "config.json")
-    return require_config(read_json(file / "config.json" if file.is_dir() else file), source)
-
-
-def require_config(config: Any, source: str) -> dict[str, Any]:
-    if not isinstance(config, dict) or not isinstance(config.get("model_type", config.get("_class_name")), str):
-        raise InputError(f"{source} is not a model's config: it has neither 'model_type' nor '_class_name'.")
-    return config
 
 
 def has_weights(source: str) -> bool:
@@ -69,8 +52,10 @@ def _transformers(source: str, written: dict[str, Any], pretrained: bool) -> nn.
         raise MissingExtraError("transformers", "torch") from None
     if fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(
-            f"{source}: transformers {transformers.__version__} has no model type {fields['model_type']!r}. "
-            "Build the model in a function of your own, and pass file.py:function."
+            f"{source}: transformers {transformers.__version__} has no model type {fields['model_type']!r:.100}."
+            f"{suggestion(fields['model_type'][:100].lower(), transformers.CONFIG_MAPPING.keys())} "
+            "If the model is newer than that, upgrade transformers. Or build the model "
+            "in a function of your own, and pass file.py:function."
         )
     if own := _own_class(transformers, written):
         raise InputError(

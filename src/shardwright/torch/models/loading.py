@@ -13,6 +13,7 @@ from torch import nn
 from shardwright.core.errors import InputError, summary
 from shardwright.core.plan import ModelRecord, Plan
 from shardwright.core.workload import SAMPLE_ROWS, Workload
+from shardwright.formats.model_config import read_config, require_config
 from shardwright.formats.user_code import blaming, import_object, names_python
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.model_state import model_fingerprint, model_record, require_planned
@@ -51,7 +52,7 @@ def load(
                 f"The lengths come from the example that {source} returns. Leave out --seq and --target-seq."
             )
         return _from_function(source, weights)
-    return _from_config(source, from_config.read_config(source), rows, seq, target_seq, weights, share)
+    return _from_config(source, read_config(source), rows, seq, target_seq, weights, share)
 
 
 def adapted(loaded: Loaded, lora: int) -> Loaded:
@@ -69,7 +70,7 @@ def load_planned(plan: Plan, source: str | None) -> Loaded:
     if source is not None:
         loaded = load(source, *_sizes(work, 2, names_python(source)), weights=False, share=share)
     elif plan.model.config is not None:
-        config = from_config.require_config(plan.model.config, "The plan's model.config")
+        config = require_config(plan.model.config, "The plan's model.config")
         loaded = _from_config(plan.model.name, config, *_sizes(work, 2), weights=False, share=share)
     else:
         raise InputError(
@@ -143,7 +144,7 @@ def load_shapes(source: str) -> nn.Module:
     if names_python(source):
         return _from_function(source, weights=False).model
     with seeded(cuda=False), torch.device("meta"):
-        return from_config.build(source, from_config.read_config(source), pretrained=False)
+        return from_config.build(source, read_config(source), pretrained=False)
 
 
 def _from_function(source: str, weights: bool) -> Loaded:

@@ -17,6 +17,7 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
 
 from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.plan import Plan
+from shardwright.formats.model_config import read_config
 from shardwright.report.summary import caveats, prediction, title
 from shardwright.torch.api import parallelize
 from shardwright.torch.models import from_config
@@ -291,7 +292,7 @@ class Trainer(TrainerMixin, transformers.Trainer):
         if isinstance(model, str | Path):
             name = str(model)
             with torch.device("meta"):
-                model = from_config.build(name, from_config.read_config(name), pretrained=False)
+                model = from_config.build(name, read_config(name), pretrained=False)
             vars(model)["name_or_path"] = name
         super().__init__(model, *args, **kwargs)
 
