@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from shardwright import InputError, Rules
+from shardwright import InputError, Rules, check
 
 LOGICAL = Rules.from_logical([("embed", ("fsdp", "expert")), ("mlp", "tensor"), ("norm", None)])
 BASE = """# A config
@@ -64,6 +64,8 @@ def test_names_stay_as_they_are_written(write):
     [
         (BASE + "logical_axis_rules: []", "line 13, column 1: the name 'logical_axis_rules' appears twice"),
         ("rules:\n\t- [a, b]", "line 2.*Indent with spaces"),
+        ("match:\xa0search\nrules: []", "no-break space"),
+        ("```yaml\nrules: []\n```", "Markdown fence"),
         ("*.kernel: [x]", "single quotes"),
         ('- ["layer\\d", [x]]', "single quotes"),
         ("[a, b]: [x]", "a key must be text"),
@@ -105,6 +107,13 @@ def test_a_maxtext_config_takes_its_rules_from_where_maxtext_does(write):
     assert load("base_config: sft.yml\nmodel_name: small").rules == (*LOGICAL.rules[1:], ("embed", "data"))
     for line in own, "model_name: large", "custom_mesh_and_rule: mine":
         assert load(f"base_config: sft.yml\n{line}").rules == (("embed", "data"),)
+
+
+def test_a_maxtext_configs_other_axes_have_size_1(write):
+    axes = write('{"up": {"shape": [64, 256], "partition_spec": ["embed", "mlp"]}}', "axes.json")
+    result = check(axes, write(BASE + "mesh_axes: [fsdp, expert, tensor]"), "fsdp=4")
+    assert result.ok and result.specs == {"up": ("fsdp", None)}
+    assert not check(axes, write(BASE + "mesh_axes: [fsdp, expert]"), "fsdp=4").ok
 
 
 def test_saved_rules_come_back(tmp_path):

@@ -25,15 +25,15 @@ def with_rules_in_force(config: dict[str, Any], path: Path) -> dict[str, Any]:
     config = _inherited(config, path)
     if custom := config.get("custom_mesh_and_rule"):
         file = _require(f"custom_mesh_and_rule/{custom}.yml", path, "custom_mesh_and_rule")
-        return {RULES: _mapping(file).get(RULES, config[RULES])}
+        return config | _mapping(file)
     file_of_model = _find(f"models/{config['model_name']}.yml", path) if "model_name" in config else None
     model = _mapping(file_of_model) if file_of_model else {}
     rules, newer = config[RULES], model.get(RULES)
     if not (newer and isinstance(newer, list) and isinstance(rules, list)):
-        return {RULES: rules}
+        return config
     names = [rule[:1] for rule in newer if isinstance(rule, list)]
     kept = [rule for rule in rules if not (isinstance(rule, list) and rule[:1] in names)]
-    return {RULES: newer if model.get("override_logical_axis_rules") is True else kept + newer}
+    return config | {RULES: newer if model.get("override_logical_axis_rules") is True else kept + newer}
 
 
 def _inherited(config: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from shardwright.core.errors import InputError, suggestion
 from shardwright.core.files import MAX_NESTING, PathLike, format_json, is_yaml, read_json, write_text
 from shardwright.core.param_tree import MAX_NAME_LENGTH, loose_key
-from shardwright.core.partition_specs import is_partition_spec, parse_axes, parse_fsdp, parse_spec
+from shardwright.core.partition_specs import is_partition_spec, names_in, parse_axes, parse_fsdp, parse_spec
 
 Dialect = Literal["window", "search", "fullmatch", "logical", "tp_plan", "specs"]
 
@@ -42,6 +42,8 @@ class Rules:
     rules: tuple[Rule, ...]
     axis: str | None = None  # the mesh axis of a tp_plan; by default the mesh's only model axis
     by_segment: bool = False  # whether a fused dimension is meant to be split piece by piece: q, k and v each
+    # A MaxText config's axes, which have size 1 unless the mesh has them. They are no part of our rule file.
+    mesh_axes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.rules)
@@ -86,7 +88,9 @@ class Rules:
             same = match in (None, rules.match)
             return rules if same else replace(Rules.of(rules.rules, match), by_segment=rules.by_segment)
         by_segment = isinstance(rules, Mapping) and rules.get("by_segment") is True
+        mesh_axes: tuple[str, ...] = ()
         if isinstance(rules, Mapping) and "logical_axis_rules" in rules:  # a MaxText config
+            mesh_axes = names_in(parse_axes(rules.get("mesh_axes")))
             rules, match = rules["logical_axis_rules"], match or "logical"
         elif isinstance(rules, Mapping) and _is_rule_file(rules):
             _check_header(rules)
@@ -105,7 +109,7 @@ class Rules:
         parsed = tuple(_parse(dialect, number, *pair) for number, pair in enumerate(pairs, 1))
         if dialect in ("specs", "tp_plan"):
             _require_distinct(parsed)
-        return Rules(dialect, parsed, axis, by_segment)
+        return Rules(dialect, parsed, axis, by_segment, mesh_axes)
 
     @staticmethod
     def load(path: PathLike, match: str | None = None) -> "Rules":

@@ -111,6 +111,11 @@ def _explained(error: Any, data: bytes) -> str:
     mark = error.problem_mark
     cause = ", ".join(filter(None, (error.context, error.problem)))
     advice = next((advice for word, advice in _ADVICE.items() if word in cause), "")
-    if error.context and any(re.match(rb" *\t", line) for line in data.splitlines()[mark.line : mark.line + 1]):
+    lines = data.decode(errors="replace").splitlines()[: mark.line + 1]
+    if error.context and lines and lines[-1].lstrip(" ").startswith("\t"):
         advice = "YAML does not allow tabs there. Indent with spaces."
+    elif lines and lines[-1].startswith("```"):
+        advice = "Remove the Markdown fence around the text."
+    elif any("\xa0" in line for line in lines[-2:]):
+        advice = "A no-break space is on this line or the one above. Replace it with a plain space."
     return f"line {mark.line + 1}, column {mark.column + 1}: {cause}. {advice}".rstrip()

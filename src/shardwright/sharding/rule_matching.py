@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 from shardwright.core.errors import InputError
 from shardwright.core.mesh import Mesh
 from shardwright.core.param_tree import ParamTree, Path, Tensor, loose_key
-from shardwright.core.partition_specs import Axes, Roles, Spec, axes_of, names_in, parse_fsdp, shard_largest_dim
+from shardwright.core.partition_specs import (
+    Axes,
+    Roles,
+    Spec,
+    axes_of,
+    names_in,
+    parse_axes,
+    parse_fsdp,
+    shard_largest_dim,
+)
 from shardwright.core.sharding_rules import TP_STYLES, Rules
 from shardwright.sharding.regex_timeout import Pattern
 
@@ -32,7 +41,8 @@ def apply_rules(tree: ParamTree, rules: Rules, mesh: Mesh = NO_MESH) -> list[Mat
     if rules.match == "logical":
         if all(tensor.axes is None for tensor in tree):
             raise InputError("These rules are for logical axes, but no tensor here has names for its dimensions.")
-        resolve = cache(lambda axes: _resolve_logical(axes, rules))
+        absent = set(rules.mesh_axes).difference(mesh) if mesh else set()
+        resolve = cache(lambda axes: _resolve_logical(axes, rules, absent))
         return [Match(tensor, *resolve(tensor.axes or ())) for tensor in tree]
     axis = _model_axis(rules, mesh) if rules.match == "tp_plan" else ""
     strategies = cache(parse_fsdp)
@@ -192,8 +202,13 @@ def style_for(spec: Spec, tensor: Tensor) -> str:
     return next((style for style in styles if _style_spec(style, tensor, str(axis)) == spec), "colwise")
 
 
-def _resolve_logical(axes: tuple[str | None, ...], rules: Rules) -> tuple[Spec, tuple[int, ...], tuple[int, ...]]:
-    """Rule order is priority. A rule is skipped if its dimension is settled or one of its mesh axes is taken."""
+def _resolve_logical(
+    axes: tuple[str | None, ...], rules: Rules, absent: set[str]
+) -> tuple[Spec, tuple[int, ...], tuple[int, ...]]:
+    """Rule order is priority. A rule is skipped if its dimension is settled or one of its mesh axes is taken.
+
+    The `absent` mesh axes are taken like any other, and then left out of the spec.
+    """
     settled: dict[int, Axes] = {}
     taken: set[str] = set()
     winners, matches = [], []
@@ -201,7 +216,7 @@ def _resolve_logical(axes: tuple[str | None, ...], rules: Rules) -> tuple[Spec, 
         if name in axes:
             matches.append(index)
             if axes.index(name) not in settled and taken.isdisjoint(names_in(mesh_axes)):
-                settled[axes.index(name)] = mesh_axes
+                settled[axes.index(name)] = parse_axes([axis for axis in names_in(mesh_axes) if axis not in absent])
                 taken.update(names_in(mesh_axes))
                 winners.append(index)
     return tuple(settled.get(dim) for dim in range(len(axes))), tuple(winners), tuple(matches)
