@@ -118,6 +118,38 @@ def test_traffic_is_predicted_when_xla_has_conflicts_to_settle(sizes, spec):
     assert spec is None or check.traffic.bytes_per_device > 2 * check.derived_traffic.bytes_per_device
 
 
+COLUMNS_OVER_BOTH = [("(widen|depthwise)/kernel", P(None, None, None, ("model", "fsdp"))), (".*", P())]
+WIDTHS_OVER_FSDP = [
+    ("embedding", P("model", "fsdp")),
+    ("(o|down)/kernel", P(None, "model", "fsdp")),
+    ("kernel", P(None, "fsdp", "model")),
+    (".*", P()),
+]
+# What XLA does under FSDP, with a model, a mesh and rules (or the derived ones) for which the traffic depends on it.
+FSDP_CASES = {
+    "a sum that was sliced is gathered again": (nets.decoder, {"fsdp": 4}, None),
+    "a weight is gathered again in other groups": (nets.encoder, {"fsdp": 2, "model": 2}, None),
+    "a bias passes on its sharding last": (nets.encoder, {"data": 2, "fsdp": 4}, [("bias", P("fsdp")), (".*", P())]),
+    "a window does not make a kernel large": (nets.convnet, {"fsdp": 4}, None),
+    "a convolution gathers a whole dimension": (nets.convnet, {"fsdp": 2, "model": 2}, COLUMNS_OVER_BOTH),
+    "a loop's body comes before its carry": (
+        partial(nets.decoder, scan=True),
+        {"fsdp": 2, "model": 2},
+        WIDTHS_OVER_FSDP,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FSDP_CASES)
+def test_traffic_is_predicted_under_fsdp(case, monkeypatch):
+    monkeypatch.setattr(nets, "ROWS", 8)
+    build, sizes, rules = FSDP_CASES[case]
+    (loss, params, batch), mesh = build(), make_mesh(**sizes)
+    rules = rules or swj.derive(loss, params, batch, mesh=mesh)
+    predicted = swj.check(loss, params, batch, rules, mesh=mesh).traffic.bytes_per_device
+    assert predicted == pytest.approx(compile_step(loss, params, batch, rules, mesh).sent_bytes, rel=0.04)
+
+
 def test_traffic_has_its_closed_forms():
     paired = swj.check(*MLP_CASE, PAIRED, mesh="model=4").traffic
     assert (paired.collectives, paired.bytes_per_device) == ({"all-reduce": 1}, 2 * 3 / 4 * 8 * 64 * 4)

@@ -17,7 +17,15 @@ from shardwright.core.errors import InputError, summary
 from shardwright.core.mesh import Mesh
 from shardwright.core.param_tree import ParamTree
 from shardwright.jax.named_shardings import param_tree
-from shardwright.jax.primitive_strategies import Call, elementwise, flops_of, is_lookup, stacked, strategies_of
+from shardwright.jax.primitive_strategies import (
+    ELEMENTWISE,
+    Call,
+    elementwise,
+    flops_of,
+    is_lookup,
+    stacked,
+    strategies_of,
+)
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -155,6 +163,8 @@ class _Flattener:
             for result, *sources in zip(results, *branches, strict=True):
                 self.ops.append(self._elementwise(kind, [*sources, operands[0]], [result], repeats))
         else:
+            if kind in ELEMENTWISE:
+                operands = [self._broadcast(operand, results[0], repeats) for operand in operands]
             call = self._call(operands, results, params)
             traits = strategies_of(kind, call), flops_of(kind, call), is_lookup(kind, call)
             self.ops.append(Relation(kind, tuple(operands), tuple(results), *traits, repeats, _arithmetic(equation)))
@@ -182,6 +192,15 @@ class _Flattener:
         outputs = self.inline(params["body_jaxpr"], operands[tested:fixed] + inner, repeats)
         carries = zip(operands[fixed:], outputs, inner, results, strict=True)
         self.ops[start:start] = [self._elementwise("carry", [*ends[:2], *again], ends[2:], repeats) for ends in carries]
+
+    def _broadcast(self, operand: int, like: int, repeats: int) -> int:
+        """A jaxpr stretches a size of 1 inside an op. XLA gets an op for that, which passes on a sharding last."""
+        own, shape = self.values[operand], self.values[like].shape
+        if own.shape == shape or len(own.shape) != len(shape):
+            return operand
+        self.values.append(Value(shape, own.size_bytes // max(prod(own.shape), 1) * prod(shape)))
+        self.ops.append(self._elementwise("broadcast_in_dim", [operand], [len(self.values) - 1], repeats))
+        return len(self.values) - 1
 
     def _copies(self, kind: str, operands: Sequence[int], repeats: int) -> list[int]:
         results = list(range(len(self.values), len(self.values) + len(operands)))

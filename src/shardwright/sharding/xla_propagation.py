@@ -101,6 +101,19 @@ class Signature(NamedTuple):
             grown += (factor,)
         return (*layout[:dim], grown, *layout[dim + 1 :])
 
+    def sizes(self) -> list[int]:
+        """How large Shardy takes each end to be. A convolution's window does not count towards its kernel."""
+        sizes = [prod(shape) for shape in self.shapes]
+        if self.kind == "conv_general_dilated":
+            spatial = {end: prod(self._unshardable(end)) for end in (1, 2)}
+            kernel = min(spatial, key=spatial.__getitem__)  # the result, in the product that gives a kernel's gradient
+            sizes[kernel] //= max(spatial[kernel], 1)
+        return sizes
+
+    def _unshardable(self, end: int) -> list[int]:
+        shardable = {strategy.dims[end] for strategy in self.strategies}
+        return [size for dim, size in enumerate(self.shapes[end]) if dim not in shardable]
+
     def _extent(self, strategy: Strategy, end: int) -> tuple[int, int]:
         """For the sub-dimension that a reshape's strategy shards: the size of what is major to it, and its own."""
         sizes = (shape[dim or 0] for shape, dim in zip(self.shapes, strategy.dims, strict=True))
@@ -134,8 +147,9 @@ def xla_layouts(graph: Relations, specs: Mapping[str, Spec], mesh: Mesh, batch_a
     closed_ends = [tuple(value in closed for value in op.ends) for op in graph.ops]
     shared = [any(uses[value] > 1 for value in op.operands) for op in graph.ops]
     step = cache(lambda number, *rest: _step(signatures[number], *rest))
+    order = _visiting_order(graph)
     for turn in range(BROADCASTS + 1):
-        pending = list(reversed(range(len(graph.ops))))
+        pending = order[::-1]
         waiting = set(pending)
         while pending:
             waiting.remove(index := pending.pop())
@@ -152,18 +166,27 @@ def xla_layouts(graph: Relations, specs: Mapping[str, Spec], mesh: Mesh, batch_a
     return layouts
 
 
+def _visiting_order(graph: Relations) -> list[int]:
+    """The order of the program, except that what a loop carries comes after the part of its body that makes it."""
+    makers = {value: index for index, op in enumerate(graph.ops) for value in op.results}
+
+    def place(index: int) -> tuple[int, bool]:
+        op = graph.ops[index]
+        return max(index, *(makers.get(value, 0) for value in op.operands), 0), op.kind == "carry"
+
+    return sorted(range(len(graph.ops)), key=place)
+
+
 def _step(op: Signature, layouts: Sequence[Layout], closed: Sequence[bool], turn: int) -> list[Layout | None]:
     """The new layout of each end that changes."""
     passing = not (op.product or op.kind.startswith(_NOT_PASSING))
     if turn < UNSUMMED and not passing:
         return [None] * len(layouts)
-    offers = []
+    offers, sizes = [], op.sizes()
     for number, strategy in enumerate(op.strategies):
         held = [op.along(strategy, end, layout) for end, layout in enumerate(layouts)]
         if (turn >= SUMS or not (strategy.sums or strategy.starts)) and (factors := _agreed(held)):
-            size, end = max(
-                (prod(op.shapes[end]), -end) for end, own in enumerate(held) if own[: len(factors)] == factors
-            )
+            size, end = max((sizes[end], -end) for end, own in enumerate(held) if own[: len(factors)] == factors)
             offers.append((-size, -degree_of(*factors) if passing else 0, -end, number, factors))
     after = list(layouts)
     forward = turn == BROADCASTS or op.kind != "broadcast_in_dim"
