@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from shardwright.core.mesh import Mesh
 
 State = Literal["replicated", "sharded", "fully-sharded"]
+Keeping = Literal["nothing", "weights", "gradients"]  # what all of FSDP's blocks keep whole. Gradients imply weights
 
 
 class StateSharding(NamedTuple):

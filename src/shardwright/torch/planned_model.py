@@ -38,9 +38,10 @@ class PlannedModel:
         workload: Workload,
         pins: Pins,
         made_up: bool,
+        chunks_loss: bool = True,
     ) -> None:
         def graphs(stacks: Mapping[str, int]) -> PlanningGraphs:
-            return PlanningGraphs(model, stacks, loss, example, device, cluster, workload, pins, made_up)
+            return PlanningGraphs(model, stacks, loss, example, device, cluster, workload, pins, made_up, chunks_loss)
 
         self._capture = graphs
         self._graphs: PlanningGraphs | None = None

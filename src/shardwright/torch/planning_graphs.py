@@ -68,6 +68,7 @@ class PlanningGraphs:
         workload: Workload,
         pins: Pins,
         made_up: bool = False,
+        chunks_loss: bool = True,
     ) -> None:
         """Of the `stacks`, only the first layers are captured and costed.
 
@@ -76,6 +77,7 @@ class PlanningGraphs:
         """
         self.loss, self.example, self.device = loss or own_loss, example, device
         self.cluster, self.workload, self.pins = cluster, workload, pins
+        self._left_out = () if chunks_loss else (chunk_losses,)
         self.loss_kind: Literal["model", "custom", "stand-in"] = "custom" if loss else "model"
         self._program, self._costed = cache(self._split), cache(self._with_costs)
         self._rows, self._chosen = cache(self._example_rows), cache(self._choose)
@@ -118,6 +120,10 @@ class PlanningGraphs:
         short = self._timed(self._plain_program, rows)
         return self._grown(self._profiled(self._plain_program, short, rows) if profile else short)
 
+    def packed_or_padded(self, rows: int, axes: LayerAxes, packs: bool) -> Graph:
+        """Like `graph`, but the caller chooses whether the tokens are packed."""
+        return self._grown(self._timed(self._program(axes, packs), rows))
+
     def _demanded(self, pins: Pins) -> Pins:
         """With those that keep the result from depending on the planner's choice."""
         mixing, calls = self.whole.mixing, self.whole.opaque_calls
@@ -150,7 +156,7 @@ class PlanningGraphs:
         if self.loss is stand_in_loss:
             self.loss_kind = "stand-in"
         self._as_written = program  # the last capture is that of a microbatch
-        return run_passes(program, PassContext(), stop=split_layers)
+        return run_passes(program, PassContext(), stop=split_layers, without=self._left_out)
 
     @cached_property
     def _plain_program(self) -> Program:
