@@ -5,6 +5,7 @@ import subprocess
 import tomllib
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from shardwright.export.megatron_model import model_arguments, model_differences
 from shardwright.export.nearest_recipe import as_planned, nearest_recipe
 from shardwright.export.recipe_notes import as_comments, recipe_notes
 from shardwright.export.torchtitan import Torchtitan
+from shardwright.search.plain_fsdp import plain_candidate
 from shardwright.torch.recipe_prediction import architecture_of
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -112,8 +114,9 @@ def test_accelerate_gets_fsdp_for_a_pipeline_and_says_so(cli, pipeline_file, tmp
         assert said in err
 
 
-def test_megatron_keeps_the_pipeline(cli, pipeline_file):
-    code, out, err = cli("export", pipeline_file, "--to", "megatron")
+def test_megatron_keeps_the_pipeline_and_is_priced_with_sequence_parallelism_and_logits(cli, pipeline_file):
+    with patch("shardwright.torch.recipe_prediction.plain_candidate", wraps=plain_candidate) as priced:
+        code, out, err = cli("export", pipeline_file, "--to", "megatron")
     assert code == 0, err
     assert megatron_arguments(out).startswith(
         "--tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 1 --pipeline-model-parallel-size 2 "
@@ -121,6 +124,9 @@ def test_megatron_keeps_the_pipeline(cli, pipeline_file):
         "--use-distributed-optimizer --overlap-param-gather --num-layers 4 --hidden-size 64 --ffn-hidden-size 128"
     )
     assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in out and "uses 1f1b" in err and "The export has" not in err
+    ops = priced.call_args.args[0].graph.ops
+    assert any(op.kind == "redistribute_tokens" for op in ops)
+    assert max(op.saved_bytes for op in ops if op.fused_loss) >= 4 * 2 * 32 * LLAMA["vocab_size"] // 2
 
 
 def test_the_prediction_for_plain_fsdp_is_the_plans_own_baseline(cli, fsdp_file, tmp_path):

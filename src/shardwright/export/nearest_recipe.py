@@ -20,15 +20,19 @@ Predict = Callable[[Recipe], Estimate]
 """It raises an `InputError` if the model cannot be split that way."""
 
 MOST_MESHES = 8  # each may take seconds to price
+HEAD_WEIGHTS = (0, 1, 2)  # the layers that a head is taken to be worth
 
 
 def nearest_recipe(tool: Tool, predict: Predict) -> tuple[Recipe, Estimate]:
-    """The fastest variant of the nearest mesh and state that fit. If none fits, the leanest of those tried."""
+    """The fastest variant of the nearest mesh, state and stages that fit. If none fits, the leanest of those tried."""
     estimate = cache(lambda recipe: predict(tool.priced_as(recipe)))
     room_bytes = RECOMPUTING_SHARE * min(kind.memory_bytes for kind in tool.plan.cluster.devices)
 
     def has_room(recipe: Recipe) -> bool:
         return max(estimate(recipe).peak_bytes) <= room_bytes
+
+    def preference(recipe: Recipe) -> tuple[bool, bool, float]:
+        return not has_room(recipe), recipe.layers != planned_layers(tool.plan), estimate(recipe).step_s
 
     leanest: list[Recipe] = []
     refusal = " ".join(tool.obstacles(as_planned(tool)))
@@ -37,7 +41,7 @@ def nearest_recipe(tool: Tool, predict: Predict) -> tuple[Recipe, Estimate]:
             for layout in layouts:
                 variants = [_fitted(tool, each, has_room) for each in _variants(tool, layout)]
                 if fitting := [each for each in variants if estimate(each).fits]:
-                    best = min(fitting, key=lambda each: (not has_room(each), estimate(each).step_s))
+                    best = min(fitting, key=preference)
                     return best, estimate(best)
                 leanest += variants
         except InputError as error:
@@ -106,7 +110,7 @@ def _shardings(plan: Plan, mesh: Mesh) -> list[StateSharding]:
 def _variants(tool: Tool, layout: Recipe) -> Iterator[Recipe]:
     plan = tool.plan
     recomputing: tuple[Literal[0, "all"], ...] = ("all",) if recomputes_every_block(tool) else (0, "all")
-    keepings: tuple[Keeping, ...] = ("nothing", "weights") if layout.sharding.is_full else ("nothing",)
+    keepings: tuple[Keeping, ...] = ("weights", "nothing") if layout.sharding.is_full else ("nothing",)
     kept = [block.keeps_weights for stage in plan.stages for block in stage.blocks]
     if 2 * sum(kept) < len(kept):
         keepings = ("nothing",)
@@ -123,15 +127,15 @@ def _splits(tool: Tool, pp: int) -> list[tuple[int, ...]]:
     plan, layers = tool.plan, tool.model.blocks
     own = planned_layers(plan) if pp == plan.pp else None
     counts = (pp * round(len(plan.stages) / plan.pp), pp)
-    even = [_even_split(layers, stages) for stages in counts if stages <= layers]
+    even = list(filter(all, (_even_split(layers, stages, head) for stages in counts for head in HEAD_WEIGHTS)))
     return list(dict.fromkeys([own, *even] if own and sum(own) == layers else even))
 
 
-def _even_split(layers: int, stages: int) -> tuple[int, ...]:
-    """The head is heavy and the first stage holds the most microbatches, so the spare layers go to the others."""
-    each, spare = divmod(layers, stages)
+def _even_split(layers: int, stages: int, head: int) -> tuple[int, ...]:
+    """The head counts as `head` layers. The first stage holds the most microbatches, so it gets a spare layer last."""
+    each, spare = divmod(layers + head, stages)
     larger = [*range(1, stages - 1), 0][:spare]
-    return tuple(each + 1 if stage in larger else each for stage in range(stages))
+    return (*(each + 1 if stage in larger else each for stage in range(stages - 1)), max(each - head, 0))
 
 
 def _microbatch_sizes(plan: Plan, recipe: Recipe) -> list[int]:

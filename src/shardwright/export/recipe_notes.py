@@ -5,6 +5,7 @@ from textwrap import wrap
 
 from shardwright.core.names import size_text
 from shardwright.core.plan import Estimate, degrees_text
+from shardwright.core.schedule import is_asynchronous
 from shardwright.core.state_sharding import StateSharding
 from shardwright.export.nearest_recipe import as_planned, planned_layers, recomputes_every_block
 from shardwright.export.recipe import Recipe, Tool
@@ -66,13 +67,15 @@ def _stages(tool: Tool, recipe: Recipe) -> Iterator[str]:
         cause = (
             f"{tool.name} takes stages of whole layers that go round the devices in order, unlike the plan's"
             if own is None
-            else f"The plan's stages have {', '.join(map(str, own))} layers, which suits {tool.name} less"
+            else f"The plan's stages have {', '.join(map(str, own))} layers, which leaves {tool.name} short of "
+            "memory or of microbatches"
         )
         yield f"{cause}. The exported stages have {', '.join(map(str, recipe.layers))} layers."
     schedule = "interleaved" if recipe.stages_per_device > 1 else "1f1b"
     if plan.schedule != schedule and (recipe.mesh.pp > 1 or plan.schedule not in ("1f1b", "interleaved")):
         exported = f"uses {schedule}" if recipe.mesh.pp > 1 else "has no pipeline"
-        yield f"The plan's schedule is {plan.schedule}. The export is synchronous, and {exported}."
+        staleness = ", so no weights are stale" if is_asynchronous(plan.schedule) else ""
+        yield f"The plan's schedule is {plan.schedule}. The export {exported}{staleness}."
 
 
 def _batch(tool: Tool, recipe: Recipe) -> Iterator[str]:
@@ -85,7 +88,7 @@ def _batch(tool: Tool, recipe: Recipe) -> Iterator[str]:
     if recipe.microbatch != plan.microbatch:
         rows = recipe.workload.rows(recipe.mesh.dp)
         yield (
-            f"The microbatch is {recipe.microbatch} and not {plan.microbatch}, so that it fits in memory and divides a "
+            f"The microbatch is {recipe.microbatch} and not {plan.microbatch}. It must fit in memory, and divide a "
             f"replica's {rows} examples into {'enough ' if recipe.layers else ''}equal parts."
         )
 

@@ -69,9 +69,9 @@ class Torchtitan(PretrainingTool):
         return replace(recipe, keeps="gradients") if recipe.layers and recipe.sharding.is_full else recipe
 
     def remarks(self, recipe: Recipe) -> Iterator[str]:
-        yield "This is a job file for torchtitan 0.2. Pass it to torchtitan.train as --job.config_file."
+        yield "This is a job file for torchtitan 0.2: pass it as --job.config_file. Version 0.5 takes only Python."
         if self._flavor == UNKNOWN:
-            yield f"None of torchtitan's flavors is known to be this model. Register one, and put it for {UNKNOWN}."
+            yield f"None of torchtitan's flavors is known to be this model. Put your own in place of {UNKNOWN}."
         yield from super().remarks(recipe)
 
     def text(self, recipe: Recipe) -> str:

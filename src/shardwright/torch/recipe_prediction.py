@@ -5,7 +5,7 @@ from functools import cache
 
 from torch import nn
 
-from shardwright.core.graph import Graph
+from shardwright.core.graph import Graph, Op
 from shardwright.core.mesh import LayerAxes
 from shardwright.core.plan import Estimate, Plan
 from shardwright.core.workload import Workload
@@ -29,14 +29,17 @@ def predicted_recipe(plan: Plan, tool_type: type[Tool], source: str | None) -> t
     """`source` names the model, if the plan was made from Python code."""
     workload = tool_type.workload(plan)
     loaded = load_planned(replace(plan, workload=workload), source)
-    tool, planned = tool_type(plan, architecture_of(loaded.model)), _planned_model(loaded, plan, workload)
-    cluster = as_alike(plan.cluster)
+    tool, cluster = tool_type(plan, architecture_of(loaded.model)), as_alike(plan.cluster)
+    as_written, with_fused_loss = (_planned_model(loaded, plan, workload, chunks) for chunks in (False, True))
 
     @cache
     def graph_at(rows: int, axes: LayerAxes) -> Graph:
-        # Only packed tokens are priced under sequence or context parallelism. Those rows are full, so none is skipped.
-        packs = axes.cp > 1 or (axes.tp > 1 and isinstance(tool, PretrainingTool))
-        return planned.use(lambda graphs: graphs.packed_or_padded(rows, axes, packs))
+        """Our passes split a sequence only if its tokens are packed. Such rows are full here, so none is skipped."""
+        if axes.tp == 1 or not isinstance(tool, PretrainingTool):
+            return as_written.use(lambda graphs: graphs.packed_or_padded(rows, axes, packs=axes.cp > 1))
+        # These tools have sequence parallelism, and a loss over a split vocabulary, which only our fused loss has.
+        graph = with_fused_loss.use(lambda graphs: graphs.packed_or_padded(rows, axes, packs=True))
+        return _with_logits(graph, rows * (workload.seq or 0) // axes.cp)
 
     def predict(recipe: Recipe) -> Estimate:
         graph = graph_at(recipe.microbatch, recipe.axes)
@@ -49,14 +52,24 @@ def predicted_recipe(plan: Plan, tool_type: type[Tool], source: str | None) -> t
     return tool, *nearest_recipe(tool, predict)
 
 
-def _planned_model(loaded: Loaded, plan: Plan, workload: Workload) -> PlannedModel:
+def _with_logits(graph: Graph, tokens: int) -> Graph:
+    """A fused loss never holds its rank's logits. Others save them in fp32, and make a gradient of that size."""
+
+    def unfused(op: Op) -> Op:
+        size_bytes = 4 * tokens * max((graph.parameters[name].shape[0] for name in op.parameters), default=0)
+        return replace(op, saved_bytes=op.saved_bytes + size_bytes, scratch_bytes=op.scratch_bytes + size_bytes)
+
+    return replace(graph, ops=tuple(unfused(op) if op.fused_loss else op for op in graph.ops))
+
+
+def _planned_model(loaded: Loaded, plan: Plan, workload: Workload, chunks_loss: bool) -> PlannedModel:
     batch = Batch.of(loaded.example)
     batch = replace(batch, tensors=tuple(values_on(CPU, tensor) for tensor in batch.tensors))
     if batch.rows == 1 and workload.batch > 1:  # a size of 1 cannot be symbolic
         batch = batch.resized(2, batch.may_be_batched)
     loss = loss_of_kind("custom", loaded.loss) if plan.model.loss == "custom" else None
     pins, made_up = Pins(microbatch=plan.microbatch if plan.model.mixing else None), plan.model.config is not None
-    return PlannedModel(loaded.model, loss, batch, CPU, plan.cluster, workload, pins, made_up, chunks_loss=False)
+    return PlannedModel(loaded.model, loss, batch, CPU, plan.cluster, workload, pins, made_up, chunks_loss)
 
 
 def architecture_of(model: nn.Module) -> Architecture:
