@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import islice, product
-from math import gcd, log2
+from math import gcd, isqrt, log2
 from typing import Literal
 
 from shardwright.core.errors import InputError
@@ -162,4 +162,5 @@ def _fitted(tool: Tool, variant: Recipe, has_room: Callable[[Recipe], bool]) -> 
 
 
 def _divisors(number: int) -> list[int]:
-    return [factor for factor in range(1, number + 1) if number % factor == 0]
+    factors = (factor for factor in range(1, isqrt(number) + 1) if number % factor == 0)
+    return sorted({each for factor in factors for each in (factor, number // factor)})

@@ -49,7 +49,7 @@ def _layout(tool: Tool, recipe: Recipe) -> Iterator[str]:
     plan, mesh = tool.plan, recipe.mesh
     if (mesh, recipe.ep, recipe.sharding) != (plan.mesh, plan.ep, plan.state_sharding):
         causes = list(tool.obstacles(as_planned(tool)))
-        yield from causes or [f"In {tool.name}, the plan's layout does not fit in memory or has too few microbatches."]
+        yield from causes or [f"In {tool.name}, the plan's layout does not fit in memory, or cannot be pipelined."]
         further = "".join(f" {axis}={degree}" for axis, degree in (("cp", mesh.cp), ("ep", recipe.ep)) if degree > 1)
         yield (
             f"The plan has {degrees_text(plan)} with {_state_text(plan.state_sharding)}. "
