@@ -1,4 +1,8 @@
-"""The frozen models that a loss calls, such as a teacher or a reference. A plan places them beside the model itself."""
+"""The frozen models that a loss calls, such as a teacher or a reference. A plan places them beside the model itself.
+
+They keep their own mode and dtype, and are in neither `split.parameters()` nor a checkpoint. One rank must have their
+weights, and the others may build them on the meta device. Outside the loss, their submodules cannot be called alone.
+"""
 
 import gc
 import inspect

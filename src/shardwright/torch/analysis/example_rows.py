@@ -1,4 +1,8 @@
-"""What the example's masks and labels say about a microbatch of rows like its own, and about what a row costs."""
+"""What the example's masks and labels say about a microbatch of rows like its own, and about what a row costs.
+
+A microbatch's memory budget is one row that fills the example's shape, and average rows for the rest. Attention that is
+written out can exceed it on packed documents, by a measured 28% on a tiny model.
+"""
 
 from collections import Counter
 from collections.abc import Callable

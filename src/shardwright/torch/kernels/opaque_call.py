@@ -155,7 +155,10 @@ def configs_with_cache(model: torch.nn.Module) -> tuple[Any, ...]:
 
 @contextmanager
 def without_cache(configs: Sequence[Any]) -> Iterator[None]:
-    """A key-value cache serves generation. For a loss it is only extra work."""
+    """A key-value cache serves generation. For a loss it is only extra work.
+
+    It also keeps transformers from masking packed documents from each other, so without it they stay apart.
+    """
     with ExitStack() as undo:
         for config in configs:
             undo.callback(setattr, config, "use_cache", config.use_cache)

@@ -2,6 +2,9 @@
 
 Between the two, a model may rearrange or select tokens, and change the logits entry by entry. The first kind of step is
 applied to the layer's input instead. The second runs on each chunk of logits.
+
+Label smoothing, class weights and a tied, frozen or split head all work. The logits stay whole with soft labels, with
+LoRA on the head, and where they are sliced by class or assigned to.
 """
 
 from collections.abc import Callable, Collection, Sequence

@@ -2,6 +2,7 @@
 
 Under a pipeline, torch's functions would see one stage's gradients. A script cannot know whether the planner will
 choose a pipeline, so they are made to ask the other ranks. Any call that is not about a pipeline goes on to torch.
+So do a single bare tensor and `clip_grad_value_`, which need no other rank.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Shares rows out by their work: among a replica's microbatches, and between replicas. Every rank gets one answer."""
+"""Shares rows out by their work: among a replica's microbatches, and between replicas. Every rank gets one answer.
+
+Rows move only between replicas whose captures, buffers and constants are alike, and small enough to compare.
+"""
 
 from collections.abc import Sequence
 from itertools import count

@@ -1,4 +1,8 @@
-"""Finds the base model's checkpoint in `weights=`, and gives its tensors under the names that the model has."""
+"""Finds the base model's checkpoint in `weights=`, and gives its tensors under the names that the model has.
+
+If `weights=` names only an adapter, the base is a whole model in the adapter's folder, else the model's own values,
+else the `base_model_name_or_path` of the adapter's config. What the adapter saved takes the place of the base's.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence

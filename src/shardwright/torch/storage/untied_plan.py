@@ -1,4 +1,7 @@
-"""Carries a plan over to its model once a tied parameter has become several. The stages and their cuts stay."""
+"""Carries a plan over to its model once a tied parameter has become several. The stages and their cuts stay.
+
+The new plan's memory counts the untied parts, but its times remain those of the tied model.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

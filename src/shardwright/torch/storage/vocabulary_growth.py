@@ -1,4 +1,9 @@
-"""Extends stored tensors to a model whose vocabulary has grown, as `resize_token_embeddings` would."""
+"""Extends stored tensors to a model whose vocabulary has grown, as `resize_token_embeddings` would.
+
+Stored rows stay as they are. An embedding, a head and an untied head's bias get the mean of their stored entries. A
+tied head's bias and a buffer, such as BART's `final_logits_bias`, get zeros. A model that is not transformers' names
+what may grow by defining `get_input_embeddings` and `get_output_embeddings`.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Which calls are opaque: finds the functions around a line of the user's code, and intercepts calls to them."""
+"""Which calls are opaque: finds the functions around a line of the user's code, and intercepts calls to them.
+
+A call takes in its caller if it returns a Python number or an object other than tensors and their containers, if it is
+given an object that the pass has made, or if it shares a value with traced code in any other way.
+"""
 
 import gc
 import inspect

@@ -1,4 +1,9 @@
-"""Finds out whether an opaque call keeps examples apart, by running it on a few of them, together and one by one."""
+"""Finds out whether an opaque call keeps examples apart, by running it on a few of them, together and one by one.
+
+The same trial shows whether a loss in the call is a sum, a mean over examples or a mean over labels. No trial takes
+every branch, so a call also fails if Python sees a float from its inputs, or which side of a threshold one is on. A
+loss fails if it branches on any value, has class weights, or masks its terms in a way that no count of labels explains.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
