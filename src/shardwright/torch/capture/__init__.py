@@ -1,4 +1,21 @@
-"""From an unmodified module to a `Program` that runs, and to a `Graph` that describes it. No weights are allocated."""
+"""From an unmodified module to a `Program` that runs, and to a `Graph` that describes it. No weights are allocated.
+
+These are the steps:
+
+- `export` runs `torch.export` on the loss. What that would silently drop is kept, or raises an `UntraceableError`.
+- `opaque` makes the call around such an error one op, and the capture starts again.
+- `python` follows the bytecode that runs, to find the guards.
+- `lower` makes one flat graph. Ties become one input, sizes become expressions, and `no_grad` and `autocast` become
+  marks on ops.
+- `in_place_ops` and `simplify` leave a graph whose data flow alone orders the ops.
+- `program_to_graph` derives the `Graph`, here and after every pass.
+
+The graph does not go through `run_decompositions`, which would drop `no_grad`, bake in strides and take as long again.
+Ops stay the ones that the model called, so a stage uses the kernels that the unsplit model would.
+
+Capture, the search and the runtime see the model and the frozen models of its loss as one tree of modules. Storage sees
+the model alone.
+"""
 
 import gc
 import traceback

@@ -1,4 +1,9 @@
-"""A plan as one readable module that needs only torch."""
+"""A plan as one readable module that needs only torch.
+
+The code has the model's own ops, without the runtime's attention and chunked loss. Dropout follows `self.training`, and
+a stage that differs in other ways between the modes has a method for each. Arguments that are not tensors keep the
+example's values.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

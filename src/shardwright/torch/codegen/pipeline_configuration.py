@@ -1,4 +1,9 @@
-"""The generated `create_pipeline_configuration`, whose keys are those of FTPipe's partitions."""
+"""The generated `create_pipeline_configuration`, whose keys are those of FTPipe's partitions.
+
+`model_inputs` and `model_outputs` have tensors by name. The output is the loss, and a nested input is named like
+`extras.mask`. A stage's `inputs` and `outputs` are in the order of its arguments and results, and its `stage_depth`
+counts the stages between it and the loss. `tied_parameters` has each parameter with several names or in several stages.
+"""
 
 from collections import defaultdict
 

@@ -1,4 +1,20 @@
-"""The passes. Each is a function from a program and a context to a program that gives the same gradients."""
+"""The passes. Each is a function from a program and a context to a program that gives the same gradients.
+
+The context has the rank's groups, the parameters' shards, and whether to unpad. The loss, the counts that it divides by
+and the outputs are edges of the graph's output node, and a parameter's placement is a mark on its node. `with_graph`
+derives the `Graph` from those, so a pass only edits the fx graph.
+
+Several passes work on packed tensors, which keep their dimensions: `[rows, heads, positions, width]` becomes `[1,
+heads, tokens, width]`, and scores become `[1, heads, 1, pairs]`. Most ops therefore stay as they are. An op is packed
+only if all its users need only some tokens. One that picks tokens or multiplies by a mask stays whole, and gets zeros
+for the tokens that it does not read.
+
+Each sequence, such as an encoder's, has two sets of tokens: those that the loss reads, and those that any attention
+needs. The second includes all that its own tokens see, so it serves every layer. Every rank finds both sets before the
+step, so the ranks know the shapes of their transfers, and a new length needs no capture.
+
+Only the step knows how many rows lie between the two all-to-alls of expert parallelism, so no cut falls there.
+"""
 
 from collections.abc import Callable, Collection
 
