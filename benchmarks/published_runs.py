@@ -3,8 +3,8 @@
     python benchmarks/published_runs.py DATA [--free] [--rows N ...]
 
 DATA has published-runs.csv, step-times.csv and the configs in models/. A step is close to linear in each constant, so
-every run is planned again with each one changed. The fit minimizes the mean absolute error. A run's left-out error is
-that under the fit to all other models' and clusters' runs.
+every run is planned again with each one changed. The fit minimizes the mean absolute error of the runs whose
+recipes are known. A run's left-out error is that under the fit without any run of its model on its cluster.
 """
 
 import argparse
@@ -30,7 +30,7 @@ STATES = {"0": "replicated", "1": "sharded", "2": "fully-sharded", "3": "fully-s
 DEGREES = "dp", "tp", "cp", "ep", "pp", "microbatch", "stages_per_device"
 FITTED = {  # the values that are tried, and the function of each that a step is linear in
     "ATTENTION_EFFICIENCY": (np.arange(0.3, 0.91, 0.05), np.reciprocal),
-    "OVERLAP_SLOWDOWN": (np.arange(0.0, 1.01, 0.1), np.positive),
+    "OVERLAP_PASSES": (np.arange(0.0, 6.1, 0.5), np.positive),
 }
 
 
@@ -108,13 +108,14 @@ def print_fit(runs, ratios, slopes):
     ]
     errors = ratios - 1 + np.array(changes) @ slopes.T  # of each point in each run
 
-    def best(fitted_to):
-        return abs(errors[:, fitted_to]).mean(1).argmin()
+    kinds, is_dense = np.array([run.kind for run in runs]), np.array([run.layout.get("ep", 1) == 1 for run in runs])
 
-    print("Best fit:", dict(zip(FITTED, np.round(grid[best(slice(None))], 2).tolist(), strict=True)))
+    def best(among):
+        return abs(errors[:, among & (kinds != "inferred")]).mean(1).argmin()
+
+    print("Best fit:", dict(zip(FITTED, np.round(grid[best(True)], 2).tolist(), strict=True)))
     jobs = np.array([f"{run.name} on {run.job.devices}" for run in runs])
     left_out = np.array([errors[best(jobs != job), at] for at, job in enumerate(jobs)])
-    kinds, is_dense = np.array([run.kind for run in runs]), np.array([run.layout.get("ep", 1) == 1 for run in runs])
     groups = {kind: kinds == kind for kind in dict.fromkeys(kinds)} | {"firm, dense": (kinds == "firm") & is_dense}
     for name, own in groups.items():
         print(f"{name}: mean error {abs(ratios - 1)[own].mean():.1%}, and {abs(left_out[own]).mean():.1%} left out")

@@ -6,8 +6,8 @@ from shardwright.core.cluster import Device, Link
 from shardwright.core.graph import Work
 
 # These two are fitted to published runs by benchmarks/published_runs.py. Each holds for all GPUs.
-ATTENTION_EFFICIENCY = 0.5  # a fused attention's rate over that of a product
-OVERLAP_SLOWDOWN = 0.4  # a collective takes cores and bandwidth, and so delays other kernels by this share of its time
+ATTENTION_EFFICIENCY = 0.4  # a fused attention's rate over that of a product
+OVERLAP_PASSES = 4.0  # each byte that a collective sends delays other kernels as so many bytes of their own would
 
 UNHIDDEN_SHARE = 0.5  # of the shorter of a kernel's arithmetic and its loading, on tensor cores
 TILE = 128  # a GPU's multiprocessor computes a square of a product's result at a time,
@@ -76,9 +76,14 @@ def collective_s(kind: str, size_bytes: int, ranks: int, link: Link) -> float:
     )
 
 
-def delay_s(collectives_s: float, exposed_s: float) -> float:
-    """What collectives add to a GPU's pass, if it waits for so much of them and computes during the rest."""
-    return exposed_s + OVERLAP_SLOWDOWN * max(collectives_s - exposed_s, 0.0)
+def overlap_slowdown(link: Link, device: Device) -> float:
+    """The share of its time by which a collective delays the kernels beside it. A faster one takes more from them."""
+    return min(OVERLAP_PASSES * link.bytes_per_s / device.memory_bytes_per_s, 1.0)
+
+
+def delay_s(collectives_s: float, exposed_s: float, slowdown: float) -> float:
+    """What collectives add to a pass that waits for so much of them, and computes during the rest."""
+    return exposed_s + slowdown * max(collectives_s - exposed_s, 0.0)
 
 
 def bucket_s(kind: str, size_bytes: int, messages: int, ranks: int, link: Link, device: Device) -> float:

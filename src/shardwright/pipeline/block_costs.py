@@ -154,4 +154,4 @@ class BlockCosts:
             if position < self.count:
                 now_s = max(now_s, ends_s.get(("all-gather", order[position]), 0.0))
                 now_s += sum(times_s[index] for index in self._blocks[order[position]].segments)
-        return delay_s(collectives_s, max(now_s, *free_s.values()) - sum(times_s))
+        return delay_s(collectives_s, max(now_s, *free_s.values()) - sum(times_s), model.slowdown)

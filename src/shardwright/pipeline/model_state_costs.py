@@ -14,7 +14,7 @@ from shardwright.core.schedule import Collective
 from shardwright.core.state_sharding import REPLICATED, StateSharding
 from shardwright.core.workload import Workload
 from shardwright.cost import optimizer
-from shardwright.cost.time import bucket_s, step_overhead_s
+from shardwright.cost.time import bucket_s, overlap_slowdown, step_overhead_s
 from shardwright.pipeline.collective_buckets import MESSAGE_BYTES, Buckets, ParameterLayout, by_mesh
 from shardwright.pipeline.process_groups import Connections
 from shardwright.pipeline.recompute_segments import Segment
@@ -115,6 +115,14 @@ class ModelStateCosts:
     def hides_collectives(self) -> bool:
         """A GPU computes while they run. A CPU does their work itself."""
         return self.cluster.platform != "cpu"
+
+    @cached_property
+    def slowdown(self) -> float:
+        """Of the passes, while the replicas' collectives run beside them."""
+        if self.data_parallel is None:
+            return 0.0
+        axis = "dp_shard" if self.state_mesh["dp_shard"] > 1 else "dp_replicate"
+        return overlap_slowdown(self.data_parallel.links[self.state_mesh, axis], self.cluster.device(0))
 
     @cached_property
     def trained(self) -> set[str]:

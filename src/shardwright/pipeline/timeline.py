@@ -17,6 +17,7 @@ MOST_PASSES = 5_000_000
 class CollectiveTime(NamedTuple):
     duration_s: float
     ready_after: float = 1.0  # the share of the pass that it overlaps which has to run first
+    slowdown: float = 0.0  # of that pass
 
 
 class PassWaits(NamedTuple):
@@ -39,7 +40,7 @@ class Clock:
         self.now_s = dict.fromkeys(placement, 0.0)
         self.exposed_s = dict.fromkeys(placement, 0.0)  # the time of collectives that no pass hides
         self._collectives_end_s = dict.fromkeys(placement, 0.0)
-        self._overlapping_s = dict.fromkeys(placement, 0.0)  # of the collectives that have not been waited for
+        self._overlapping: dict[int, list[CollectiveTime]] = defaultdict(list)  # those that have not been waited for
 
     def play(
         self,
@@ -90,7 +91,7 @@ class Clock:
             [device] = collective.devices
             ready_s = pass_start_s + time.ready_after * (self.now_s[device] - pass_start_s)
             self._collectives_end_s[device] = max(ready_s, self._collectives_end_s[device]) + time.duration_s
-            self._overlapping_s[device] += time.duration_s
+            self._overlapping[device].append(time)
             return
         self._wait_for_collectives(collective.devices)
         end_s = max(self.now_s[device] for device in collective.devices) + time.duration_s
@@ -101,7 +102,8 @@ class Clock:
     def _wait_for_collectives(self, devices: Iterable[int]) -> None:
         for device in devices:
             exposed_s = max(self._collectives_end_s[device] - self.now_s[device], 0.0)
-            wait_s, self._overlapping_s[device] = delay_s(self._overlapping_s[device], exposed_s), 0.0
+            own = self._overlapping.pop(device, [CollectiveTime(0.0)])
+            wait_s = delay_s(sum(each.duration_s for each in own), exposed_s, own[0].slowdown)
             self.now_s[device] += wait_s
             self.exposed_s[device] += wait_s
 

@@ -45,6 +45,7 @@ class _StateTerms(NamedTuple):
     overlapping_s: float
     ties_s: float
     blocks: BlockTerms
+    slowdown: float
 
 
 class _Memory(NamedTuple):
@@ -100,7 +101,7 @@ class ClosedFormEstimator:
         # The last pass hides what it can of the overlapping collectives, and never its last block's.
         last_pass_s = own_s * (1 - forward_s / (trip_s + weight_s or 1.0)) if pp == 1 else own_s / 2
         overlapping_s = max(state.overlapping_s / pp - last_pass_s, state.overlapping_s / max(self.blocks, pp))
-        overlapping_s = delay_s(state.overlapping_s / pp, overlapping_s)
+        overlapping_s = delay_s(state.overlapping_s / pp, overlapping_s, state.slowdown)
         update_s = (state.resident.update_s - step_overhead_s(device)) / pp + step_overhead_s(device)
         own_forward_s = own_s * forward_s / (trip_s + weight_s or 1.0)
         passes_s += state.blocks.waits_s(memory.spare_bytes, microbatches, own_forward_s, own_s - own_forward_s)
@@ -137,7 +138,7 @@ class ClosedFormEstimator:
         ties = [Collective("all-reduce", "dp_replicate", (0, mesh.pp - 1), tied)] if tied and mesh.pp > 1 else []
         kinds = [*buckets.before, *buckets.after], buckets.within.get(0, []), ties
         exposed_s, overlapping_s, ties_s = (sum(map(model.collective_s, each)) for each in kinds)
-        return _StateTerms(resident, exposed_s, overlapping_s, ties_s, blocks)
+        return _StateTerms(resident, exposed_s, overlapping_s, ties_s, blocks, model.slowdown)
 
     def _passes_s(self, rows: int) -> list[float]:
         def at_rows(first: Work, last: Work) -> Work:
