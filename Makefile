@@ -91,7 +91,6 @@ bench: setup
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/fsdp.py
 	$(BIN)/python benchmarks/architectures.py --layouts dp pp tp
 	$(TORCHRUN) 2 benchmarks/predictions.py
-	$(TORCHRUN) 2 benchmarks/layouts.py
 	$(TORCHRUN) 2 benchmarks/asynchronous.py
 	$(TORCHRUN) 2 benchmarks/finetuning.py
 	$(TORCHRUN) 4 benchmarks/memory.py

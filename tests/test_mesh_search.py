@@ -114,6 +114,17 @@ def test_a_few_layers_stand_for_all():
             assert replace(ours, backward=ours.backward.flops) == replace(theirs, backward=theirs.backward.flops)
 
 
+def test_a_few_layers_stand_for_all_of_a_mixture():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_local_experts": 4}
+    with torch.device("meta"):
+        model = build("mixtral", {"model_type": "mixtral", "num_hidden_layers": 6, **sizes}, False)
+    batch = zoo.language(2, 16)
+    whole, short = (parts_of(model, batch, stacks).graph(2, LayerAxes()) for stacks in ({}, {"model.layers": 6}))
+    assert [(op.kind, op.calls, op.forward) for op in short.ops] == [
+        (op.kind, op.calls, op.forward) for op in whole.ops
+    ]
+
+
 class Stack(nn.Module):
     def __init__(self, collects):
         super().__init__()

@@ -103,7 +103,7 @@ def test_a_plan_file_keeps_the_ops_and_refuses_blocks_that_the_stage_lacks(tmp_p
         "blocks": 5,
         "ops": ["h.*.gelu:gelu"],
     }
-    assert modules(replace(plan.stages[0], recompute=(1,)), 1).endswith("(recomputes 1 block and part of 6 blocks)")
+    assert modules(replace(plan.stages[0], recompute=(1,)), 1).endswith("(checkpointed)")
     assert plan_of(mlps(), cluster(1), 1, stages=plan.stages).estimate.step_s == plan.estimate.step_s
     with pytest.raises(InputError, match="recompute 9 blocks"):
         plan_of(mlps(), cluster(1), 1, stages=(replace(plan.stages[0], selective=(SelectiveRun(8, 1, ("x",)),)),))
@@ -155,6 +155,30 @@ def test_any_choice_of_ops_keeps_the_gradients_of_an_unpadded_model_under_autoca
     replays, (model, make_batch, loss) = choose(0.6), zoo.llama()
     assert_same_as_plain(model, make_batch(4, 9), loss=loss, tolerance=1e-5, precision="bf16")
     assert replays
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 32), nn.Linear(32, 8)
+
+    def forward(self, input):
+        return input + nn.functional.dropout(self.down(self.up(input).tanh()), 0.3)
+
+
+def test_a_recomputed_block_leaves_out_the_product_that_no_backward_pass_reads():
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(*(Residual() for _ in range(4))).double(), {"input": torch.randn(4, 8).double()}
+    splits, products = [], []
+    for recompute in "none", "full":
+        plan = planned_once(model, batch, loss=mean_output, microbatch=4, recompute=recompute)
+        splits.append(swt.parallelize(copy.deepcopy(model), plan, loss=mean_output))
+        torch.manual_seed(1)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            splits[-1].forward_backward(**batch)
+        products.append(sum(event.name == "aten::addmm" for event in profile.events()))
+    assert_same_gradients(splits[1], splits[0].model, 1e-12)
+    assert products[1] - products[0] == sum(plan.stages[0].recompute) > 0  # `up` alone
 
 
 def sharded_step():

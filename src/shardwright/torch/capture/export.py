@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.autocast_overrides import CastingExperts
@@ -117,6 +118,15 @@ def export(
     return Trace(exported, tuple(reassigned), tuple(metric_names), tuple(left), overwritten, frozenset(trained))
 
 
+class _GroupedShapes(TorchFunctionMode):
+    """Torch's rule for the shape of a grouped product takes only bf16, though its kernel takes any dtype."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if getattr(func, "__name__", "") == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return func(*args, **(kwargs or {}))
+
+
 def visits(
     model: nn.Module, loss: LossFunction, batch: Batch, device: torch.device, constants: Constants
 ) -> list[Visit]:
@@ -131,7 +141,7 @@ def visits(
         for path, module in model.named_modules():  # `faking` takes the hooks off again
             module.register_forward_pre_hook(lambda *_, path=path: found.append((path, None)))
             module.register_forward_hook(partial(end, path))
-        with fake_mode, torch.random.fork_rng([]), CudaMeaning(device), CastingExperts():
+        with fake_mode, torch.random.fork_rng([]), CudaMeaning(device), _GroupedShapes(), CastingExperts():
             keywords = batch.keywords([torch.empty(t.shape, dtype=t.dtype, device=device) for t in batch.tensors])
             effects = Effects(trained_model(model), loss)
             try:

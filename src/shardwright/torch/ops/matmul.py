@@ -112,8 +112,8 @@ def _linear_cost(query: CostQuery) -> Cost | None:
     bias_bytes, bias_kernels = (0, 0) if product.extra is None else (result.size_bytes, 2)
     tokens, inputs, outputs = prod(result.shape[:-1]), operand.shape[-1], result.shape[-1]
 
-    def work(kernels: int, *sides: int) -> Work:
-        return Work(flops, moved_bytes, kernels, dtype, idle_flops=idle_flops(query.platform, *sides))
+    def work(kernels: int, rows: int, inner: int, columns: int) -> Work:
+        return Work(flops, moved_bytes, kernels, dtype, idle_flops=idle_flops(query.platform, rows, inner, columns))
 
     return Cost(
         work(3, tokens, inputs, outputs),
