@@ -56,9 +56,12 @@ BART_STACK = {"layers": 3, "attention_heads": 6, "ffn_dim": 1536}
 IN_VIEW = {  # when the CPU's constants were chosen
     "llama": lambda: (llama(), text(8, 128)),
     "llama-short": lambda: (llama(), text(4, 32)),
-    "gpt2": lambda: (hf.GPT2LMHeadModel(hf.GPT2Config(16_000, n_layer=4, n_embd=512, n_head=8)), text(8, 128)),
+    "gpt2": lambda: (
+        hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=16_000, n_layer=4, n_embd=512, n_head=8)),
+        text(8, 128),
+    ),
     "t5": lambda: (
-        hf.T5ForConditionalGeneration(hf.T5Config(8000, num_layers=3, decoder_start_token_id=0)),
+        hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=8000, num_layers=3, decoder_start_token_id=0)),
         translation(8, 128, 32),
     ),
     "vit": lambda: (hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000, **sizes(384, 1536, 6))), images(8, 224)),

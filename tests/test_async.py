@@ -213,7 +213,7 @@ def stream_for_long():
     )
     losses = split.stream([batch] * 30, MOMENTUM(split.parameters()))
     assert len(list(losses)) == 30
-    return len(split._stepper._gradient_buffers.lent[2**20])
+    return len(split._stepper.gradient_buffers.lent[2**20])
 
 
 def measure_as_verify_does():

@@ -7,7 +7,7 @@ import torch
 
 import shardwright.torch as swt
 from shardwright.core.errors import InputError
-from shardwright.cost import device_catalogue
+from shardwright.cost import device_catalogue, processors
 from shardwright.cost.device_catalogue import cluster_of, kind_of, parse_cluster
 from shardwright.cost.gpu_data_sheets import CARDS
 
@@ -120,7 +120,7 @@ def test_bf16_gains_only_on_bf16_tensor_cores(kind, gains):
 @pytest.mark.parametrize(("flags", "slow"), [("avx avx2", True), ("avx2 avx512_bf16", False)])
 def test_bf16_is_slow_on_a_cpu_without_its_instructions(monkeypatch, tmp_path, flags, slow):
     (tmp_path / "cpuinfo").write_text(f"flags : {flags}\n")
-    monkeypatch.setattr(device_catalogue, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(processors, "CPU_INFO", tmp_path / "cpuinfo")
     device = parse_cluster("1xcpu").device(0)
     assert (device.half_flops_per_s < device.fp32_flops_per_s / 5) == slow
 

@@ -10,6 +10,7 @@ from shardwright.core.cluster import Cluster, Device, Link
 from shardwright.core.errors import InputError, suggestion
 from shardwright.core.files import read_json, validate
 from shardwright.cost.gpu_data_sheets import CARDS, Card, Node, mig_slice
+from shardwright.cost.processors import bf16_flops_per_s, this_processor
 
 # The most of a data sheet's rate that large ops sustain, and the host's time to launch one kernel from Python.
 # These are the same for every card.
@@ -18,10 +19,8 @@ LAUNCH_S = 6e-6
 CUDA_CONTEXT_BYTES = 2**29
 ALLOCATOR_SHARE = 0.04  # of a card, lost to rounding and to gaps between blocks
 
-# Of one thread, over a linear layer's forward and backward pass.
-CPU_FLOPS_PER_S, CPU_EMULATED_BF16_FLOPS_PER_S = 6.5e10, 3e9
 PROCESS_BYTES = 640 * 2**20  # of a CPU rank: Python with torch and transformers, a capture, and holes in the heap
-CPU_INFO, MEMORY_LIMIT = Path("/proc/cpuinfo"), Path("/sys/fs/cgroup/memory.max")
+MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 SIZE_TOLERANCE = 0.1  # CUDA reports up to this share less than the size in a card's name
 # Words that tell no two kinds apart. A card is SXM unless it says otherwise, and a GH200 is named for its CPU's memory.
@@ -130,20 +129,13 @@ def _usable_memory_bytes() -> int:
     return min(installed_bytes, int(limit)) if limit.isdecimal() else installed_bytes
 
 
-def _has_bf16_instructions() -> bool:
-    """Whether Linux lists avx512_bf16, amx_bf16 or bf16. Elsewhere the slow case is assumed."""
-    return CPU_INFO.is_file() and "bf16" in CPU_INFO.read_text()
-
-
 def _cpu_cluster(count: int, threads: int | None) -> Cluster:
     """Processes that share this machine's cores and memory. Unless told, they get the threads that torchrun gives."""
     memory_bytes = _usable_memory_bytes() // count
     cores, asked = usable_cores(), os.environ.get("OMP_NUM_THREADS", "")
     threads = threads or (int(asked) if asked.isdecimal() else 0) or (cores if count == 1 else 1)
-    share = min(threads, cores / count)
-    half_flops_per_s = CPU_FLOPS_PER_S if _has_bf16_instructions() else CPU_EMULATED_BF16_FLOPS_PER_S
-    memory_bytes_per_s = 1.2e10 * min(share, share**0.5)  # threads compete for memory
-    rates = CPU_FLOPS_PER_S * share, half_flops_per_s * share, memory_bytes_per_s
-    device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, 1.2e-5, threads)
-    loopback = Link(1.6e9, 4e-4)
-    return Cluster((device,), count, loopback, loopback)
+    share, processor = min(threads, cores / count), this_processor()
+    memory_bytes_per_s = processor.memory_bytes_per_s * min(share, share**0.5)  # threads compete for memory
+    rates = processor.flops_per_s * share, bf16_flops_per_s() * share, memory_bytes_per_s
+    device = Device("cpu", count, "cpu", max(memory_bytes, 1), *rates, processor.op_overhead_s, threads)
+    return Cluster((device,), count, processor.loopback, processor.loopback)

@@ -6,6 +6,7 @@ from math import prod
 from shardwright.core.cluster import Device
 from shardwright.core.graph import Parameter, Work
 from shardwright.core.workload import Optimizer
+from shardwright.cost.processors import paging_bytes
 from shardwright.cost.time import work_s
 
 # Kernels in one update, and how many times they read or write something of the parameter's size.
@@ -72,6 +73,7 @@ def update_s(
     dispatch_s = DTENSOR_KERNELS * launches * device.op_overhead_s if split or state_shards > 1 else 0.0
     if parameter.measured_update_s is not None:
         return parameter.measured_update_s / state_shards + dispatch_s
-    return (
-        work_s(Work(moved_bytes=passes * parameter.size_bytes // state_shards, kernels=launches), device) + dispatch_s
-    )
+    size_bytes = parameter.size_bytes // state_shards
+    temporaries = scratch_bytes([parameter], optimizer, "cpu") // (parameter.size_bytes or 1)
+    moved_bytes = passes * size_bytes + (temporaries * paging_bytes(size_bytes) if device.platform == "cpu" else 0)
+    return work_s(Work(moved_bytes=moved_bytes, kernels=launches), device) + dispatch_s

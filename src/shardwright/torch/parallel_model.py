@@ -243,8 +243,8 @@ class Split:
         return (loss, metrics) if metrics else loss
 
     def _working_tensors(self) -> list[torch.Tensor]:
-        """For our own checks: what the stages compute with."""
-        return [self._weights.working(name) for name in self._weights.local]
+        """For our own checks: what the stages compute with, and the memory that is kept for their gradients."""
+        return [*map(self._weights.working, self._weights.local), *self._stepper.gradient_buffers.tensors()]
 
     def _expect_shares(self) -> None:
         """For our own checks, whose shares are often equal."""

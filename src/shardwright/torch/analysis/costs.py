@@ -15,6 +15,7 @@ from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.nodes import op_name, producer, spec
 from shardwright.torch.ops import Trait, entry, has
 from shardwright.torch.ops.cost_types import Contents, Cost, CostQuery, Operand, SegmentCounts, kernel_cost
+from shardwright.torch.ops.registry import must_round_like_torch
 from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, facts
 
 
@@ -27,7 +28,7 @@ def with_costs(
     """
     patterns, symbols, segments, expert_load = contents or Contents()
     sizes = sizes_at(program, rows, symbols, expert_load)
-    graph = program.graph
+    graph, like_torch = program.graph, must_round_like_torch(program.graph)
     index = {node: position for position, node in enumerate(program.nodes)}
     trained = {name for name, parameter in graph.parameters.items() if parameter.trained}
 
@@ -65,7 +66,7 @@ def with_costs(
         literals = repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
         key = (node.target, literals, tuple(values.values()), facts(node).mode, op.differentiable, op.defers)
         if key not in costs:
-            costs[key] = _cost(CostQuery(node, values, result, op.differentiable, platform, links))
+            costs[key] = _cost(CostQuery(node, values, result, op.differentiable, platform, links, like_torch))
         cost = costs[key]
         saved = [node.all_input_nodes[which] if which >= 0 else node for which in cost.saves]
         # Gradients are added up: a parameter's over microbatches, a result's over its users.

@@ -10,9 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright.core.cluster import Arithmetic
 from shardwright.core.graph import Work
+from shardwright.cost.processors import ENTRY_FLOPS
 from shardwright.torch.internals import FakeTensorMode, KernelObserver, quietly, tree_leaves
 from shardwright.torch.ops import Trait, has
-from shardwright.torch.ops.cost_types import Cost, Operand, arithmetic, idle_flops
+from shardwright.torch.ops.cost_types import Cost, Operand, allocation_bytes, arithmetic, idle_flops
 from shardwright.torch.program import facts
 
 
@@ -33,10 +34,15 @@ class Meter:
         if name in ("mm", "addmm", "bmm", "baddbmm"):
             *batch, rows, columns = written[0].shape
             self.idle_flops += idle_flops(self.platform, rows, read[-1].shape[-2], columns, prod(batch))
+        elif self.platform == "cpu":
+            kernel = "tanh" if kwargs.get("approximate") == "tanh" else name
+            self.idle_flops += ENTRY_FLOPS.get(kernel, 0) * written[0].numel()
         self.dtype = arithmetic(written[0].dtype) if self.dtype == "fp32" else self.dtype
         touched = 2 * written if has(name, Trait.LOOKUP) else read + written
         self.moved_bytes += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
-        self.allocations += [tensor.nbytes for tensor in written if not any(tensor is other for other in read)]
+        new = [tensor.nbytes for tensor in written if not any(tensor is other for other in read)]
+        self.moved_bytes += sum(allocation_bytes(self.platform, size_bytes) for size_bytes in new)
+        self.allocations += new
 
     def work(self, flops: int) -> Work:
         return Work(flops, self.moved_bytes, max(self.kernels, 1), self.dtype, idle_flops=self.idle_flops)

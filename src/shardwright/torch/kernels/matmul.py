@@ -58,13 +58,16 @@ def prefers_onednn() -> bool:
     return bool(is_amd and features.get("avx512_f") and backends.mkl.is_available() and backends.mkldnn.is_available())
 
 
+def is_large(tokens: int, *sides: int) -> bool:
+    """Whether a product of these three sides is worth giving to oneDNN."""
+    return prod(max(side, NARROW) for side in sides) >= FEWEST_MULTIPLICATIONS and tokens >= FEWEST_TOKENS
+
+
 def _suits_onednn(x: Tensor, matrix: Tensor, tokens: int) -> bool:
     if not (x.is_cpu and x.dtype == matrix.dtype == torch.float32 and prefers_onednn()):
         return False
-    multiplications = prod(max(side, NARROW) for side in (*matrix.shape, x.shape[:-1].numel()))
-    is_large = multiplications >= FEWEST_MULTIPLICATIONS and tokens >= FEWEST_TOKENS
     is_plain = {type(x), type(matrix)} <= {Tensor, torch.nn.Parameter} and not torch.is_autocast_enabled("cpu")
-    return is_large and is_plain and bool(torch.backends.mkldnn.enabled)
+    return is_large(tokens, *matrix.shape, x.shape[:-1].numel()) and is_plain and bool(torch.backends.mkldnn.enabled)
 
 
 class _FrozenLinear(torch.autograd.Function):

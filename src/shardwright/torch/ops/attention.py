@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 
 from shardwright.core.graph import Work
+from shardwright.cost.processors import ENTRY_FLOPS, idle_attention_flops, idle_cpu_flops, paging_bytes
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels.attention import attention, takes_grouped_heads
 from shardwright.torch.kernels.packed_attention import (
@@ -50,7 +51,9 @@ def _attention_cost(query: CostQuery) -> Cost | None:
     if _is_unfused(query, ends):
         return None
     scores = prod(values[ends[0]].shape[:-1]) * values[ends[1]].shape[-2]
-    return _fused_cost(query, ends, scores // 2 if causal else scores)
+    return (
+        _fused_cost(query, ends, scores // 2, values[ends[1]].shape[-2]) if causal else _fused_cost(query, ends, scores)
+    )
 
 
 def _packed_attention_cost(query: CostQuery) -> Cost:
@@ -65,7 +68,7 @@ def _packed_attention_cost(query: CostQuery) -> Cost:
         skipped = 0 if bias else queries.shape[1] * segments.causal_pairs // 2
         if query.platform == "cpu" and keys.shape[2] > queries.shape[2]:  # it skips nothing within a rank's two chunks
             skipped -= skipped * queries.shape[2] // (2 * keys.shape[2])
-        cost = _fused_cost(query, ends, scores - skipped)
+        cost = _fused_cost(query, ends, scores - skipped, segments.pairs / queries.shape[2] if skipped else 0)
     one_call = query.platform == "cuda" and segments.has_boundaries
     if segments.buckets == 1 or (
         one_call and takes_variable_lengths(result.dtype, bool(bias), query.node.args[5], widths)
@@ -83,9 +86,9 @@ def _is_unfused(query: CostQuery, ends: Sequence[Any]) -> bool:
     return query.platform == "cpu" and (is_random(query.node) or bool(mask and mask.differentiable))
 
 
-def _fused_cost(query: CostQuery, ends: Sequence[Any], scores: int) -> Cost:
-    """Two products forward and five backward. The scores are never stored."""
-    node, values, result, differentiable, platform, _ = query
+def _fused_cost(query: CostQuery, ends: Sequence[Any], scores: int, causal_keys: float = 0) -> Cost:
+    """Two products forward and five backward. The scores are never stored. A causal one's rows have `causal_keys`."""
+    node, values, result, differentiable, platform, *_ = query
     tensors = [values[end] for end in ends if values.get(end)]
     queries, keys, vectors, *masks = tensors
     flops, repeated_flops = 2 * scores * (queries.shape[-1] + result.shape[-1]), 2 * scores * queries.shape[-1]
@@ -98,7 +101,9 @@ def _fused_cost(query: CostQuery, ends: Sequence[Any], scores: int) -> Cost:
     copying_bytes = copy_bytes + sum(old.size_bytes for old, _ in copied)
 
     def with_copying(work: Work) -> Work:
-        return replace(work, kernels=work.kernels + len(copied), unfused_bytes=copying_bytes, is_attention=True)
+        idle = idle_attention_flops(work.flops, causal_keys) if platform == "cpu" else 0
+        kernels = work.kernels + len(copied)
+        return replace(work, kernels=kernels, unfused_bytes=copying_bytes, idle_flops=idle, is_attention=True)
 
     cost = kernel_cost(query._replace(values=dict(enumerate(given))), flops)
     if not differentiable:
@@ -119,11 +124,15 @@ def _unfused_cost(query: CostQuery, ends: Sequence[Any], scores: int) -> Cost:
     queries, keys, vectors = map(query.values.__getitem__, ends[:3])
     copy_bytes = 4 * (prod(queries.shape) + queries.shape[1] * keys.shape[2] * (keys.shape[3] + vectors.shape[3]))
     flops, kept = 2 * scores * (keys.shape[-1] + vectors.shape[-1]), 3 if is_random(query.node) else 1
-    forward = Work(flops, 3 * copy_bytes + 4 * scores * (UNFUSED_PASSES + 2 * kept), UNFUSED_KERNELS)
+    scores_bytes = 4 * scores * (UNFUSED_PASSES + 2 * kept) + (kept + 1) * paging_bytes(4 * scores)
+    products = Work(flops, 3 * copy_bytes + scores_bytes, UNFUSED_KERNELS, idle_flops=idle_cpu_flops(flops))
+    entry_flops = ENTRY_FLOPS["_softmax"] + is_random(query.node) * ENTRY_FLOPS["bernoulli"]
+    forward = replace(products, idle_flops=products.idle_flops + scores * entry_flops)
     if not query.differentiable:
         return Cost(forward)
     saved_bytes, scratch_bytes = copy_bytes + 4 * scores * kept, copy_bytes + 8 * scores
-    return Cost(forward, replace(forward, flops=2 * flops), saved_bytes=saved_bytes, scratch_bytes=scratch_bytes)
+    backward = replace(products, flops=2 * flops, idle_flops=2 * products.idle_flops)
+    return Cost(forward, backward, saved_bytes=saved_bytes, scratch_bytes=scratch_bytes)
 
 
 def _step_cost(query: CostQuery) -> Cost:

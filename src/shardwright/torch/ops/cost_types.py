@@ -9,6 +9,7 @@ import torch
 
 from shardwright.core.cluster import Arithmetic, Link
 from shardwright.core.graph import Work
+from shardwright.cost.processors import idle_cpu_flops, paging_bytes
 from shardwright.cost.time import idle_gpu_flops
 
 
@@ -51,6 +52,7 @@ class CostQuery(NamedTuple):
     differentiable: bool
     platform: str
     links: Mapping[str, Link]  # along `tp`, `cp` and `ep`
+    like_torch: bool = False  # the forward pass leaves its products to torch
 
     @property
     def operands(self) -> list[Any]:
@@ -74,7 +76,14 @@ def arithmetic(dtype: torch.dtype) -> Arithmetic:
 
 def idle_flops(platform: str, rows: int, inner: int, columns: int, products: int = 1) -> int:
     """What torch's kernel for so many products of one shape loses, beside the device's fastest."""
-    return idle_gpu_flops(rows, inner, columns, products) if platform == "cuda" else 0
+    if platform == "cuda":
+        return idle_gpu_flops(rows, inner, columns, products)
+    return idle_cpu_flops(2 * products * rows * inner * columns)
+
+
+def allocation_bytes(platform: str, size_bytes: int) -> int:
+    """The traffic that takes as long as getting a new tensor's memory. CUDA's allocator has it at hand."""
+    return paging_bytes(size_bytes) if platform == "cpu" else 0
 
 
 def kernel_cost(query: CostQuery, flops: int = 0) -> Cost:

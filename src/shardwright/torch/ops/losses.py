@@ -10,12 +10,13 @@ from torch import fx
 
 from shardwright.core.graph import Work
 from shardwright.core.placement import REPLICATE, Redistribution, Shard
+from shardwright.cost.processors import ENTRY_FLOPS
 from shardwright.cost.time import collective_s
 from shardwright.torch.internals import arguments
 from shardwright.torch.kernels import vocabulary
 from shardwright.torch.kernels.cross_entropy import ChunkedLoss, tokens_per_chunk
 from shardwright.torch.nodes import contiguous, ndim, spec
-from shardwright.torch.ops.cost_types import Cost, CostQuery, arithmetic
+from shardwright.torch.ops.cost_types import Cost, CostQuery, allocation_bytes, arithmetic
 from shardwright.torch.ops.factors import WHOLE, Factor, OpCall, broadcasting, no_factors, trailing
 from shardwright.torch.ops.registry import Trait, register
 from shardwright.torch.ops.sharded_op import ShardedOp
@@ -106,7 +107,9 @@ def _fused_loss_cost(query: CostQuery) -> Cost:
     def work(products: int, bytes_per_logit: int, adding_bytes: int) -> Work:
         unfused_bytes = tokens * classes * bytes_per_logit + chunks * adding_bytes
         flops, moved_bytes, kernels = products * product_flops, products * product_bytes, chunks * CHUNK_KERNELS
-        return Work(flops, moved_bytes, kernels, arithmetic(hidden.dtype), None, waiting_s, unfused_bytes)
+        unfused_bytes += chunks * allocation_bytes(query.platform, chunk_logits * itemsize)
+        idle = tokens * classes * ENTRY_FLOPS["exp"] if query.platform == "cpu" else 0
+        return Work(flops, moved_bytes, kernels, arithmetic(hidden.dtype), None, waiting_s, unfused_bytes, idle)
 
     softmax_bytes = 2 * itemsize + 4 * wide + transforms  # the largest, the differences, their exponentials, the sum
     losses = work(1, softmax_bytes, 0)

@@ -11,8 +11,9 @@ from torch import fx
 
 from shardwright.core.graph import Work
 from shardwright.torch.internals import arguments, tree_leaves
+from shardwright.torch.kernels.matmul import is_large
 from shardwright.torch.nodes import cast_to, ndim, op_name, set_argument, spec
-from shardwright.torch.ops.cost_types import Cost, CostQuery, arithmetic, idle_flops, kernel_cost
+from shardwright.torch.ops.cost_types import Cost, CostQuery, allocation_bytes, arithmetic, idle_flops, kernel_cost
 from shardwright.torch.ops.factors import Factor, OpCall, all_but_last, trailing
 from shardwright.torch.ops.registry import Trait, register
 from shardwright.torch.ops.sharded_op import ShardedOp
@@ -112,17 +113,20 @@ def _linear_cost(query: CostQuery) -> Cost | None:
     bias_bytes, bias_kernels = (0, 0) if product.extra is None else (result.size_bytes, 2)
     tokens, inputs, outputs = prod(result.shape[:-1]), operand.shape[-1], result.shape[-1]
 
-    def work(kernels: int, rows: int, inner: int, columns: int) -> Work:
-        return Work(flops, moved_bytes, kernels, dtype, idle_flops=idle_flops(query.platform, rows, inner, columns))
+    is_fastest = query.platform == "cpu" and is_large(tokens, tokens, inputs, outputs)
+
+    def work(kernels: int, sides: tuple[int, int, int], new_bytes: int = 0, like_torch: bool = False) -> Work:
+        idle = 0 if is_fastest and not like_torch else idle_flops(query.platform, *sides)
+        return Work(flops, moved_bytes + allocation_bytes(query.platform, new_bytes), kernels, dtype, idle_flops=idle)
 
     return Cost(
-        work(3, tokens, inputs, outputs),
-        work(3, tokens, outputs, inputs) if operand.differentiable else Work(kernels=2),
+        work(3, (tokens, inputs, outputs), result.size_bytes, query.like_torch),
+        work(3, (tokens, outputs, inputs), operand.size_bytes) if operand.differentiable else Work(kernels=2),
         () if casts else (list(query.values).index(product.operand),),
         saved_bytes=cast_bytes if casts else 0,
         scratch_bytes=max(operand.size_bytes if operand.differentiable else 0, matrix_bytes if narrow else 0),
         weight=replace(
-            work(2 + bias_kernels, outputs, tokens, inputs),
+            work(2 + bias_kernels, (outputs, tokens, inputs)),
             moved_bytes=moved_bytes + gradient_bytes * (3 if narrow else 1) + bias_bytes,
         ),
     )

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import fx
 
+from shardwright.core.graph import Graph
 from shardwright.torch.nodes import op_name
 from shardwright.torch.ops.cost_types import Cost, CostQuery
 from shardwright.torch.ops.factors import Factor, OpCall, broadcasting
@@ -86,6 +87,12 @@ def entry(op: fx.Node | str) -> Entry:
 def has(op: fx.Node | str, traits: Trait) -> bool:
     """Whether the op has any of the traits."""
     return bool(entry(op).traits.value & traits.value)
+
+
+def must_round_like_torch(graph: Graph) -> bool:
+    """One ReLU or router whose input rounds the other way changes a gradient by far more than the rounding."""
+    jumps = Trait.KINKED | Trait.COMPARE | Trait.FINDS_POSITIONS
+    return any(has(op.kind, jumps) and not op.rematerialized for op in graph.ops)
 
 
 @cache

@@ -17,6 +17,10 @@ class GradientBuffers:
     def __init__(self) -> None:
         self.lent: dict[int, deque[tuple[Any, weakref.ref]]] = defaultdict(deque)  # by size: memory, and who has it now
 
+    def tensors(self) -> list[torch.Tensor]:
+        """All of the memory, whether it is lent or not."""
+        return [torch.from_numpy(memory) for own in self.lent.values() for memory, _ in own]
+
     def like(self, weight: torch.Tensor) -> torch.Tensor:
         """Like `torch.empty_like`. Memory is lent again only once no tensor of the user's looks at it any more."""
         on_host = weight.untyped_storage().device.type == "cpu"  # a fake tensor only says that it is

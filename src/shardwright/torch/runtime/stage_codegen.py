@@ -13,8 +13,8 @@ from shardwright.pipeline.recomputable_ops import Selection
 from shardwright.torch.internals import may_return_view
 from shardwright.torch.kernels import matmul, weight_gradients
 from shardwright.torch.nodes import producer
-from shardwright.torch.ops import Trait, has
 from shardwright.torch.ops.matmul import Linear, linear_layer
+from shardwright.torch.ops.registry import must_round_like_torch
 from shardwright.torch.program import Mode, Program, Source, facts
 from shardwright.torch.runtime.selective_checkpointing import checkpoint_selectively
 
@@ -36,9 +36,7 @@ class Functions:
 
     def __init__(self, program: Program, compiled: bool) -> None:
         self.program, self.compiled = program, compiled
-        # One ReLU or router whose input rounds the other way changes a gradient by far more than the rounding.
-        jumps = Trait.KINKED | Trait.COMPARE | Trait.FINDS_POSITIONS
-        self.like_torch = any(has(op.kind, jumps) and not op.rematerialized for op in program.graph.ops)
+        self.like_torch = must_round_like_torch(program.graph)
         self._pieces: dict[Any, Callable[..., tuple[Any, ...]]] = {}
 
     def build(

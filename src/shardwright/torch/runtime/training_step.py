@@ -45,9 +45,9 @@ class Stepper:
         self.recorder: Recorder | None = None
         self.streaming = False
         self.clipper, self.divergence_check = Clipper(weights, device), DivergenceCheck(weights)
-        self._agreement, self._gradient_buffers = Agreement(weights, self.divergence_check, device), GradientBuffers()
+        self._agreement, self.gradient_buffers = Agreement(weights, self.divergence_check, device), GradientBuffers()
         # A pool would hold on to the memory of the whole gradients that FSDP frees.
-        self._new_gradient = self._gradient_buffers.like if plan.keeps_gradients else torch.empty_like
+        self._new_gradient = self.gradient_buffers.like if plan.keeps_gradients else torch.empty_like
         self._actions = lru_cache(maxsize=16)(partial(_checked_actions, weights))
 
     def run(self, request: Request) -> tuple[torch.Tensor, dict[Any, Any]]:

@@ -71,6 +71,7 @@ def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignor
     """Finds the peak by following each storage that a kernel returns, since the CPU allocator keeps no count."""
     sizes = {id(tensor.untyped_storage()): 0 for tensor in ignored}
     gathered: dict[int, torch.UntypedStorage] = {}  # FSDP frees these by resizing them, which calls no kernel
+    pooled: set[int] = set()  # the addresses of memory that is lent to one tensor after another
     live = peak = 0
 
     def release(key: int) -> None:
@@ -81,6 +82,8 @@ def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignor
         nonlocal live, peak
         tensors = (local_part(v) if isinstance(v, DTensor) else v for v in values if torch.is_tensor(v))
         for storage in (t.untyped_storage() for t in tensors if t.layout == torch.strided and not t.is_meta):
+            if not storage.resizable() and storage.data_ptr() in pooled:
+                continue
             if id(storage) not in sizes:
                 weakref.finalize(storage, release, id(storage))
             elif id(storage) not in resizable or sizes[id(storage)]:
@@ -96,9 +99,14 @@ def peak_tensor_bytes(work: Callable[[], object], resident: Iterable[Any], ignor
     resident = list(filter(torch.is_tensor, resident))
     resizable = {id(each.untyped_storage()) for each in resident if _is_freed(each)}
     count(resident)
+    pooled.update(each.data_ptr() for each in resident if _is_borrowed(each))
     with KernelObserver(lambda op, args, kwargs, result: count(tree_leaves(result))):
         work()
     return peak
+
+
+def _is_borrowed(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
