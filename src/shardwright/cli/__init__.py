@@ -1,5 +1,6 @@
 """The command line. A verb imports what it needs when it runs, so that `--help` stays quick."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -48,4 +49,9 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="shardwright")
+    """Importing torch makes a million objects that live on. Collecting among them would take seconds, at exit too."""
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="shardwright")
+    finally:
+        gc.freeze()

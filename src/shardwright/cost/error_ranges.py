@@ -4,7 +4,7 @@ from typing import Literal
 
 # Measured over predicted time, with the tenth of the runs at each end left out.
 PUBLISHED_GPU_RUNS = 0.85, 1.2  # by benchmarks/published_runs.py, each run predicted by a fit without it
-CPU_RUNS = 0.85, 1.15  # by benchmarks/predictions.py
+CPU_RUNS = 0.95, 1.1  # by benchmarks/predictions.py
 
 
 def step_range_s(step_s: float, platform: Literal["cpu", "cuda"]) -> tuple[float, float]:

@@ -1,6 +1,8 @@
 """Estimates every mesh in closed form, simulates the most promising quickly, and searches the best of those in full."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from math import inf
 from typing import NamedTuple
@@ -68,16 +70,23 @@ class MeshSearch:
 
     def run(self) -> list[MeshResult]:
         """The best of each mesh that was simulated, the fastest first."""
-        options = self._options()
-        results = self._search_fully(options, dict(self._simulate_quickly(options)))
+        options = self._options(self.pins)
+        quick = dict(self._simulate_quickly(options))
+        fullness = min((each.score.fullness for each in quick.values()), default=1.0)
+        is_hopeless = bool(quick) and min(fullness, options[0].estimated.fullness) > HOPELESS
+        results = list((quick if is_hopeless else self._search_fully(options, quick)).values())
+        if not any(result.best.estimate.fits for result in results):
+            results += filter(None, [self._fitting_with_whole_layers()])
         if not results:
             raise self.refusals[0]
-        worst_first = sorted(results.values(), key=lambda each: each.score, reverse=True)
+        worst_first = sorted(results, key=lambda each: each.score, reverse=True)
         return sorted({(each.mesh, each.axes): each for each in worst_first}.values(), key=lambda each: each.best.score)
 
     def finds_room(self) -> bool:
         """Whether the winner of `run` fits. This takes the same steps, and stops once the answer is plain."""
-        options, quick = self._options(), {}
+        if self._fitting_with_whole_layers():
+            return True
+        options, quick = self._options(self.pins), {}
         if not options or options[0].estimated.fullness > HOPELESS:
             return False
         for option, result in self._simulate_quickly(options):
@@ -85,6 +94,15 @@ class MeshSearch:
                 return True
             quick[option] = result
         return any(result.best.estimate.fits for result in self._search_fully(options, quick).values())
+
+    def _fitting_with_whole_layers(self) -> MeshResult | None:
+        """This is quick to find, since each way to split the layers takes a graph of its own."""
+        pins = self.pins
+        with suppress(InputError):  # the pins leave the devices no other use
+            options = self._options(replace(pins, tp=pins.tp or 1, cp=pins.cp or 1, ep=pins.ep or 1))
+            if options and options[0].estimated.fullness == 1:
+                return next((own for _, own in self._simulate_quickly(options) if own.best.estimate.fits), None)
+        return None
 
     def _simulate_quickly(self, options: list[MeshOption]) -> Iterator[tuple[MeshOption, MeshResult]]:
         """The options that could win, and a few other meshes to show beside them."""
@@ -130,9 +148,9 @@ class MeshSearch:
             self.refusals.append(refusal)
             return None
 
-    def _options(self) -> list[MeshOption]:
+    def _options(self, pins: Pins) -> list[MeshOption]:
         """The most promising first."""
-        meshes = candidate_meshes(self.cluster, self.workload, self.pins)
+        meshes = candidate_meshes(self.cluster, self.workload, pins)
         options: list[MeshOption] = []
 
         def best_with(axes: LayerAxes) -> Score | None:
@@ -141,7 +159,7 @@ class MeshSearch:
             return min((each.estimated for each in new), default=None)
 
         try:
-            degrees = candidate_degrees(meshes, self.estimated_at, self.workload, self.pins)
+            degrees = candidate_degrees(meshes, self.estimated_at, self.workload, pins)
         except InputError as refusal:
             self.refusals.append(refusal)
             return []

@@ -37,6 +37,7 @@ from shardwright.torch.frozen_models import find_frozen_models, frozen_owner, wi
 from shardwright.torch.kernels.liveness import Liveness
 from shardwright.torch.model_state import find_slots
 from shardwright.torch.models.losses import NoLossError, own_loss, stand_in_loss
+from shardwright.torch.ops.cost_types import Cost
 from shardwright.torch.passes import PassContext, chunk_losses, run_passes, split_layers, split_positions, unpad
 from shardwright.torch.passes.expert_parallel import obstacle_to_placing
 from shardwright.torch.profile import profiled
@@ -82,6 +83,7 @@ class PlanningGraphs:
         self._program, self._costed = cache(self._split), cache(self._with_costs)
         self._rows, self._chosen = cache(self._example_rows), cache(self._choose)
         self._layers, self._shards = cache(self._split_layers), cache(self._choose_shards)
+        self._metered: dict[Any, Cost] = {}
         self._presumed_trained = {name for name, each in model.named_parameters() if made_up and each.requires_grad}
         self._stacks, short_model = stacks, shortened(model, stacks)
         self.frozen = find_frozen_models(model, loss)
@@ -223,7 +225,7 @@ class PlanningGraphs:
         contents = example.fullest(rows) if fullest else example.typical(rows)
         tp, cp, ep = program.graph.axes
         links = {"tp": cluster.link_among(tp), "cp": cluster.all_to_all_link(cp, tp), "ep": cluster.all_to_all_link(ep)}
-        graph = with_costs(program, rows, cluster.platform, links, contents)
+        graph = with_costs(program, rows, cluster.platform, links, contents, self._metered)
         parameters = {
             name: replace(
                 parameter,

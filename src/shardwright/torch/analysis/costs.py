@@ -20,11 +20,16 @@ from shardwright.torch.program import ALL_ROWS, ROWS, Program, Sizes, facts
 
 
 def with_costs(
-    program: Program, rows: int, platform: str, links: Mapping[str, Link] = {}, contents: Contents | None = None
+    program: Program,
+    rows: int,
+    platform: str,
+    links: Mapping[str, Link] = {},
+    contents: Contents | None = None,
+    metered: dict[Any, Cost] | None = None,
 ) -> Graph:
     """The graph of a microbatch of `rows` examples, with the kernels that `platform` would choose.
 
-    `links` are those along `tp`, `cp` and `ep`.
+    `links` are those along `tp`, `cp` and `ep`. Calls for one platform may share `metered`, to run no op twice.
     """
     patterns, symbols, segments, expert_load = contents or Contents()
     sizes = sizes_at(program, rows, symbols, expert_load)
@@ -55,6 +60,7 @@ def with_costs(
 
     fan_out = Counter(operand for op in graph.ops if op.differentiable for operand in op.inputs)
     costs: dict[Any, Cost] = {}
+    metered = {} if metered is None else metered
     ops = []
     for position, (node, op) in enumerate(zip(program.nodes, graph.ops, strict=True)):
         result = value_of(node)
@@ -66,7 +72,11 @@ def with_costs(
         literals = repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
         key = (node.target, literals, tuple(values.values()), facts(node).mode, op.differentiable, op.defers)
         if key not in costs:
-            costs[key] = _cost(CostQuery(node, values, result, op.differentiable, platform, links, like_torch))
+            query = CostQuery(node, values, result, op.differentiable, platform, links, like_torch)
+            formula = entry(node).cost
+            if not (own := formula and formula(query)):
+                own = metered[key] = metered.get(key) or _metered(query)
+            costs[key] = own
         cost = costs[key]
         saved = [node.all_input_nodes[which] if which >= 0 else node for which in cost.saves]
         # Gradients are added up: a parameter's over microbatches, a result's over its users.
@@ -116,10 +126,8 @@ def sizes_at(program: Program, rows: int, packed: Mapping[Any, int] = {}, expert
     return sizes
 
 
-def _cost(query: CostQuery) -> Cost:
+def _metered(query: CostQuery) -> Cost:
     own = entry(query.node)
-    if own.cost and (cost := own.cost(query)):
-        return cost
     target = own.cuda_kernel if own.cuda_kernel and query.platform == "cuda" else query.node.target
     try:
         return metered_cost(query.node, target, query.operands, query.differentiable, query.platform)
