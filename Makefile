@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE  # or each of the tests' processes compiles all the source again
 
 .PHONY: setup flax-models demo test test-wide test-torch-2.11 test-selftest test-manual test-wheel test-git test-browser test-gpu bench stress lint
 

@@ -104,13 +104,13 @@ def test_the_verdict_comes_before_the_tables():
     graph = graph_of([layer(at, size_bytes=2**20) for at in range(4)])
     roomy, short = (plan_of(graph, cluster(4, memory_mib * 2**20), 4, dp=2) for memory_mib in (64, 1))
     for render in render_plan, lambda plan: render_details(plan, predicted_timeline(plan)):
-        assert printed(render(roomy))[2].startswith("Fits: ")
-        verdict, cause, remedy, *rest = printed(render(short))[2:]
+        assert printed(render(roomy))[1].startswith("Fits: ")
+        verdict, cause, remedy, *rest = printed(render(short))[1:]
         assert verdict.startswith("Does not fit: ") and verdict.endswith("of its 1 MiB.") and remedy == short.remedy
         assert "of the optimizer's temporaries" in cause and "activations" not in cause
         assert any("stands for 2 devices" in line for line in rest)
     busy = plan_of(graph_of([layer(at, size_bytes=1) for at in range(4)]), cluster(2, 100), 4)
-    assert "of activations" in printed(render_plan(busy))[3]
+    assert "of activations" in printed(render_plan(busy))[2]
 
 
 def edit(path, change):

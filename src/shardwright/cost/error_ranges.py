@@ -3,7 +3,7 @@
 from typing import Literal
 
 # Measured over predicted time, with the tenth of the runs at each end left out.
-PUBLISHED_GPU_RUNS = 0.85, 1.2  # by benchmarks/published_runs.py, each run predicted by a fit without it
+PUBLISHED_GPU_RUNS = 0.75, 1.1  # by benchmarks/published_runs.py, each run predicted by a fit without it
 CPU_RUNS = 0.95, 1.1  # by benchmarks/predictions.py
 
 

@@ -5,7 +5,7 @@ from math import prod
 from shardwright.core.cluster import Device, Link
 from shardwright.core.graph import Work
 
-# These two are fitted to published runs by benchmarks/published_runs.py. Each holds for all GPUs.
+# These two were chosen with the runs of benchmarks/published_runs.py in view. Each holds for all GPUs.
 ATTENTION_EFFICIENCY = 0.4  # a fused attention's rate over that of a product
 OVERLAP_PASSES = 4.0  # each byte that a collective sends delays other kernels as so many bytes of their own would
 
