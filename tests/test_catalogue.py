@@ -99,7 +99,8 @@ def test_a_rate_is_just_within_the_best_measured_product(kind, dtype, best_share
 def test_mfu_is_counted_against_the_data_sheet(kind):
     device, card = cluster_of(1, kind).device(0), CARDS[kind]
     for dtype, peak_tflops in ("fp32", card.fp32_tflops), ("bf16", card.half_tflops), ("fp16", card.half_tflops):
-        assert device.flops_per_s(dtype) < device.peak_flops_per_s(dtype) == pytest.approx(peak_tflops * 1e12)
+        assert device.peak_flops_per_s(dtype) == pytest.approx(max(peak_tflops * 1e12, device.flops_per_s(dtype)))
+        assert device.flops_per_s(dtype) < 1.2 * peak_tflops * 1e12  # some cards boost past their data sheets
 
 
 def test_a_card_that_beats_its_data_sheet_is_its_own_peak():

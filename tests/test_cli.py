@@ -190,7 +190,7 @@ def test_gpus_are_recognised_by_their_names():
 
 
 def test_names_stay_text(cli, user_file):
-    out = cli("plan", f"{user_file}:odd_names", "--devices", "2xcpu")[1]
+    out = cli("plan", f"{user_file}:odd_names", "--devices", "2xcpu", "--pp", 2)[1]
     assert "[red]" in out and r"a\x1b[2J\n" in out and "\x1b" not in out
 
 

@@ -250,6 +250,6 @@ def test_tensors_that_fit_only_without_the_budget_do_not_fit(cli, tmp_path):
     [device] = plan.estimate.devices
     assert not plan.estimate.fits and "688 MiB of NCCL buffers" in verdict(plan)[1]
     plan.save(tmp_path / "plan.json")
-    assert "Each peak includes 688 MiB for NCCL's buffers." in cli("show", tmp_path / "plan.json")[1]
+    assert "NCCL buffers 688 MiB" in " ".join(cli("show", tmp_path / "plan.json")[1].split())
     dry = DryRun(plan, 0, device.tensor_bytes)
     assert dry.predicted_bytes == device.tensor_bytes < 2**20 and not dry.passed

@@ -241,4 +241,4 @@ def test_a_plan_rebuilds_its_example_without_the_file(cli, tmp_path, own):
 def test_verify_compares_on_the_lengths(cli, tmp_path):
     zoo.t5()[0].config.save_pretrained(tmp_path)
     code, out, _ = cli("verify", tmp_path, "--devices", "2xcpu", "--pp", 2, "--lengths", saved(tmp_path, CLEAN))
-    assert code == 0 and "length 12/11" in out
+    assert code == 0 and "of 12/11 tokens" in out

@@ -25,7 +25,8 @@ ZEN_3 = Processor(9.7e10, 9.7e10, 2.1e10, 1.3e-5, Link(2e9, 5e-4))  # and any th
 ZEN_5 = Processor(2.2e11, 1.15e11, 3.2e10, 8e-6, Link(2.8e9, 3.5e-4))  # only its products were measured
 EMULATED_BF16_FLOPS_PER_S = 3e9
 
-ATTENTION_EFFICIENCY = 0.7  # of torch's products
+ATTENTION_EFFICIENCY = 0.85  # of torch's products
+SOFTMAX_WIDTH = 18  # its softmax takes as long as its products would on heads of this width
 ATTENTION_BLOCK = 512  # a causal attention skips only whole blocks of so many keys
 
 # glibc maps a block this large afresh each time. Touching its pages takes as long as so many passes over them.
@@ -57,10 +58,10 @@ def idle_cpu_flops(flops: float) -> int:
     return int(flops * (processor.flops_per_s / processor.torch_flops_per_s - 1))
 
 
-def idle_attention_flops(flops: int, causal_keys: float = 0) -> int:
+def idle_attention_flops(flops: int, head_width: int, causal_keys: float = 0) -> int:
     """What torch's fused attention loses. `causal_keys` is the length of a causal one's rows."""
     computed = flops * min(1 + ATTENTION_BLOCK / causal_keys, 2) if causal_keys else flops
-    slowed = computed / ATTENTION_EFFICIENCY
+    slowed = computed * (1 / ATTENTION_EFFICIENCY + SOFTMAX_WIDTH / head_width)
     return int(slowed) + idle_cpu_flops(slowed) - flops
 
 

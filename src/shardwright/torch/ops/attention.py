@@ -101,7 +101,7 @@ def _fused_cost(query: CostQuery, ends: Sequence[Any], scores: int, causal_keys:
     copying_bytes = copy_bytes + sum(old.size_bytes for old, _ in copied)
 
     def with_copying(work: Work) -> Work:
-        idle = idle_attention_flops(work.flops, causal_keys) if platform == "cpu" else 0
+        idle = idle_attention_flops(work.flops, queries.shape[-1], causal_keys) if platform == "cpu" else 0
         kernels = work.kernels + len(copied)
         return replace(work, kernels=kernels, unfused_bytes=copying_bytes, idle_flops=idle, is_attention=True)
 
