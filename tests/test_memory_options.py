@@ -234,7 +234,7 @@ def test_a_saved_lora_plan_runs_with_pefts_model_and_is_rebuilt_after_an_edit(co
     file = tmp_path / "plan.json"
     plan_from_flags(config, Flags("1xcpu", batch=2, seq=6, lora=4, precision="bf16-true"), quiet).save(file)
     plan, base = Plan.load(file), load(config, 2, 6, None, weights=True)
-    assert "length 6, bf16 weights, LoRA rank 4, adamw" in summary.work(plan)
+    assert "of 6 tokens, as 1 microbatch of 2; bf16 weights, LoRA rank 4, adamw" in summary.work(plan)
     with pytest.raises(InputError, match=r"LoraConfig\(r=4"):
         swt.parallelize(base.model, plan)
     split = swt.parallelize(get_peft_model(base.model, LoraConfig(r=4, target_modules="all-linear")), plan)
@@ -295,7 +295,7 @@ def test_lora_is_refused_where_it_cannot_apply(cli, config, monkeypatch):
 def test_the_header_has_the_weights_dtype_and_the_length_of_an_example(dtype, precision, words):
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8)).to(dtype)
     plan = swt.plan(model, torch.ones(2, 7, dtype=torch.long), devices="1xcpu", precision=precision)
-    assert f"length 7, {words}, adamw" in summary.work(plan) and summary.work(plan) in render_fragment(plan)
+    assert f"of 7 tokens, as 1 microbatch of 2; {words}, adamw" in summary.work(plan) and summary.work(plan) in render_fragment(plan)
 
 
 def wide():

@@ -78,7 +78,7 @@ def recomputes_every_block(tool: Tool) -> bool:
 def _layouts_by_mesh(tool: Tool) -> Iterator[list[Recipe]]:
     """The nearest mesh comes first, and within it the nearest state. `cp` and `ep` never grow."""
     plan, planned = tool.plan, as_planned(tool)
-    size, batch = plan.cluster.size, planned.workload.batch
+    size, rows = plan.cluster.size, planned.workload.rows
     meshes = [
         (Mesh(pp=pp, dp=size // (pp * tp * cp), cp=cp, tp=tp), ep)
         for pp, tp, cp, ep in product(_divisors(size), _divisors(size), _divisors(plan.cp), _divisors(plan.ep))
@@ -88,10 +88,11 @@ def _layouts_by_mesh(tool: Tool) -> Iterator[list[Recipe]]:
     def distance(mesh: Mesh, ep: int) -> tuple[bool, float]:
         """Another batch changes the training itself. An axis that grows costs more than one that gives way to `dp`."""
         steps = [log2(mesh.pp / plan.pp), log2(mesh.tp / plan.tp), log2(mesh.cp / plan.cp), log2(ep / plan.ep)]
-        return batch % mesh.dp > 0 and mesh.dp != plan.dp, sum(2 * step if step > 0 else -step for step in steps)
+        changes_batch = rows(mesh.dp) * mesh.dp not in (planned.workload.batch, rows(plan.dp) * plan.dp)
+        return changes_batch, sum(2 * step if step > 0 else -step for step in steps)
 
     for mesh, ep in sorted(meshes, key=lambda each: distance(*each)):
-        workload = replace(planned.workload, batch=planned.workload.rows(mesh.dp) * mesh.dp)
+        workload = replace(planned.workload, batch=rows(mesh.dp) * mesh.dp)
         layouts = (Recipe(workload, mesh, ep, sharding) for sharding in _shardings(plan, mesh))
         yield [layout for layout in layouts if not any(tool.obstacles(layout))]
 
