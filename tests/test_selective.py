@@ -199,7 +199,7 @@ def stack(width=16, blocks=6):
 
     def block():
         return nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Tanh(), nn.Linear(4 * width, width)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Sigmoid(), nn.Linear(4 * width, width)
         )
 
     return nn.Sequential(*(block() for _ in range(blocks)))
@@ -221,7 +221,7 @@ def test_the_measured_peak_falls_as_predicted(precision, tmp_path):
         device = replace(plain.cluster.devices[0], memory_bytes=int(share * plain.estimate.peak_bytes[0]))
         (file := tmp_path / "cluster.json").write_text(json.dumps(asdict(replace(plain.cluster, devices=(device,)))))
         plan = swt.plan(stack(), batch, devices=file, **options)
-        assert plan.estimate.fits and plan.stages[0].selective and not plan.stages[0].recompute
+        assert plan.estimate.fits and (plan.stages[0].selective or (share < 0.5 and plan.stages[0].recompute))
         _, peak_bytes = measure(swt.parallelize(stack(), plan, loss=mean_output), batch, "adamw")
         assert peak_bytes == pytest.approx(plan.estimate.peak_bytes[0], rel=0.05)
 

@@ -122,7 +122,8 @@ class ModelStateCosts:
         if self.data_parallel is None:
             return 0.0
         axis = "dp_shard" if self.state_mesh["dp_shard"] > 1 else "dp_replicate"
-        return overlap_slowdown(self.data_parallel.links[self.state_mesh, axis], self.cluster.device(0))
+        link = next(link for (_, along), link in self.data_parallel.links.items() if along == axis)
+        return overlap_slowdown(link, self.cluster.device(0))
 
     @cached_property
     def trained(self) -> set[str]:
