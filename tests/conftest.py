@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,6 +46,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "workers" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
+@pytest.fixture(autouse=True)
+def torch_is_left_as_it_was():
+    yield
+    assert "torch" not in sys.modules or not sys.modules["torch"].compiler.is_compiling()
 
 
 @pytest.fixture(scope="session")

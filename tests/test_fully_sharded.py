@@ -359,9 +359,6 @@ def load_step_and_save(folder):
 
 
 def test_weights_checkpoints_and_saving_under_other_plans(workers, tmp_path):
-    # On ranks that had run many other tests, the replicas' weights have twice differed after the update, apparently in
-    # the last bit, which the save refuses. The cause is not known, and it has never happened on new ranks.
-    workers.stop()
     workers.run(4, load_step_and_save, tmp_path)
 
 

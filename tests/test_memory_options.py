@@ -295,7 +295,9 @@ def test_lora_is_refused_where_it_cannot_apply(cli, config, monkeypatch):
 def test_the_header_has_the_weights_dtype_and_the_length_of_an_example(dtype, precision, words):
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8)).to(dtype)
     plan = swt.plan(model, torch.ones(2, 7, dtype=torch.long), devices="1xcpu", precision=precision)
-    assert f"of 7 tokens, as 1 microbatch of 2; {words}, adamw" in summary.work(plan) and summary.work(plan) in render_fragment(plan)
+    assert f"of 7 tokens, as 1 microbatch of 2; {words}, adamw" in summary.work(plan) and summary.work(
+        plan
+    ) in render_fragment(plan)
 
 
 def wide():

@@ -694,3 +694,19 @@ def test_planning_leaves_no_trace():
 def test_layouts_that_could_not_be_exact_are_refused(pins, message):
     with pytest.raises(InputError, match=message):
         swt.plan(with_draws(), batch(), devices="2xcpu", microbatch=1, **pins)
+
+
+class AsksWhetherItIsCompiled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if torch.compiler.is_compiling() else super().forward(x.clone())
+
+
+class BranchesOnValues(nn.Module):
+    def forward(self, x):
+        return x.tanh() if x.sum() > 0 else x
+
+
+def test_a_capture_does_not_leave_torch_believing_that_it_compiles():
+    model, batch = nn.Sequential(AsksWhetherItIsCompiled(4, 4), BranchesOnValues()), {"x": torch.randn(4, 4)}
+    plan = swt.plan(model, batch, devices="1xcpu", loss=lambda model, x: model(x).square().mean())
+    assert plan.model.opaque and not torch.compiler.is_compiling()

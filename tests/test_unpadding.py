@@ -226,7 +226,7 @@ def with_a_busy_replica(factor_of_rank):
         return scale * model(**batch).loss
 
     shares = [of_lengths([200, 190, 180, 170]), of_lengths([20, 9, 30, 12], prompt=5)]
-    model = decoder(hidden_size=128, intermediate_size=512)
+    model = decoder(hidden_size=256, intermediate_size=1024)
     split, twin = split_and_twin(model, shares[0], loss, dp=2, batch=8, state="replicated")
     split.forward_backward(**shares[split.dp_rank])
     split.zero_grad()

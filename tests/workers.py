@@ -27,6 +27,7 @@ def serve(connection):
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
         try:
             reply = True, (function(*args), calls.copy())
+            assert not torch.compiler.is_compiling(), "optimizers would now round differently on this rank"
             dist.barrier()
         except BaseException:
             reply = False, traceback.format_exc()

@@ -78,7 +78,9 @@ def _members(holder: Any) -> dict[Any, Any] | None:
     """What can be assigned in the object itself. An instance's attributes are in a dict, which is a holder too."""
     kind = type(holder)
     if issubclass(kind, dict):
-        return None if holder is sys.modules or holder is vars(builtins) else dict(dict.items(holder))
+        # What `torch.compiler.is_compiling` answers is the capture's doing, and must not be put back once that ends.
+        is_not_the_codes = any(holder is each for each in (sys.modules, vars(builtins), vars(torch.compiler)))
+        return None if is_not_the_codes else dict(dict.items(holder))
     if issubclass(kind, _COLLECTIONS):
         return {...: tuple(holder)}
     if issubclass(kind, type):
