@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE  # or each of the tests' processes compiles all the source again
 
-.PHONY: setup flax-models demo test test-wide test-torch-2.11 test-selftest test-manual test-wheel test-git test-browser test-gpu bench stress lint
+.PHONY: setup flax-models demo test test-wide test-exhaustive test-torch-2.11 test-selftest test-manual test-wheel test-git test-browser test-gpu bench stress lint
 
 setup: .venv/.installed
 
@@ -24,25 +24,13 @@ demo: setup
 	$(BIN)/shardwright plan google-t5/t5-small --devices 2xcpu --pp 2 --batch 8 --seq 64 --target-seq 16 -o build/t5-small.plan.json
 	$(BIN)/shardwright verify google-t5/t5-small --plan build/t5-small.plan.json
 
-# Matrices of models that would take `make test` past a quarter of an hour.
-WIDE := $(addprefix tests/test_unpadding.py::,test_gradients_under_any_padding_and_labels test_more_padding_is_no_more_work test_it_composes) \
-	$(addprefix tests/test_context_parallel.py::,test_with_each_other_axis test_any_padding_labels_and_documents \
-		test_handwritten_attention_and_losses test_gradients_of_other_families) \
-	$(addprefix tests/test_expert_parallel.py::,test_with_each_other_axis test_checkpoints_move_between_plans \
-		test_within_one_replica test_a_balance_loss_is_that_of_each_microbatch) \
-	tests/test_opaque.py::test_on_two_ranks tests/test_opaque_models.py tests/test_qlora.py tests/test_preference_losses.py \
-	tests/test_trainer.py::test_two_ranks_and_a_resume_on_one tests/test_trainer.py::test_two_ranks_with_trl \
-	$(addprefix tests/test_frozen_models.py::,test_a_teacher_is_split_like_the_model test_a_teacher_with_opaque_calls test_on_the_command_line) \
-	tests/test_tensor_parallel.py::test_gradients_on_two_tp_groups_along_a_pipeline \
-	tests/test_tensor_parallel.py::test_what_a_tp_group_saves_has_the_original_layout tests/test_models.py::test_pretrained_models \
-	$(addprefix tests/test_fully_sharded.py::,test_every_family_in_every_layout test_it_composes_with_schedules_and_recomputation \
-		test_weights_checkpoints_and_saving_under_other_plans test_weights_are_gathered_in_bf16_and_gradients_reduced_in_fp32)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(addprefix --deselect=,$(WIDE))
+	$(PYTEST) -m 'not wide and not exhaustive'
 
-test-wide: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(WIDE)
+test-wide test-exhaustive: test-%: setup
+	$(PYTEST) -m $*
 
 # The oldest torch that we support has an environment of its own. Shardwright is not installed in it, and runs from src.
 PYTHON_3_12 ?= $(shell python3.12 -V > /dev/null 2>&1 && echo python3.12 || pyenv whence --path python3.12 2> /dev/null | tail -n 1)

@@ -68,6 +68,7 @@ def stashing(pins, staleness):
         assert_close(split.evaluate(**shares[0]), twin(**batches[0]))  # with other batches in flight
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("ranks", "pins", "staleness"),
     [
@@ -108,6 +109,7 @@ def stop_and_resume(folder):
     assert_close(split.forward_backward(**batches[0]), saved(**batches[0]).loss)
 
 
+@pytest.mark.wide
 def test_a_checkpoint_and_a_break_see_the_updates_so_far(workers, tmp_path):
     workers.run(2, stop_and_resume, tmp_path)
 

@@ -33,6 +33,7 @@ def experts_in_bf16(width, **pins):
     return {op.namespace for op, _ in products}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("width", "whose"), [(48, "aten"), (18, "transformers")])
 def test_experts_compute_in_bf16_through_torchs_product_where_it_takes_their_sizes(width, whose):
     assert experts_in_bf16(width) == {whose}

@@ -300,6 +300,7 @@ OPAQUE = [
 ]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("body", "reason"), OPAQUE)
 def test_what_a_trace_would_lose_runs_as_an_opaque_call(body, reason, capfd):
     split, twin = split_and_twin(Net(body), batch())

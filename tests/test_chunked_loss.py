@@ -92,6 +92,7 @@ def largest_logits(split, batch, classes=CLASSES):
     return max(shape.numel() // classes for shape in shapes if shape[-1:] == (classes,))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_runs_in_chunks_and_is_exact(name):
     split, twin = split_and_twin(Net().double(), batch := examples(), LOSSES[name], microbatch=2)
@@ -180,6 +181,7 @@ def split_by_classes(names, tied):
         assert largest_logits(split, batch, 19 - split.rank) == 256 and largest_logits(split, batch) <= 8, name
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("names", "tied"),
     [(["both", "banned classes", "learnt scale and shift", "focal"], False), (["capped", "transposed table"], True)],

@@ -114,6 +114,7 @@ def test_plan_prints_a_table_and_writes_the_same_json(cli, gpt2, tmp_path):
     assert all("transformer.wte.weight" in printed["stages"][end]["parameters"] for end in (0, -1))
 
 
+@pytest.mark.wide
 def test_every_split_goes_through_the_same_simulator(cli, gpt2, tmp_path):
     def plan(*flags):
         return json.loads(
@@ -133,6 +134,7 @@ def test_every_split_goes_through_the_same_simulator(cli, gpt2, tmp_path):
     assert (best["baselines"][0]["split"], best["baselines"][0]["step_s"]) == ("even", even["estimate"]["step_s"])
 
 
+@pytest.mark.wide
 def test_a_hub_id(cli):
     code, out, _ = cli(
         "plan", "google-t5/t5-small", "--devices", "2", "--seq", 32, "--target-seq", 8, "--microbatch", 2, "--json"
@@ -143,6 +145,7 @@ def test_a_hub_id(cli):
 TEXT = {"vocab_size": 67, **zoo.LAYERS}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("config", "loss"),
     [
@@ -220,6 +223,7 @@ def test_bad_input_gets_one_line(cli, gpt2, user_file, arguments, message):
     assert message in err and len(errors(err)) == 1
 
 
+@pytest.mark.wide
 def test_an_unreachable_hub(tmp_path):
     with socket.socket() as closed:  # ours, and not listening
         closed.bind(("127.0.0.1", 0))
@@ -233,6 +237,7 @@ def test_an_unreachable_hub(tmp_path):
     assert done.returncode == 2 and "did not deliver" in message
 
 
+@pytest.mark.wide
 def test_verify_passes_on_a_users_model_with_dropout_and_noise(cli, user_file):
     code, out, err = cli(
         "verify", f"{user_file}:build", "--devices", "2xcpu", "--pp", 2, "--batch", 9, "--microbatch", 2, "--json"
@@ -250,6 +255,7 @@ def test_verify_compares_a_mixing_model_with_accumulation(cli, user_file, tmp_pa
     assert code == 0 and all(word in out for word in ("PASSED", "stand-in", "accumulates", "predicted", "measured"))
 
 
+@pytest.mark.wide
 def test_verify_fails_on_an_unreduced_tied_gradient(cli, user_file):
     code, out, _ = cli("verify", f"{user_file}:with_unreduced_tie", "--devices", "2xcpu", "--split", "even")
     assert code == 1 and "FAILED" in out and "in embed.weight" in out
@@ -282,6 +288,7 @@ def test_a_config_that_says_untied_is_built_untied(cli, tmp_path):
     assert values[1] - values[0] == 32 * 8
 
 
+@pytest.mark.wide
 def test_verify_tells_rounding_from_a_small_fault(cli, user_file):
     code, out, _ = cli("verify", f"{user_file}:with_rounding", "--devices", "1xcpu")
     assert code == 0 and "or rounding" in " ".join(out.split()) and "against float64, is 9.0e-04" in out

@@ -54,6 +54,7 @@ def test_gradients_on_two_ranks(workers, attention):
     workers.run(2, same_gradients, zoo.llama, attention, {})
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize("family", [zoo.mixtral, zoo.t5, zoo.vit, with_convolutions])
 def test_gradients_of_other_families(workers, family, attention):
@@ -70,12 +71,14 @@ def ragged_batches(family, attention, pins):
     assert_same_step(split, twin, {"input_ids": batch["input_ids"], "labels": batch["labels"]} | documents)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize("family", [zoo.llama, windowed])
 def test_any_padding_labels_and_documents(workers, family, attention):
     workers.run(2, ragged_batches, family, attention, {})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize(
     ("family", "pins"),
@@ -98,6 +101,7 @@ def as_users_write_them(names, attention, pins):
             assert_same_step(split, twin, padded.batch_of(padding, labelling, rows=3, length=11))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("attention", "pins"), [("all-to-all", {}), ("all-gather", {}), (None, {"cp": 1, "tp": 2})])
 def test_handwritten_attention_and_losses(workers, attention, pins):
     names = [name for name, build in (SKIPPING | LEAKING).items() if getattr(build, "func", None) is padded.Handwritten]
@@ -117,6 +121,7 @@ def losses_that_are_not_chunked():
         assert_same_step(*split_by("all-to-all", built(zoo.llama)[0], batch, loss, microbatch=3), batch, loss)
 
 
+@pytest.mark.wide
 def test_a_loss_that_sums_over_tokens_sums_over_ranks(workers):
     workers.run(2, losses_that_are_not_chunked)
 
@@ -134,6 +139,7 @@ def exchanged_by_a_layer(attention):
     return counts[1] - counts[0]
 
 
+@pytest.mark.wide
 def test_a_layers_traffic_has_its_closed_form(workers):
     config, tokens = zoo.llama()[0].config, 32
     width, key_width = config.hidden_size, config.num_key_value_heads * config.head_dim

@@ -48,6 +48,7 @@ def test_ties_and_module_paths_are_known_without_weights():
     ]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", [zoo.t5, zoo.llama, zoo.vit])
 def test_predicted_memory_is_close_to_measured(family):
     """Every microbatch of this batch can be as full as the budget allows."""

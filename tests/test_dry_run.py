@@ -90,6 +90,7 @@ def real_peak(plan):
     return measure(split, {"x": batch["x"].chunk(plan.dp)[split.dp_rank].clone()}, plan.workload.optimizer)[1]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "pins",
     [

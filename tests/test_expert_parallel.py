@@ -73,11 +73,13 @@ def test_two_replicas(workers, family, state):
     assert workers.run(2, train, family, {"dp": 2, "state": state}) == [0.5, 0.5]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("pins", [{"tp": 2}, {"cp": 2}])
 def test_within_one_replica(workers, pins):
     assert workers.run(2, train, with_shared_experts, pins) == [0.5, 0.5]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "pins", "share"),
     [
@@ -107,6 +109,7 @@ def _labels(part):
     return int((part["labels"][:, 1:] != -100).sum())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("pins", [{"dp": 2}, {"tp": 2}, {"cp": 2}])
 def test_a_balance_loss_is_that_of_each_microbatch(workers, pins):
     workers.run(2, with_a_balance_loss, pins)
@@ -155,6 +158,7 @@ def through_checkpoints(folder, layouts):
         assert_close(loaded.evaluate(**share), twin(**batch).loss.detach())
 
 
+@pytest.mark.exhaustive
 def test_checkpoints_move_between_plans(workers, tmp_path):
     layouts = [
         {"dp": 4, "ep": 2, "state": "fully-sharded"},

@@ -56,6 +56,7 @@ twin.load_state_dict({name: tensor for stage in stages for name, tensor in stage
 """
 
 
+@pytest.mark.wide
 def test_t5_small_under_a_mixed_plan_runs_without_shardwright(exported, tmp_path):
     path = exported("google-t5/t5-small", "--devices 2xcpu --microbatch 2 --stages-per-device 2", "python")
     assert "# decoder.block.3\n" in path.read_text() and "forward_in_eval" not in path.read_text()
@@ -138,6 +139,7 @@ def test_the_split_spec_runs_in_torchs_pipelining(exported, workers, tmp_path):
     assert held == [sorted(stage.parameters) for stage in Plan.load(tmp_path / "plan.json").stages]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", [zoo.gpt2, zoo.t5, zoo.llama])
 def test_the_device_map_loads_in_transformers(exported, tmp_path, family):
     model, make_batch, _ = family()
@@ -159,6 +161,7 @@ def test_the_device_map_loads_in_transformers(exported, tmp_path, family):
     assert_close(loaded(**batch).loss, type(model).from_pretrained(folder)(**batch).loss)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "stages", "target", "message"),
     [

@@ -59,12 +59,14 @@ def distil(pins, has_opaque_calls=False):
     return share_held(teacher)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("pins", [{"pp": 2, "microbatch": 2}, {"dp": 2, "state": "fully-sharded"}, {"tp": 2}], ids=str)
 def test_a_teacher_is_split_like_the_model(workers, pins):
     shares = workers.run(2, distil, pins)
     assert min(shares) < 0.7 and sum(shares) < 1.4
 
 
+@pytest.mark.wide
 def test_a_teacher_with_opaque_calls(workers):
     assert max(workers.run(2, distil, {"dp": 2, "state": "fully-sharded"}, True)) < 0.6
 
@@ -173,6 +175,7 @@ def test_another_teacher_than_the_plans_is_refused(teacher, message):
         swt.parallelize(mlp(0), plan, loss=partial(imitation, teacher=frozen(teacher)))
 
 
+@pytest.mark.wide
 def test_on_the_command_line(cli, tmp_path):
     (tmp_path / "net.py").write_text(
         "import torch\n"

@@ -84,12 +84,14 @@ def families_and_layouts():
     return [(family, layout) for family, other in zip(FAMILIES, cycle(others)) for layout in (first, other)]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("family", "layout"), families_and_layouts())
 def test_every_family_in_every_layout(workers, family, layout):
     ranks, pins = LAYOUTS[layout]
     workers.run(ranks, uneven_shares, family, pins)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "ranks", "pins"),
     [
@@ -235,6 +237,7 @@ def in_16_bits(family, dtype, precision):
     return {(kind, rows.dtype) for _, kind, rows in (call.args for call in started.call_args_list)}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "dtype", "precision"),
     [(zoo.gpt2, torch.float32, "bf16"), (zoo.lora, torch.float32, "bf16"), (zoo.llama, torch.bfloat16, "fp32")],
@@ -312,6 +315,7 @@ def fused_on_shards_of_columns():
             optimizer.zero_grad()
 
 
+@pytest.mark.wide
 def test_a_fused_optimizer_updates_shards_that_are_no_rows(workers):
     workers.run(4, fused_on_shards_of_columns)
 
@@ -358,6 +362,7 @@ def load_step_and_save(folder):
     torch.testing.assert_close(saved, dict(twin.named_parameters()), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.wide
 def test_weights_checkpoints_and_saving_under_other_plans(workers, tmp_path):
     workers.run(4, load_step_and_save, tmp_path)
 
@@ -375,6 +380,7 @@ def from_scratch():
     return model.lm_head.weight.full_tensor().std().item()
 
 
+@pytest.mark.wide
 def test_a_model_on_the_meta_device_starts_from_its_own_initialisers(workers):
     assert workers.run(4, from_scratch) == pytest.approx([0.02] * 4, rel=0.1)
 

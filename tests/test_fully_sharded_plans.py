@@ -59,6 +59,7 @@ def test_the_search_takes_fsdp_when_nothing_else_fits():
     assert states == ["replicated", "sharded", "fully-sharded"]
 
 
+@pytest.mark.wide
 def test_over_slow_links_between_nodes_the_state_is_sharded_within_each():
     devices = parse_cluster("16xa100")
     devices = replace(devices, between_nodes=replace(devices.between_nodes, bytes_per_s=1e8))
@@ -125,6 +126,7 @@ def measured_bytes(plans):
     return found
 
 
+@pytest.mark.wide
 def test_predicted_memory_is_within_a_twentieth_along_the_scale(workers, tmp_path):
     def plan_within(mebibytes, **pins):
         devices = parse_cluster("2xcpu")

@@ -389,6 +389,7 @@ def from_file(self, value):
         return len(file.read())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "factor",
     [warming_up, once, remembering, averaging, from_file, lambda self, value: self.draws.beta(1, 1)],

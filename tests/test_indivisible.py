@@ -41,6 +41,7 @@ def each_row_gets_its_own_images():
     assert_close(split.predict(**batch)["logits"], twin(**batch).logits.detach())
 
 
+@pytest.mark.wide
 def test_each_row_of_a_vision_language_model_gets_its_own_images(workers):
     workers.run(2, each_row_gets_its_own_images)
 

@@ -195,6 +195,7 @@ def test_load_refuses_a_tensorflow_index_alone(mesh, tmp_path):
         swj.load(tmp_path, RULES, mesh)
 
 
+@pytest.mark.wide
 def test_the_t5_example_trains_with_the_loss_of_one_device():
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "flax_t5.py"))
     network = example["T5"](layers=1)

@@ -65,6 +65,7 @@ def derived_specs(loss, params, batch, mesh="model=4", **options):
     return swj.partition_specs(params, swj.derive(loss, params, batch, mesh=mesh, **options), mesh)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("model", MODELS)
 def test_derived_rules_are_the_usual_ones_and_keep_the_gradients(model):
     build, expected = MODELS[model]

@@ -215,6 +215,7 @@ def test_python_plans_for_the_lengths_and_keeps_the_examples_batch(tmp_path):
         replace(plan.workload, lengths=((-1, 4),))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("own", [False, True])
 def test_a_plan_rebuilds_its_example_without_the_file(cli, tmp_path, own):
     zoo.gpt2()[0].config.save_pretrained(tmp_path)
@@ -238,6 +239,7 @@ def test_a_plan_rebuilds_its_example_without_the_file(cli, tmp_path, own):
     assert code == 0 and json.loads(out)["workload"]["lengths"] == edited["workload"]["lengths"]
 
 
+@pytest.mark.wide
 def test_verify_compares_on_the_lengths(cli, tmp_path):
     zoo.t5()[0].config.save_pretrained(tmp_path)
     code, out, _ = cli("verify", tmp_path, "--devices", "2xcpu", "--pp", 2, "--lengths", saved(tmp_path, CLEAN))

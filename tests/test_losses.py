@@ -173,6 +173,7 @@ def as_loss(formula):
     return lambda model, x, y, t: formula(model, model(x), y, t)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("microbatch", [1, 2])
 def test_the_loss_is_the_whole_batchs(name, microbatch):
@@ -187,6 +188,7 @@ def test_the_microbatch_is_chosen_when_examples_stay_apart(name):
     assert not swt.plan(tagger(), tagged(), devices="2xcpu", loss=as_loss(EXACT[name])).microbatch_pinned
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", EXACT)
 def test_a_loss_is_taken_for_a_mean_only_if_repeating_the_batch_leaves_it_as_it_is(name):
     model, batch, loss = tagger(), tagged(), as_loss(EXACT[name])
@@ -194,6 +196,7 @@ def test_a_loss_is_taken_for_a_mean_only_if_repeating_the_batch_leaves_it_as_it_
     assert run_passes(capture(model, loss, Batch.of(batch)), PassContext()).averaged == (twice == pytest.approx(once))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", MIXED)
 def test_mixing_is_refused_until_the_user_chooses_and_then_accumulates(name):
     loss = as_loss(MIXED[name])
@@ -219,6 +222,7 @@ def dpo():
     return zoo.llama()[0], preference_pairs, dpo_loss
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", [zoo.convbert, dpo])
 def test_real_models_that_only_seem_to_mix_are_exact(family):
     torch.manual_seed(0)

@@ -26,6 +26,7 @@ def kernels_of(step):
     return names
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", [zoo.gpt2, zoo.bert, zoo.lora])
 def test_every_product_goes_through_it_unless_it_is_turned_off(family):
     model, make_batch, _ = family()

@@ -259,6 +259,7 @@ def test_a_frozen_head_is_planned_without_room_for_its_gradient(config):
     assert plan.estimate.devices[0].activation_bytes < 20_000 * 64 * 2
 
 
+@pytest.mark.wide
 def test_only_the_first_layers_of_a_deep_model_with_adapters_are_captured(config, monkeypatch):
     captured = []
 

@@ -88,6 +88,7 @@ def test_one_example_is_shared_by_tensor_parallelism():
     assert planned(A100S, 1).tp == 4
 
 
+@pytest.mark.wide
 def test_slow_links_and_small_memory_want_a_pipeline_and_no_pinned_mesh_is_faster():
     cluster = parse_cluster("4xrtx2080ti")
     cluster = replace(cluster, within_node=replace(cluster.within_node, bytes_per_s=1e9))
@@ -98,6 +99,7 @@ def test_slow_links_and_small_memory_want_a_pipeline_and_no_pinned_mesh_is_faste
         assert not pinned.fits or pinned.step_s > free.estimate.step_s
 
 
+@pytest.mark.wide
 def test_a_few_layers_stand_for_all():
     with torch.device("meta"):
         model = build("t5", T5, False)
@@ -114,6 +116,7 @@ def test_a_few_layers_stand_for_all():
             assert replace(ours, backward=ours.backward.flops) == replace(theirs, backward=theirs.backward.flops)
 
 
+@pytest.mark.wide
 def test_a_few_layers_stand_for_all_of_a_mixture():
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_local_experts": 4}
     with torch.device("meta"):

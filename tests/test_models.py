@@ -45,6 +45,7 @@ def accumulate(family, microbatch):
     assert_close(dict(split.named_buffers()), dict(twin.named_buffers()))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "ranks", "microbatch"), [(zoo.resnet, 2, 2), (zoo.resnet, 3, 3), (zoo.balanced_mixtral, 2, 1)]
 )
@@ -70,6 +71,7 @@ def pretrained(name):
     assert_same_step(split, twin, batch, loss_in_float64)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("name", "ranks"), [("google-t5/t5-small", 3), ("openai-community/gpt2", 2)])
 def test_pretrained_models(workers, name, ranks):
     workers.run(ranks, pretrained, name)

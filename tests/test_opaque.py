@@ -209,6 +209,7 @@ def opaque_names(split):
     return [call.partition(": ")[0] for call in split.plan.model.opaque]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_the_smallest_call_is_opaque_and_microbatches_stay_exact(name):
     split, twin = split_and_twin(Net(INDEPENDENT[name]), batch(), stages_per_device=2, microbatch=1, recompute="full")
@@ -265,6 +266,7 @@ def ctc_loss(hidden, weight, labels):
 LOSSES = [fused_loss, shifted_loss, summed_loss, ctc_loss]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("loss", LOSSES)
 def test_an_opaque_loss_is_that_of_the_whole_batch(loss):
     full = batch() | {"labels": batch()["tokens"]}  # so the example does not show what the loss is a mean over
@@ -296,6 +298,7 @@ def opaque_sum(hidden, weight, labels):
     return with_z_loss(hidden, weight, labels)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("loss", [opaque_sum, with_rare_term, with_class_weights])
 def test_a_loss_that_other_labels_would_change_is_not_cut(loss):
     split, twin = split_and_twin(Net(loss=loss), batch() | {"labels": batch()["tokens"] % 7})
@@ -325,6 +328,7 @@ def written_through_alias(hidden, mask):
     return same_tensor(hidden, mask).mul_(2) + hidden
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("body", [optionally_masked, written_through_alias])
 def test_results_that_a_trace_would_misread_make_the_caller_opaque(body):
     split, twin = split_and_twin(Net(lambda: body), batch(), microbatch=1)
@@ -350,6 +354,7 @@ def scaled(hidden, kept, factor):
     return masked_if_needed(hidden, kept) * factor * bool(lengths_of(hidden[..., 0] > 9))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("example", ["padded", "full"])
 def test_a_result_that_may_be_none_is_left_to_the_calls_that_use_it(example):
     batches = {"padded": batch(), "full": batch() | {"mask": torch.ones_like(batch()["mask"])}}
@@ -360,6 +365,7 @@ def test_a_result_that_may_be_none_is_left_to_the_calls_that_use_it(example):
         assert_same_step(split, twin, given)
 
 
+@pytest.mark.wide
 def test_traced_code_may_not_ask_whether_it_is_none():
     model = SharingItsMask(lambda: masked_if_needed)
     model.blocks[1] = TellingOfItsMask(None)
@@ -426,6 +432,7 @@ def ignore_an_argument(pins):
         assert all((each.grad is None) == (name in unused) for name, each in split.named_parameters())
 
 
+@pytest.mark.wide
 def test_layers_whose_result_a_call_ignores_get_no_gradient(workers):
     for pins in {"pp": 2, "microbatch": 1}, {"dp": 2, "state": "fully-sharded"}:
         workers.run(2, ignore_an_argument, pins)
@@ -513,6 +520,7 @@ def assert_same_seeded_step(split, twin, given, **accumulation):
     assert_same_gradients(split, twin)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", MIXING)
 def test_a_batch_stays_whole_unless_its_examples_are_known_to_be_independent(name):
     split, twin = split_and_twin(Net(MIXING[name]), batch(), recompute="full")
@@ -526,6 +534,7 @@ def count_labels(part):
     return int((part["labels"] != -100).sum())
 
 
+@pytest.mark.wide
 def test_a_pinned_microbatch_accumulates():
     split, twin = split_and_twin(Net(Counting, fused_loss), batch(), microbatch=2)
     assert_same_seeded_step(split, twin, batch(), microbatch=2, weigh=count_labels)
@@ -559,6 +568,7 @@ def with_draws():
     return Net(lambda: drawing)
 
 
+@pytest.mark.wide
 def test_on_two_ranks(workers):
     states = [{"dp": 2, "state": state} for state in ("replicated", "sharded", "fully-sharded")]
     layouts = [(with_experts, pins) for pins in (*states, {"pp": 2}, {"tp": 2})]
@@ -579,6 +589,7 @@ def shares_of_a_mixing_model():
     assert_same_gradients(split, twin)
 
 
+@pytest.mark.wide
 def test_only_the_user_gives_shares_to_a_model_that_mixes_examples(workers):
     workers.run(2, shares_of_a_mixing_model)
 
@@ -625,6 +636,7 @@ def test_a_setting_that_makes_it_mix_examples_is_noticed():
     assert_same_step(split, twin, batch())
 
 
+@pytest.mark.wide
 def test_evaluate_and_predict():
     class Logits(Net):
         def forward(self, tokens, mask, labels):

@@ -68,6 +68,7 @@ def train(build, pins):
     return split.plan.model
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("build", MODELS)
 def test_in_a_pipeline(workers, build):
     [record, _] = workers.run(2, train, build, {"pp": 2})
@@ -96,6 +97,7 @@ def train_with_unpadding():
     return split.plan.model
 
 
+@pytest.mark.wide
 def test_attention_that_unpads_is_all_that_is_opaque(workers):
     [record, _] = workers.run(2, train_with_unpadding)
     assert [call.partition(":")[0] for call in record.opaque] == ["model.layers.*.self_attn.attend_row_by_row"]
@@ -174,6 +176,7 @@ def train_on_media(build, make_batch, pins):
 REPLICAS = {"dp": 2, "state": "fully-sharded"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("build", "pins"), [(llava, REPLICAS), (gemma3, {"pp": 2}), (qwen, {"pp": 2}), (qwen, REPLICAS)]
 )
@@ -199,6 +202,7 @@ def with_clips(counts):
     return batch
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("pins", [REPLICAS, {"pp": 2}], ids=str)
 def test_any_number_of_clips(workers, pins):
     workers.run(2, train_on_media, qwen2_audio, with_clips, pins)
@@ -224,6 +228,7 @@ def train_with_flex_attention():
     return split.plan.model
 
 
+@pytest.mark.wide
 def test_flex_attention(workers):
     [record, _] = workers.run(2, train_with_flex_attention)
     assert len(record.opaque) == 1 and "whole" not in record.opaque[0]

@@ -235,6 +235,7 @@ def random_step(draw, x, earlier):
     return draw.choice(steps + 2 * halves if size % 2 == 0 else steps)()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("seed", range(4))
 def test_a_layout_says_which_example_each_entry_comes_from(seed):
     def chains(x, y):

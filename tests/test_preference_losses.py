@@ -60,6 +60,7 @@ def train_on_preferences(layouts):
         assert all(each.requires_grad == ("lora" in name) for name, each in split.named_parameters())
 
 
+@pytest.mark.wide
 def test_a_reference_without_adapters_and_metrics(workers):
     workers.run(2, train_on_preferences, [{"pp": 2, "microbatch": 1}, {"dp": 2, "state": "fully-sharded"}])
 
@@ -69,6 +70,7 @@ def linear_and_batch():
     return torch.nn.Linear(3, 1), {"x": torch.randn(4, 3)}
 
 
+@pytest.mark.wide
 def test_metrics_as_python_numbers():
     def loss(model, x):
         return model(x).square().mean(), {"mean": model(x).mean().item(), "rate": 0.5}
@@ -79,6 +81,7 @@ def test_metrics_as_python_numbers():
     assert split.evaluate(**batch)[1]["rate"] == 0.5
 
 
+@pytest.mark.wide
 def test_a_metric_that_needs_the_whole_batch_is_refused():
     with pytest.raises(InputError, match="metric largest is not a sum or a mean"):
         swt.plan(

@@ -35,6 +35,7 @@ def train(folder, layouts):
     split.save_pretrained(folder / "adapter")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("pins", [{"pp": 2}, {"dp": 2, "state": "fully-sharded"}], ids=str)
 def test_it_trains_and_saves_its_adapters(workers, tmp_path, pins):
     causal(CONFIG).save_pretrained(tmp_path)
@@ -43,6 +44,7 @@ def test_it_trains_and_saves_its_adapters(workers, tmp_path, pins):
     torch.testing.assert_close(*map(peft.get_peft_model_state_dict, (loaded, with_adapters(tmp_path))))
 
 
+@pytest.mark.wide
 def test_a_quantized_checkpoint_is_refused_as_that(tmp_path):
     causal(CONFIG).save_pretrained(tmp_path)
     quantized(tmp_path).save_pretrained(tmp_path / "packed")

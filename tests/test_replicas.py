@@ -50,6 +50,7 @@ def gpt2_on_two_by_two():
         assert_same_gradients(split, twin)
 
 
+@pytest.mark.wide
 def test_uneven_labels_and_ties_on_two_replicas_of_two_devices(workers):
     workers.run(4, gpt2_on_two_by_two)
 

@@ -70,6 +70,7 @@ def test_where_layouts_are_few_the_search_tries_them_all():
     assert max(excess_over_brute_force(seed, layers=6) for seed in range(12)) <= 0.02
 
 
+@pytest.mark.wide
 @pytest.mark.usefixtures("no_enumeration")
 def test_the_search_that_real_models_get_is_within_2_percent_of_brute_force_on_average():
     excesses = [excess_over_brute_force(seed, layers=8) for seed in range(16)]
@@ -117,6 +118,7 @@ def test_a_run_of_blocks_is_recomputed_as_one_where_their_inputs_are_what_is_lar
     assert plan.estimate.fits and max(plan.stages[0].recompute) > 1
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("memory_bytes", "pins", "remedy"),
     [

@@ -151,6 +151,7 @@ def test_any_choice_of_ops_keeps_draws_buffers_and_gradients(choose, chance, def
     assert replays
 
 
+@pytest.mark.wide
 def test_any_choice_of_ops_keeps_the_gradients_of_an_unpadded_model_under_autocast(choose):
     replays, (model, make_batch, loss) = choose(0.6), zoo.llama()
     assert_same_as_plain(model, make_batch(4, 9), loss=loss, tolerance=1e-5, precision="bf16")
@@ -205,6 +206,7 @@ def stack(width=16, blocks=6):
     return nn.Sequential(*(block() for _ in range(blocks)))
 
 
+@pytest.mark.wide
 def test_compiled_pieces_are_replayed_at_any_size(choose):
     replays, model = choose(1.0), stack(blocks=2)
     plan = planned_once(model, {"input": torch.randn(5, 16)}, loss=mean_output, microbatch=3, compile=True)

@@ -139,6 +139,7 @@ def test_an_edited_plan_is_estimated_again(cli, planned):
     assert "transformer.h.1.ln_1.weight" in after.stages[1].parameters
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -66,6 +66,7 @@ def test_gradients_under_tp_of_two(workers, family):
     assert max(workers.run(2, same_gradients, family, {})) < 0.56
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_on_two_tp_groups_along_a_pipeline(workers, family):
     pins = {"recompute": "full", "schedule": "zero-bubble", "stages_per_device": 2} if family is zoo.t5 else {}
@@ -87,6 +88,7 @@ def count_collectives(family):
     return counts[1] - counts[0]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("family", "vectors"), [(zoo.t5, 2), (zoo.gpt2, 6), (zoo.llama, 2)])
 def test_a_block_takes_megatrons_two_reduce_scatters_and_all_gathers_each_way(workers, family, vectors):
     """And a sum of the gradient of each vector that it applies to a part of the tokens."""
@@ -128,6 +130,7 @@ def train_with_replicas(family, state):
             optimizer.zero_grad(set_to_none=step != 1)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("family", "state"), [(zoo.gpt2, "sharded"), (zoo.phi3, "sharded")])
 def test_tp_with_replicas(workers, family, state):
     workers.run(4, train_with_replicas, family, state)
@@ -172,6 +175,7 @@ def save_and_resume(family, folder):
         assert_same_weights(resumed, twin)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", [zoo.gpt2, zoo.phi3])
 def test_what_a_tp_group_saves_has_the_original_layout(workers, family, tmp_path):
     workers.run(2, save_and_resume, family, tmp_path)
@@ -240,6 +244,7 @@ def by_random_rules(family, seed):
     assert_same_step(split, twin, make_batch(4, 9), loss)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("family", "seed"), [(zoo.t5, 0), (zoo.gpt2, 1), (zoo.vit, 5), (zoo.mixtral, 6)])
 def test_any_rules_are_exact(workers, family, seed):
     workers.run(2, by_random_rules, family, seed)
@@ -305,6 +310,7 @@ def test_fewer_key_heads_than_ranks(workers):
     workers.run(4, fewer_key_heads_than_ranks)
 
 
+@pytest.mark.wide
 def test_a_plan_for_a_tp_group_survives_its_file_and_takes_less_memory(tmp_path):
     model, make_batch, _ = zoo.llama()
     plan, alone = (swt.plan(model, make_batch(4, 9), devices=f"{tp}x{KIND}", tp=tp) for tp in (2, 1))

@@ -32,6 +32,7 @@ def launch(folder, *jobs):
     assert done.returncode == 0, done.stderr[-8000:]
 
 
+@pytest.mark.wide
 def test_two_ranks_and_a_resume_on_one(tmp_path):
     launch(tmp_path, "in_layouts", "with_own_loss")
     saved = tmp_path / "in_layouts" / "2"
@@ -44,6 +45,7 @@ def test_two_ranks_and_a_resume_on_one(tmp_path):
     assert {int(state["step"]) for state in alone.optimizer.state.values()} == {6}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "jobs", [("with_sft", "with_uneven_rows"), ("with_dpo", "with_earlier_state")], ids=["sft", "dpo"]
 )
@@ -51,6 +53,7 @@ def test_two_ranks_with_trl(tmp_path, jobs):
     launch(tmp_path, *jobs)
 
 
+@pytest.mark.wide
 def test_adapters_on_a_streamed_dataset(tmp_path, capsys):
     def trained(kind):
         model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
@@ -81,6 +84,7 @@ def with_loss(compute, folder, kind=swt.Trainer):
     return run(Own(llama(), transformers.TrainingArguments(**settings(folder, **SHORT)), padded, rows(29, 0)))
 
 
+@pytest.mark.wide
 def test_a_subclass_that_builds_on_trls_loss(tmp_path):
     class Halved(trl.SFTTrainer):
         def compute_loss(self, *args, **kwargs):
@@ -92,6 +96,7 @@ def test_a_subclass_that_builds_on_trls_loss(tmp_path):
     assert ours.captures <= 2  # the last batch is short
 
 
+@pytest.mark.wide
 def test_a_loss_that_logs(tmp_path):
     def compute(trainer, outputs):
         trainer.log({"largest_logit": outputs.logits.max().item()})
@@ -103,6 +108,7 @@ def test_a_loss_that_logs(tmp_path):
     assert len(ours.state.log_history) == len(stock.state.log_history)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("compute", "cause"),
     [
@@ -115,6 +121,7 @@ def test_a_loss_that_depends_on_what_it_gathers_is_refused(tmp_path, compute, ca
         with_loss(compute, tmp_path)
 
 
+@pytest.mark.wide
 def test_a_head_that_is_stored_apart_is_trained(tmp_path):
     model = llama()
     model.save_pretrained(tmp_path / "base")

@@ -113,6 +113,7 @@ def flops(step):
     return sum(counts)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", SKIPPING | LEAKING)
 def test_gradients_under_any_padding_and_labels(name):
     @settings(max_examples=25)
@@ -127,6 +128,7 @@ def test_gradients_under_any_padding_and_labels(name):
     check()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", SKIPPING)
 def test_more_padding_is_no_more_work(name):
     split, twin = fresh(name)
@@ -203,6 +205,7 @@ def composed(name, options):
     return flops(partial(split.forward_backward, **long)) / flops(partial(backward, twin, long))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -346,6 +349,7 @@ def test_a_plan_can_keep_the_padding():
     assert tokens_of_microbatches(split, batch) == [90]
 
 
+@pytest.mark.wide
 def test_lengths_need_no_new_compilation(monkeypatch):
     """A piece is compiled for the first length, and then once more for any."""
     graphs, compile_ = [], torch.compile

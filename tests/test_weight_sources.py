@@ -211,6 +211,7 @@ def train_untied(kind, folder, pins):
 FIRST_MODULES = {"stages": [{"device": 0, "modules": ["model.embed_tokens"]}, {"device": 1, "modules": ["model.norm"]}]}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("pins", [{}, FIRST_MODULES, SPLIT_VOCABULARY, FSDP])
 def test_a_head_that_is_stored_apart_trains_as_from_pretrained_gives_it(workers, tmp_path, pins):
     llama_said_to_be_tied(tmp_path)
