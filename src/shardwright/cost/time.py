@@ -37,7 +37,8 @@ def computing_s(work: Work, device: Device) -> float:
         arithmetic_s = work.flops / device.flops_per_s(work.dtype) + work.idle_flops / device.fp32_flops_per_s
         return overhead_s + arithmetic_s + memory_s + unfused_s
     # The host launches while the GPU works. Small products are inefficient: they load much for what they compute.
-    arithmetic_s = (work.flops + work.idle_flops) / device.flops_per_s(work.dtype)
+    idle_flops = 0 if work.dtype == "fp32" else work.idle_flops  # only tensor cores need large tiles
+    arithmetic_s = (work.flops + idle_flops) / device.flops_per_s(work.dtype)
     arithmetic_s /= ATTENTION_EFFICIENCY if work.is_attention else 1.0
     shorter_s, longer_s = sorted((arithmetic_s, memory_s))
     unhidden_s = 0.0 if work.dtype == "fp32" else UNHIDDEN_SHARE * shorter_s
