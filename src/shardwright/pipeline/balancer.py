@@ -17,7 +17,7 @@ from shardwright.pipeline.process_groups import Connections
 from shardwright.pipeline.schedules import Schedule
 from shardwright.pipeline.stage_cost_tables import Band, Table, Units, memory_tables, time_tables
 
-_TIME, _FORWARD, _RESIDENT, _SAVED, _KEPT = range(5)
+_TIME, _REPLAY, _RESIDENT, _SAVED, _KEPT = range(5)
 
 
 class Layout(NamedTuple):
@@ -127,7 +127,7 @@ class Balancer:
                 loops.append([])
             loops[-1].append(stage)
         microbatches, devices = self.model.microbatches, range(len(self.tables))
-        hop_s = self.tables[0][_FORWARD, 0, starts[len(loops[0])]] / len(loops[0])
+        hop_s = self.tables[0][_REPLAY, 0, starts[len(loops[0])]] / len(loops[0])
         late_s = [placement.index(device) * hop_s / microbatches * assumed.lag for device in devices]
 
         def load(device: int, without: int | None = None) -> Table:
@@ -171,13 +171,13 @@ class Balancer:
 
     def _cost(self, figures: Table, device: int, assumed: Assumptions) -> Table:
         """A device's time per microbatch, with the recomputation that it needs. Not fitting is worse than any time."""
-        time_s, forward_s, resident, saved, _ = figures
+        time_s, replay_s, resident, saved, _ = figures
         room = assumed.usable_share * self.capacities[device] - self.nccl_bytes[device] - self.scratch_bytes - resident
         least = self._least_activation_bytes(figures, assumed)
         recomputed = self.model.recomputed_share(saved, least, room, assumed.recompute)
         overflow = (least - room) / self.capacities[device]
         return np.where(
-            overflow > 0, 4 * self.tables[device][_TIME, 0, -1] * (1 + overflow), time_s + recomputed * forward_s
+            overflow > 0, 4 * self.tables[device][_TIME, 0, -1] * (1 + overflow), time_s + recomputed * replay_s
         )
 
 

@@ -94,10 +94,14 @@ class PerformanceModel(ModelStateCosts):
 
     def op_totals_s(self, device: Device, recompute: Recompute | None) -> list[float]:
         """All of each op's passes. If everything is recomputed, all but the last block have a second forward pass."""
-        blocks = range(len(self.bounds) if recompute == "full" else 0)
-        again = frozenset().union(*(self._replayed(self.recomputable.ops_of(block)) for block in blocks))
-        passes_s = enumerate(zip(*self.times(device), strict=True))
-        return [sum(each) + (each[0] if index in again else 0.0) for index, each in passes_s]
+        again_s = self.replays_s(device, len(self.bounds) if recompute == "full" else 0)
+        return [sum(each) for each in zip(*self.times(device), again_s, strict=True)]
+
+    def replays_s(self, device: Device, blocks: int | None = None) -> list[float]:
+        """What each op adds if all the blocks are recomputed, or the first so many."""
+        recomputed = range(len(self.bounds) + 1)[:blocks]
+        again = frozenset().union(*(self._replayed(self.recomputable.ops_of(block)) for block in recomputed))
+        return [time_s if index in again else 0.0 for index, time_s in enumerate(self.times(device).forward_s)]
 
     def blocks(self, ops: tuple[int, ...]) -> list[list[int]]:
         if ops not in self._known:

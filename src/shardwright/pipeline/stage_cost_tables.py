@@ -89,7 +89,7 @@ def narrow_cuts(graph: Graph, cuts: Sequence[int], most: int) -> list[int]:
 
 
 def time_tables(units: Units, model: PerformanceModel, device: Device, link: Link) -> tuple[Table, Table]:
-    """Time per microbatch, with what the stage receives and returns and with its update; and of its forward pass."""
+    """Time per microbatch, with what the stage receives and returns and with its update; and of its recomputation."""
     times, updates_s = model.times(device), model.updates_s(device)
     shares = units.op_shares(map(sum, zip(*times, strict=True)))
     for index, op in enumerate(model.graph.ops):
@@ -97,7 +97,7 @@ def time_tables(units: Units, model: PerformanceModel, device: Device, link: Lin
             crossing_s = (2 if op.differentiable else 1) * transfer_s(op.result_bytes, 1, link)
             shares.append((crossing_s, units.home[index], units.used_in[index]))
     shares += units.parameter_shares(lambda name: updates_s[name] / model.microbatches)
-    return units.table(shares), units.table(units.op_shares(times.forward_s))
+    return units.table(shares), units.table(units.op_shares(model.replays_s(device)))
 
 
 def memory_tables(units: Units, model: PerformanceModel) -> tuple[Table, Table, Table]:
