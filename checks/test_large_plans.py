@@ -58,7 +58,7 @@ def graphs(data, seq, target_seq):
 
 
 @pytest.mark.parametrize(
-    ("seq", "target_seq", "microbatch", "traffic"), [(512, 4, 4, 1 / 5), (320, 8, 8, 1 / 3), (64, 4, 64, 3 / 4)]
+    ("seq", "target_seq", "microbatch", "traffic"), [(512, 4, 4, 1 / 5), (320, 8, 8, 1 / 3), (64, 4, 64, 4 / 5)]
 )
 def test_our_plans_beat_ftpipes(data, seq, target_seq, microbatch, traffic):
     def plan(rows=microbatch, **pins):
