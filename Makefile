@@ -44,7 +44,7 @@ $(OLDEST)/.installed: pyproject.toml constraints-torch-2.11.txt
 
 test-torch-2.11: $(OLDEST)/.installed
 	PYTHONPATH=$(CURDIR)/src OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadgroup \
-		$(patsubst %,tests/test_%.py,internals capture guards losses attention chunked_loss models matmul) -k 'not pretrained' \
+		$(patsubst %,tests/test_%.py,internals capture guards losses attention chunked_loss models matmul) -m 'not wide' \
 		$(addprefix tests/test_tensor_parallel.py::,test_gradients_under_tp_of_two test_tp_with_replicas test_bf16)
 
 test-selftest: $(OLDEST)/.installed

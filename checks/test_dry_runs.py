@@ -9,6 +9,7 @@ WORK = {"devices": "64xh100", "batch": 256, "seq": 4096, "precision": "bf16"}
 PINS = {"pp": 16, "tp": 2, "state": "sharded", "microbatch": 1, "schedule": "1f1b", "split": "even"}
 
 
+@pytest.mark.exhaustive
 def test_ranks_of_llama_70b_execute_within_a_tenth_of_their_predicted_memory(data, monkeypatch):
     programs = []
 
