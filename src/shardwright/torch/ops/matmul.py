@@ -192,7 +192,8 @@ def _grouped_cost(query: CostQuery) -> Cost:
     """FlopCounterMode counts nothing for it."""
     tokens, weights = query.operands[:2]
     cost, experts = kernel_cost(query, 2 * prod(query.result.shape) * tokens.shape[-1]), prod(weights.shape[:-2])
-    idle = idle_flops(query.platform, -(-tokens.shape[0] // experts), *weights.shape[-2:], experts)
+    inner, columns = weights.shape[-2:]
+    idle = idle_flops(query.platform, -(-tokens.shape[0] // experts), inner, columns, experts)
     forward = replace(cost.forward, idle_flops=idle)
     if facts(query.node).product:
         return replace(cost, forward=forward, backward=forward, weight=forward)
