@@ -53,11 +53,11 @@ def test_ties_and_module_paths_are_known_without_weights():
 def test_predicted_memory_is_close_to_measured(family):
     """Every microbatch of this batch can be as full as the budget allows."""
     model, make_batch, _ = family()
-    batch = make_batch(16, 30) if family is zoo.vit else of_lengths([180, 72, 84, 96] * 4)
+    batch = make_batch(16, 30) if family is zoo.vit else of_lengths([360, 144, 168, 192] * 4)
     plan = swt.plan(model, batch, devices="1xcpu", microbatch=4, schedule="gpipe", optimizer="sgd")
     assert plan.unpads or family is zoo.vit
     split = swt.parallelize(model, plan)
-    batch = batch if family is zoo.vit else of_lengths([180, 96, 108, 118] * 4)
+    batch = batch if family is zoo.vit else of_lengths([360, 192, 216, 236] * 4)
     split.forward_backward(**batch)
     resident = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *batch.values()]
     measured = peak_tensor_bytes(lambda: split.forward_backward(**batch), resident)
