@@ -1,7 +1,8 @@
 """What one thread of this machine's CPU sustains under torch, and which kernels fall short of that.
 
-The figures go by the instruction set and never by timing, so that every rank makes the same plan. They were measured
-on AMD EPYC virtual machines, one kernel at a time. `shardwright calibrate` measures the rates of any other CPU.
+The figures go by the instruction set and never by timing, so that every rank makes the same plan. Zen 3's kernels
+were timed one at a time. Its bandwidth, overhead and link were then set from whole steps of the models that
+benchmarks/predictions.py has in view. `shardwright calibrate` measures the rates of any other CPU.
 """
 
 from functools import cache
