@@ -3,13 +3,14 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-from workers import Workers
+from workers import Workers, hide_the_processor
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+hide_the_processor()
 
 
 def pytest_addoption(parser):

@@ -5,14 +5,23 @@ import os
 import sys
 import traceback
 from itertools import count
+from pathlib import Path
 
 import pytest
 from traffic import blocked, note_calls
 
+from shardwright.cost import processors
+
 PATIENCE_S = 240
 
 
+def hide_the_processor():
+    """What the planner chooses depends on the CPU's rates. All machines test the choices for one without AVX-512."""
+    processors.CPU_INFO = Path(os.devnull)
+
+
 def serve(connection):
+    hide_the_processor()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     import torch
     import torch.distributed as dist
