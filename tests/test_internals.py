@@ -19,6 +19,15 @@ def test_fake_tensors_allocate_nothing():
     assert tensor.device.type == "cpu" and isinstance(tensor, internals.FakeTensor)
 
 
+def test_only_a_conversion_that_changes_nothing_is_skipped():
+    with internals.FakeTensorMode():
+        fake = torch.nn.Linear(2, 2)
+    weight, real = fake.weight, torch.nn.Linear(2, 2)
+    with internals.skipping_idle_conversions():
+        assert fake.float().to("cpu").weight is weight
+        assert real.double().weight.dtype == torch.float64
+
+
 def test_what_a_trace_tells_of_itself():
     seen = []
 

@@ -386,6 +386,47 @@ def test_traced_code_may_not_choose_by_it():
     assert_same_step(split, twin, batch() | {"mask": torch.ones_like(batch()["mask"])})
 
 
+def none_if_full_unless(mask, needed):
+    return mask[..., None] if min(lengths_of(mask)) < mask.shape[1] or needed else None
+
+
+def times(hidden, kept):
+    return hidden * kept
+
+
+class NeedingOneOfItsMasks(Net):
+    def forward(self, tokens, mask, labels):
+        none_if_full_unless(mask, False)
+        return super().forward(tokens, none_if_full_unless(mask, True), labels)
+
+
+def test_code_that_computes_with_such_a_result_is_all_that_becomes_opaque():
+    split, twin = split_and_twin(NeedingOneOfItsMasks(lambda: times), batch(), microbatch=1)
+    assert opaque_names(split) == ["times"]
+    assert_same_step(split, twin, batch())
+
+
+class Logging(nn.Module):
+    def forward(self, hidden):
+        self.largest = max(hidden.flatten().tolist())
+        return hidden.tanh()
+
+
+class LoggingTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.between, self.second = Logging(), nn.Linear(WIDTH, WIDTH), Logging()
+
+    def forward(self, hidden, mask):
+        return self.second(self.between(self.first(hidden)))
+
+
+def test_a_class_that_keeps_a_note_is_opaque_in_each_place_and_nothing_around_it_is():
+    split, twin = split_and_twin(Net(LoggingTwice), batch(), microbatch=4)
+    assert opaque_names(split) == ["Logging"]
+    assert_same_step(split, twin, batch())
+
+
 class Conditioned(nn.Module):
     """Only the backward pass of the checkpoint reaches the condition."""
 
@@ -706,6 +747,27 @@ def test_planning_leaves_no_trace():
 def test_layouts_that_could_not_be_exact_are_refused(pins, message):
     with pytest.raises(InputError, match=message):
         swt.plan(with_draws(), batch(), devices="2xcpu", microbatch=1, **pins)
+
+
+def test_a_pipeline_that_an_opaque_call_rules_out_names_it():
+    def loss(model, tokens, mask, labels):
+        return model(tokens[:, : max(lengths_of(mask))], mask, labels[:, : max(lengths_of(mask))])
+
+    with pytest.raises(InputError, match="2 stages, since an opaque call is never cut: the whole forward pass"):
+        swt.plan(Net(), batch(), loss=loss, devices="2xcpu", pp=2)
+
+
+class Converting(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, self.to(x.device, x.dtype).weight, self.float().bias)
+
+
+@pytest.mark.parametrize("after", [nn.Tanh, lambda: BranchesOnValues()], ids=["traced", "beside an opaque call"])
+def test_a_module_may_be_converted_to_what_it_is(after):
+    given, loss = {"x": torch.randn(2, 300)}, lambda model, x: model(x).square().mean()
+    split, twin = split_and_twin(nn.Sequential(Converting(300, 300), after()), given, loss, microbatch=2)
+    assert opaque_names(split) == ([] if after is nn.Tanh else ["*"])
+    assert_same_step(split, twin, given, loss)
 
 
 class AsksWhetherItIsCompiled(nn.Linear):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardwright.core.errors import InputError
+from shardwright.core.graph import Graph
 from shardwright.pipeline.balancer import Assumptions, Balancer, Layout, looped, v_shaped
 from shardwright.pipeline.module_assignment import assign
 from shardwright.pipeline.performance_model import PerformanceModel
@@ -40,8 +41,18 @@ def best_pipeline(models: Sequence[PerformanceModel], evaluator: Evaluator, budg
     else:
         found = _searched(evaluator, models, loops, budget) if devices * loops <= len(models[0].cuts) + 1 else []
     if not found:
-        raise InputError(f"This model has too few layers to make {devices * loops} stages. Use fewer devices.")
+        raise _too_few_layers(models[0].graph, devices * loops)
     return min(found, key=lambda candidate: candidate.score)
+
+
+def _too_few_layers(graph: Graph, stages: int) -> InputError:
+    largest = max(graph.ops, key=lambda op: len(op.parameters))
+    if largest.opaque is None:
+        return InputError(f"This model has too few layers to make {stages} stages. Use fewer devices.")
+    return InputError(
+        f"This model cannot be cut into {stages} stages, since an opaque call is never cut: "
+        f"{largest.opaque.rstrip('.')}. Use fewer stages, and more replicas."
+    )
 
 
 def quick_pipeline(model: PerformanceModel, evaluator: Evaluator) -> Candidate:

@@ -230,6 +230,17 @@ def unvalidated_distributions() -> AbstractContextManager[Any]:
     return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
+def skipping_idle_conversions() -> AbstractContextManager[Any]:
+    """Lets `Module.to` and its like return at once if they change nothing. They would fail to swap a fake parameter."""
+    convert_all = torch.nn.Module._apply
+
+    def unless_idle(module: torch.nn.Module, convert: Callable[..., Any], recurse: bool = True) -> Any:
+        tensors = [*module.parameters(recurse), *module.buffers(recurse)]
+        return module if all(convert(each) is each for each in tensors) else convert_all(module, convert, recurse)
+
+    return mock.patch.object(torch.nn.Module, "_apply", unless_idle)
+
+
 def has_gradient_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardwright.core.errors import CaptureError, ShardwrightError, summary
 from shardwright.torch.capture.untraceable import UntraceableError
-from shardwright.torch.internals import FakeTensorMode, quietly, unvalidated_distributions
+from shardwright.torch.internals import FakeTensorMode, quietly, skipping_idle_conversions, unvalidated_distributions
 from shardwright.torch.kernels.opaque_call import configs_with_cache, without_cache
 from shardwright.torch.model_state import Slot
 from shardwright.torch.source_lines import find_line, model_line
@@ -43,7 +43,13 @@ def standing_in(
     model: nn.Module, slots: Mapping[str, Slot], stand_in: Callable[[Slot], torch.Tensor]
 ) -> Iterator[None]:
     """Within the block the model has these in place of its tensors."""
-    with _restoring(model), without_cache(configs_with_cache(model)), quietly(), unvalidated_distributions():
+    with (
+        _restoring(model),
+        without_cache(configs_with_cache(model)),
+        quietly(),
+        unvalidated_distributions(),
+        skipping_idle_conversions(),
+    ):
         for slot in slots.values():
             tensor = stand_in(slot)
             if slot.kind == "attribute":  # as a buffer it becomes a named input, not a copy in the graph

@@ -31,7 +31,7 @@ def sites_to_defer(
     run: ProbeRun, batch: Batch, states: Sequence[State], variants: Iterable[Sequence[ProbedCall]]
 ) -> set[Site]:
     """`run` is on the `batch`. Raises if traced code would depend on which of the two a call returns."""
-    may_differ = any(call.log.branches and call.site != WHOLE_LOSS for call in run.calls)
+    may_differ = any(call.log.reads_values and call.site != WHOLE_LOSS for call in run.calls)
     other_batch = with_other_padding(batch) if may_differ else None
     other = _completed(ProbeRun(run.subject, run.values.computes, measures=False), other_batch) if other_batch else None
     by_padding = _with_other_nones(run.calls, other.calls if other else ())
@@ -64,6 +64,7 @@ class _Event(NamedTuple):
 
     what: Any
     holders: list[Site]  # the calls around it, from the innermost that has an optional tensor in a variable
+    reads_result: bool = False  # it is a kernel, and has been given an optional tensor
 
 
 class _Course(ProbeRun):
@@ -113,8 +114,9 @@ class _Course(ProbeRun):
 
         with self.tracer.paused():
             holding = list(dropwhile(holds_no_result, (frame for frame, _ in traceback.walk_stack(sys._getframe()))))
-            what = callee, list(map(self._label, tree_leaves(arguments)))
-            self.events.append(_Event(what, self.subject.sites.around(holding) if holding else []))
+            holders, leaves = self.subject.sites.around(holding) if holding else [], tree_leaves(arguments)
+            reads_result = not (isinstance(callee, Site) or self._results.keys().isdisjoint(map(id, leaves)))
+            self.events.append(_Event((callee, list(map(self._label, leaves))), holders, reads_result))
 
 
 def _completed(run: Run, batch: Batch) -> Run | None:
@@ -124,9 +126,9 @@ def _completed(run: Run, batch: Batch) -> Run | None:
 
 
 def _require_same_course(call: ProbedCall, one: _Course | None, other: _Course | None) -> None:
-    """Where they part, the function that has looked at the result must be opaque."""
+    """Where they part, or both compute with a result, the function that has looked at it must be opaque."""
     if not (one and other):
         raise call.widened()
     for own, its in zip_longest(one.events, other.events, fillvalue=_Event(None, [])):
-        if own.what != its.what:
+        if own.what != its.what or own.reads_result:
             raise WidenError(call.site, own.holders or its.holders or call.callers)

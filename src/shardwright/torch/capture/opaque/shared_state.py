@@ -4,14 +4,14 @@ Traced code does not run again. So a call must not read what that has written, n
 """
 
 import random
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from shardwright.core.errors import CaptureError
-from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS
+from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, WidenError
 from shardwright.torch.capture.opaque.probe_run import ProbedCall, ProbeRun
 from shardwright.torch.capture.python.bytecode_tracer import DRAWING
 from shardwright.torch.capture.python.reads import Place
@@ -50,10 +50,12 @@ def states_of(run: ProbeRun, writes: Sequence[Write]) -> list[State]:
         if call.site != WHOLE_LOSS and (
             any(outdated)
             or any(place in by_traced_code for place in reads.touched)
-            or any(write.place in traced_reads or write.key in run.tracer.reads.stored for write in own_writes)
+            or any(write.place in traced_reads for write in own_writes)
             or not (run.log.written.isdisjoint(call.log.read) and run.log.read.isdisjoint(call.log.written))
         ):
             raise call.widened()
+        if call.site != WHOLE_LOSS:
+            _require_only_writer(call, own_writes, run.tracer.reads.stored)
         own = [write for place, write in written.items() if place in carried_over and place in uses[number]]
         sharers = (other for other, its in zip(run.calls, uses, strict=True) if any(each.place in its for each in own))
         is_private = all((other.site, other.modules[:1]) == (call.site, call.modules[:1]) for other in sharers)
@@ -72,6 +74,14 @@ def _wraps_anew(write: Write) -> bool:
     old, new = write.old, write.new
     are_parameters = isinstance(old, nn.Parameter) and isinstance(new, nn.Parameter)
     return are_parameters and old.untyped_storage() is new.untyped_storage()
+
+
+def _require_only_writer(call: ProbedCall, writes: Sequence[Write], traced_keys: Collection[Any]) -> None:
+    """Traced code has assigned to those names, in some object. That may be another module of the call's class."""
+    if shared := [write for write in writes if write.key in traced_keys]:
+        are_own = bool(call.modules) and all(write.holder is vars(call.modules[0]) for write in shared)
+        whole_class = [call.site._replace(path=None)] if are_own else []
+        raise WidenError(call.site, whole_class + call.callers)
 
 
 def _require_repeatable(call: ProbedCall) -> None:
