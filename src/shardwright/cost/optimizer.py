@@ -11,6 +11,7 @@ from shardwright.cost.time import work_s
 
 # Kernels in one update, and how many times they read or write something of the parameter's size.
 _KERNELS_AND_PASSES = {"adamw": (8, 20), "adamw-fused": (1, 7), "adafactor": (16, 19), "sgd": (1, 3)}
+_TEMPORARIES = {"adamw": 2, "adamw-fused": 0, "adafactor": 2, "sgd": 0}  # of its size, if it is updated by itself
 DTENSOR_KERNELS = 2  # an op on DTensors takes the host as long again as so many small kernels
 
 
@@ -46,9 +47,9 @@ def resident_bytes(parameter: Parameter, optimizer: Optimizer, state_shards: int
 def scratch_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str) -> int:
     """Temporaries during the update."""
     sizes = [parameter.size_bytes for parameter in parameters if parameter.trained]
-    if optimizer in ("sgd", "adamw-fused"):
+    if not _TEMPORARIES[optimizer]:
         return 0
-    return sum(sizes) if updates_all_at_once(optimizer, platform) else 2 * max(sizes, default=0)
+    return sum(sizes) if updates_all_at_once(optimizer, platform) else _TEMPORARIES[optimizer] * max(sizes, default=0)
 
 
 def update_bytes(parameters: Sequence[Parameter], optimizer: Optimizer, platform: str, state_shards: int = 1) -> int:
@@ -74,6 +75,6 @@ def update_s(
     if parameter.measured_update_s is not None:
         return parameter.measured_update_s / state_shards + dispatch_s
     size_bytes = parameter.size_bytes // state_shards
-    temporaries = scratch_bytes([parameter], optimizer, "cpu") // (parameter.size_bytes or 1)
-    moved_bytes = passes * size_bytes + (temporaries * paging_bytes(size_bytes) if device.platform == "cpu" else 0)
+    paged_bytes = _TEMPORARIES[optimizer] * paging_bytes(size_bytes) if device.platform == "cpu" else 0
+    moved_bytes = passes * size_bytes + paged_bytes
     return work_s(Work(moved_bytes=moved_bytes, kernels=launches), device) + dispatch_s

@@ -112,5 +112,5 @@ class PartitionCosts:
         for own in buckets.within.values():
             done_bytes = list(accumulate(map(model.bucket_bytes, own)))
             for each, size_bytes in zip(own, done_bytes, strict=True):
-                times[each] = CollectiveTime(model.collective_s(each), size_bytes / done_bytes[-1], model.slowdown)
+                times[each] = CollectiveTime(model.collective_s(each), size_bytes / done_bytes[-1])
         return TimedBuckets(buckets, times)

@@ -108,7 +108,7 @@ def _play(costs: PartitionCosts, settings: ScheduleSettings, microbatches: int) 
         for stage, (blocks, kept) in enumerate(settings.blocks(costs))
         for phase, wait in blocks.waits(kept, settings.paces[stage].deferred > 0).items()
     }
-    clock = Clock(costs.placement)
+    clock = Clock(costs.placement, slowdown=costs.model.slowdown)
     clock.play(buckets.around(actions), settings.paces, costs.traffic_s, times, waits, microbatches)
     memory = _follow_activations([*schedule.warm_up(), *actions], costs, settings)
     return _Played(max(clock.now_s.values()), clock.exposed_s, *memory)

@@ -17,7 +17,6 @@ MOST_PASSES = 5_000_000
 class CollectiveTime(NamedTuple):
     duration_s: float
     ready_after: float = 1.0  # the share of the pass that it overlaps which has to run first
-    slowdown: float = 0.0  # of that pass
 
 
 class PassWaits(NamedTuple):
@@ -35,12 +34,13 @@ class PassWaits(NamedTuple):
 class Clock:
     """Each device computes, sends and runs collectives side by side, and each of those one at a time."""
 
-    def __init__(self, placement: Sequence[int], spans: list[Span] | None = None) -> None:
-        self.placement, self.spans = placement, spans
+    def __init__(self, placement: Sequence[int], spans: list[Span] | None = None, slowdown: float = 0.0) -> None:
+        """`slowdown` is that of a pass, while a collective runs beside it."""
+        self.placement, self.spans, self.slowdown = placement, spans, slowdown
         self.now_s = dict.fromkeys(placement, 0.0)
         self.exposed_s = dict.fromkeys(placement, 0.0)  # the time of collectives that no pass hides
         self._collectives_end_s = dict.fromkeys(placement, 0.0)
-        self._overlapping: dict[int, list[CollectiveTime]] = defaultdict(list)  # those that have not been waited for
+        self._overlapping_s: dict[int, float] = defaultdict(float)  # of those that have not been waited for
 
     def play(
         self,
@@ -91,7 +91,7 @@ class Clock:
             [device] = collective.devices
             ready_s = pass_start_s + time.ready_after * (self.now_s[device] - pass_start_s)
             self._collectives_end_s[device] = max(ready_s, self._collectives_end_s[device]) + time.duration_s
-            self._overlapping[device].append(time)
+            self._overlapping_s[device] += time.duration_s
             return
         self._wait_for_collectives(collective.devices)
         end_s = max(self.now_s[device] for device in collective.devices) + time.duration_s
@@ -102,8 +102,7 @@ class Clock:
     def _wait_for_collectives(self, devices: Iterable[int]) -> None:
         for device in devices:
             exposed_s = max(self._collectives_end_s[device] - self.now_s[device], 0.0)
-            own = self._overlapping.pop(device, [CollectiveTime(0.0)])
-            wait_s = delay_s(sum(each.duration_s for each in own), exposed_s, own[0].slowdown)
+            wait_s = delay_s(self._overlapping_s.pop(device, 0.0), exposed_s, self.slowdown)
             self.now_s[device] += wait_s
             self.exposed_s[device] += wait_s
 

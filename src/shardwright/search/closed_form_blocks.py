@@ -21,7 +21,6 @@ class BlockTerms(NamedTuple):
     reduce_s: float = 0.0
     replicate_s: float = 0.0
     unhidden_share: float = 1.0  # of a pass's collectives, however long the pass is
-    slowdown: float = 0.0
 
     @staticmethod
     def of(model: PerformanceModel, blocks: Sequence[GatheredSizes]) -> "BlockTerms":
@@ -43,16 +42,15 @@ class BlockTerms(NamedTuple):
             time_s(scatter, trained),
             time_s(Collective("all-reduce", "dp_replicate", (0,), ()), trained if copies > 1 else ()),
             min(pp / max(len(blocks), 1), 1.0) if model.hides_collectives else 1.0,
-            model.slowdown,
         )
 
-    def waits_s(self, spare_bytes: float, microbatches: int, forward_s: float, backward_s: float) -> float:
+    def waits_s(
+        self, spare_bytes: float, microbatches: int, forward_s: float, backward_s: float, slowdown: float
+    ) -> float:
         """In one step, on a device that has so much memory for keeping blocks."""
 
         def exposed_s(collectives_s: float, pass_s: float) -> float:
-            return delay_s(
-                collectives_s, max(collectives_s - pass_s, self.unhidden_share * collectives_s), self.slowdown
-            )
+            return delay_s(collectives_s, max(collectives_s - pass_s, self.unhidden_share * collectives_s), slowdown)
 
         def not_kept(spare_bytes: float, size_bytes: float) -> float:
             return 1 - min(max(spare_bytes, 0) / (size_bytes or 1), 1)

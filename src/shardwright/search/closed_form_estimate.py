@@ -6,7 +6,7 @@ The estimate takes the performance model's terms for the whole model, and gives 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -104,7 +104,10 @@ class ClosedFormEstimator:
         overlapping_s = delay_s(state.overlapping_s / pp, overlapping_s, state.slowdown)
         update_s = (state.resident.update_s - step_overhead_s(device)) / pp + step_overhead_s(device)
         own_forward_s = own_s * forward_s / (trip_s + weight_s or 1.0)
-        passes_s += state.blocks.waits_s(memory.spare_bytes, microbatches, own_forward_s, own_s - own_forward_s)
+        own_backward_s = own_s - own_forward_s
+        passes_s += state.blocks.waits_s(
+            memory.spare_bytes, microbatches, own_forward_s, own_backward_s, state.slowdown
+        )
         return Score(memory.fullness, passes_s + overlapping_s + state.exposed_s / pp + state.ties_s + update_s)
 
     def _memory(self, mesh: Mesh, whole: Resident, microbatches: int, saved: int, kept: int, passing: int) -> _Memory:
@@ -119,10 +122,16 @@ class ClosedFormEstimator:
         if pp > self.blocks:  # a stage that has only part of a block still keeps a whole input
             least = max(least, in_flight * pp * min(saved, kept) / self.blocks)
         room = capacity - resident - passing
-        recomputed = float(self.model.recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
+        replayed = float(self.model.recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
+        recomputed = replayed * self._replayed_share if replayed else 0.0
         peak_bytes = resident + max(least + passing, whole.update_scratch_bytes / pp)
         spare_bytes = room - (1 - SPARE_SHARE) * capacity - (least if pins.recompute == "full" else in_flight * saved)
         return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room, spare_bytes)
+
+    @cached_property
+    def _replayed_share(self) -> float:
+        """Of the forward pass, if all the blocks are recomputed. A layer whose result none of them reads is skipped."""
+        return sum(self.model.replays_s(self.device)) / (sum(self.model.times(self.device).forward_s) or 1.0)
 
     def _state(self, mesh: Mesh, sharding: StateSharding, rows: int) -> _StateTerms:
         model = PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, rows, mesh, sharding)

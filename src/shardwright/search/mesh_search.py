@@ -1,6 +1,6 @@
 """Estimates every mesh in closed form, simulates the most promising quickly, and searches the best of those in full."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -67,6 +67,7 @@ class MeshSearch:
         self.graph_at = cache(graph_at)
         self.estimated_at = self.graph_at if estimated_at == graph_at else cache(estimated_at)
         self.refusals: list[InputError] = []
+        self._options_with, self._simulate = cache(self._estimated_options), cache(self._simulated)
 
     def run(self) -> list[MeshResult]:
         """The best of each mesh that was simulated, the fastest first."""
@@ -138,7 +139,7 @@ class MeshSearch:
             graph = with_copies(graph, choose_copies(graph, self.cluster.along_pipeline(option.mesh.stride("pp"))))
         return PerformanceModel.on_mesh(graph, self.cluster, self.workload, microbatch, option.mesh, option.sharding)
 
-    def _simulate(self, option: MeshOption, quick: bool) -> MeshResult | None:
+    def _simulated(self, option: MeshOption, quick: bool) -> MeshResult | None:
         evaluator, model = Evaluator(self.pins), partial(self._model, option)
         try:
             if quick:
@@ -155,7 +156,7 @@ class MeshSearch:
 
         def best_with(axes: LayerAxes) -> Score | None:
             fitting = [mesh for mesh in meshes if axes[:2] == (mesh.tp, mesh.cp) and mesh.stride("pp") % axes.ep == 0]
-            options.extend(new := self._options_with(fitting, axes) if fitting else [])
+            options.extend(new := self._options_with(tuple(fitting), axes) if fitting else [])
             return min((each.estimated for each in new), default=None)
 
         try:
@@ -166,7 +167,7 @@ class MeshSearch:
         climb(degrees, best_with, MARGIN)
         return sorted(options, key=lambda each: (each.estimated, each.mesh.pp, each.axes, each.sharding))
 
-    def _options_with(self, meshes: list[Mesh], axes: LayerAxes) -> list[MeshOption]:
+    def _estimated_options(self, meshes: Sequence[Mesh], axes: LayerAxes) -> list[MeshOption]:
         pins, workload = self.pins, self.workload
         rows = [pins.microbatch] if pins.microbatch else [1, 2][: workload.batch]
         try:
