@@ -24,6 +24,7 @@ from dataclasses import replace
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a backbone or a kernel to download
+os.environ["TORCH_FAKE_TENSOR_DISPATCH_CACHE"] = "0"  # it pays only for more layers than these models have
 
 import torch
 import torch.distributed as dist

@@ -35,6 +35,11 @@ class Batch:
                     f"The batch holds a {type(leaf).__name__}. Pass tensors, numbers and strings, "
                     "or lists and dicts of them."
                 )
+            if isinstance(leaf, torch.Tensor) and leaf.layout != torch.strided:
+                raise InputError(
+                    f"The batch holds a {leaf.layout} tensor, which cannot be cut into rows. Pass its indices and "
+                    "values, and put them together in the loss."
+                )
         tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
         lengths = Counter(len(tensor) for tensor in tensors if tensor.ndim)
         rows = max(lengths, key=lambda length: (lengths[length], length > 1), default=0)

@@ -87,6 +87,26 @@ def fake_job(rank: int, size: int) -> Iterator[None]:
         sys.excepthook = hook
 
 
+def is_collective(op: Any) -> bool:
+    return getattr(op, "namespace", "").lstrip("_").startswith("c10d")
+
+
+def silenced_if_group(argument: Any) -> Any:
+    """For an argument of a collective's kernel. In place of a process group: one like it that sends nothing."""
+    if not (isinstance(argument, torch.ScriptObject) and argument._type().name() == "ProcessGroup"):  # type: ignore[attr-defined]
+        return argument
+    group = dist.ProcessGroup.unbox(argument)
+    silent = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    backend = torch._C._distributed_c10d.FakeProcessGroup._create_internal(group.rank(), group.size())
+    for platform in "cpu", "cuda":
+        silent._register_backend(torch.device(platform), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return silent.boxed()
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
 def autocast_ops(platform: str) -> set[str]:
     """The overloads of torch's own ops that the platform's autocast has a rule for, such as `sum.dim_IntList`."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{platform.upper()}")

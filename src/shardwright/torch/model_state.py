@@ -49,13 +49,17 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
         members: dict[Any, Any] = {
             "parameter": module.named_parameters(recurse=False, remove_duplicate=False),
             "buffer": module.named_buffers(recurse=False, remove_duplicate=False),
-            "attribute": [item for item in vars(module).items() if isinstance(item[1], torch.Tensor)],
+            "attribute": [item for item in vars(module).items() if _is_dense(item[1])],
         }
         for kind, tensors in members.items():
             for attribute, tensor in tensors:
                 place = Place(f"{prefix}.{attribute}".lstrip("."), module, attribute)
                 slots.setdefault(id(tensor), Slot(kind, [])).places.append(place)
     return {slot.places[0].path: slot for slot in slots.values()}
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
 def first_names(slots: Mapping[str, Slot]) -> dict[str, str]:
@@ -68,6 +72,9 @@ def model_fingerprint(model: nn.Module) -> str:
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
         raise InputError("The model has lazy modules whose shapes are not known yet. Run it on one batch first.")
+    for name, tensor in *model.named_parameters(), *model.named_buffers():
+        if not _is_dense(tensor):
+            raise InputError(f"{name} is sparse, so it cannot be copied between ranks. Keep it as a plain attribute.")
     return fingerprint((name, parameter.shape) for name, parameter in model.named_parameters())
 
 

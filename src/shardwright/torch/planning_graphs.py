@@ -31,6 +31,7 @@ from shardwright.torch.capture import capture
 from shardwright.torch.capture.export import visits
 from shardwright.torch.capture.external_tensors import Constants
 from shardwright.torch.capture.layer_truncation import require_repeats, shortened
+from shardwright.torch.capture.opaque.call_sites import OpaqueSites
 from shardwright.torch.collectives import AxisGroup
 from shardwright.torch.device_redirection import values_on
 from shardwright.torch.frozen_models import find_frozen_models, frozen_owner, with_frozen_models
@@ -89,7 +90,7 @@ class PlanningGraphs:
         self.frozen = find_frozen_models(model, loss)
         while True:  # the loss may name a frozen model that it does not call, which is left alone
             self.model, self.short_model = (with_frozen_models(each, self.frozen) for each in (model, short_model))
-            self._constants = Constants(self.model, device)
+            self._constants, self._sites = Constants(self.model, device), OpaqueSites(self.short_model)
             self.whole, self._exact = self._captures()
             called = {frozen_owner(name) for op in self.whole.graph.ops for name in op.parameters}
             if called.issuperset(self.frozen):
@@ -153,7 +154,7 @@ class PlanningGraphs:
 
     def _capture(self, example: Batch) -> Program:
         program, self.loss = capture_with_loss(
-            self.short_model, self.loss, example, device=self.device, constants=self._constants
+            self.short_model, self.loss, example, device=self.device, constants=self._constants, sites=self._sites
         )
         if self.loss is stand_in_loss:
             self.loss_kind = "stand-in"

@@ -53,8 +53,8 @@ class FixedRandomness(TorchFunctionMode):
 
 
 @contextmanager
-def seeded(cuda: bool) -> Iterator[None]:
-    """Python's, NumPy's and torch's generators start from 0, and afterwards go on where they were.
+def seeded(cuda: bool, seed: int = 0) -> Iterator[None]:
+    """Python's, NumPy's and torch's generators start from the seed, and afterwards go on where they were.
 
     With `cuda` so do those of all the cards. Reading them starts CUDA, so it is for code that may use one.
     """
@@ -62,9 +62,9 @@ def seeded(cuda: bool) -> Iterator[None]:
     with ExitStack() as undo, torch.random.fork_rng(cards):
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reach every kind of device
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reach every kind of device
         if cuda:
-            torch.cuda.manual_seed_all(0)
+            torch.cuda.manual_seed_all(seed)
         yield

@@ -83,13 +83,13 @@ def export(
                     return call_loss(loss, model, batch.keywords(tensors))
 
             before = {name: slot.get() for name, slot in slots.items()}
-            with noticing_side_effects():
+            with noticing_side_effects() as leaves:
                 value, metrics = run()
             metric_names.extend(metrics)
             # Export forgets `self.buffer = new`, so the new values are returned.
             after, first = {name: slot.get() for name, slot in slots.items()}, passes[-1]
             reassigned.extend(name for name in slots if after[name] is not before[name] and after[name] is not None)
-            trained.update(first_name[name] for name in trained_parameters(model, value))
+            trained.update(first_name[name] for name in trained_parameters(model, value, leaves))
             left.update(first.left_tensors(others_than=after.values()))
             if unread is not None:
                 with noticing_reads({name: left[name][0] for name in unread}):

@@ -17,7 +17,7 @@ from shardwright.torch.capture.export import Trace
 from shardwright.torch.capture.untraceable import UntraceableError
 from shardwright.torch.frozen_models import frozen_owner
 from shardwright.torch.guards import Line
-from shardwright.torch.internals import assumptions, expression, tree_leaves
+from shardwright.torch.internals import assumptions, expression, is_collective, tree_leaves
 from shardwright.torch.model_state import Slot, first_names
 from shardwright.torch.nodes import add_source, size_argument
 from shardwright.torch.program import ALL_ROWS, ROWS, Facts, Mode, Signature, Sizes, Source, Spec
@@ -159,6 +159,8 @@ class _Copier:
         stack_trace = node.meta.get("stack_trace") or ""
         if any(isinstance(argument, fx.GraphModule) for argument in args):
             raise UntraceableError(f"uses {name}, which holds a graph of its own", None)
+        if is_collective(node.target):
+            raise UntraceableError("calls a collective", None)
         copy = self.graph.call_function(node.target, args, dict(kwargs))
         first = self.values.get(args[0]) if args and isinstance(args[0], fx.Node) else None
         if node.target is operator.getitem:

@@ -62,6 +62,7 @@ _UNTRACEABLE = {
 class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self.leaves: list[torch.Tensor] = []  # activations that have been made to require a gradient
         self.draw: torch.Tensor | None = None
         self.frozen: dict[int, UntraceableError] = {}  # parameters, by their ids, each with the error if it stays so
 
@@ -100,7 +101,8 @@ class _Watch(TorchFunctionMode):
     def _require_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
         """A parameter may be frozen for a part of the pass, as peft's `disable_adapter` does.
 
-        Models also set this on an activation for the sake of checkpointing. Nobody reads that gradient, so we skip it.
+        Models also set this on an activation, so that reentrant checkpointing trains what follows. The trace's own
+        autograd must know that, to find such a call. The graph has no op for it.
         """
         if tensor.requires_grad == requires_grad:
             self.frozen.pop(id(tensor), None)
@@ -108,6 +110,9 @@ class _Watch(TorchFunctionMode):
             self.frozen[id(tensor)] = UntraceableError.here("freezes a parameter")
         elif tensor.requires_grad or isinstance(tensor, nn.Parameter):
             raise UntraceableError.here("sets requires_grad")
+        elif isinstance(tensor, FakeTensor):
+            tensor.requires_grad = True
+            self.leaves.append(tensor)
         return tensor
 
 
@@ -120,8 +125,11 @@ def _require_untouched(method: str) -> None:
 
 
 @contextmanager
-def noticing_side_effects() -> Iterator[None]:
-    """Around the traced forward pass: Python runs once while capturing, and never again."""
+def noticing_side_effects() -> Iterator[list[torch.Tensor]]:
+    """Around the traced forward pass: Python runs once while capturing, and never again.
+
+    It yields a list of the activations that the pass makes to require a gradient.
+    """
     seed, tolist = torch.initial_seed(), FakeTensor.tolist
 
     def constants_only(tensor: FakeTensor) -> Any:
@@ -132,7 +140,7 @@ def noticing_side_effects() -> Iterator[None]:
         return values
 
     with _Watch() as watch, mock.patch.object(FakeTensor, "tolist", constants_only):
-        yield
+        yield watch.leaves
     for error in watch.frozen.values():
         raise error
     if torch.initial_seed() != seed:
@@ -153,14 +161,14 @@ def noticing_reads(notes: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
     return Reads()
 
 
-def trained_parameters(model: nn.Module, loss: torch.Tensor) -> list[str]:
+def trained_parameters(model: nn.Module, loss: torch.Tensor, other_leaves: Sequence[torch.Tensor]) -> list[str]:
     """The parameters that autograd reaches from the loss, provided that the capture will reach them the same way."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     reached = []
     for node in backward_graph([loss]):
         if function := custom_function(node):
             raise CustomFunctionError(function)
-        if hasattr(node, "variable"):
+        if hasattr(node, "variable") and not any(node.variable is leaf for leaf in other_leaves):
             if id(node.variable) not in names:
                 raise not_a_parameter(node.variable)
             reached.append(names[id(node.variable)])

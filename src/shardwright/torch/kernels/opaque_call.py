@@ -1,5 +1,6 @@
 """Runs an opaque call in a step: the user's own Python, under autograd, with a check of what it returns."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,10 @@ class DeferredCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class ChangedContainerError(Exception):
+    """A call has changed a list or a dict among its arguments. That was a copy, so its caller would not see it."""
+
+
 class Arguments(NamedTuple):
     """A call's positional and keyword arguments, flattened."""
 
@@ -43,7 +48,11 @@ class Arguments(NamedTuple):
         parts, tree = tree_flatten(tree_unflatten(*self), lambda part: type(part) is DeferredCall or id(part) in own)
         made = [part.function(*part.args, **part.kwargs) if type(part) is DeferredCall else part for part in parts]
         args, kwargs = tree_unflatten(made, tree)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        after, its_tree = tree_flatten((args, kwargs), lambda part: id(part) in own)
+        if its_tree != tree or any(map(operator.is_not, after, made)):
+            raise ChangedContainerError
+        return result
 
 
 class LabelCount(NamedTuple):
@@ -62,6 +71,7 @@ class LabelCount(NamedTuple):
 
 class Result(NamedTuple):
     dtype: torch.dtype
+    device: torch.device
     mean_over: LabelCount | None = None  # the op returns the sum, which is zero and not 0/0 where there are no labels
 
 
@@ -77,6 +87,7 @@ class OpaqueKernel:
     function: Callable[..., Any]
     arguments: Arguments  # with blanks
     overwritten: tuple[int, ...]  # tensor arguments. The call gets copies, which follow its own results
+    requiring_grad: tuple[int, ...]  # tensor arguments that do so in the plain model
     returned: Arguments  # what it returns, with blanks
     results: tuple[Result, ...]
     modes: tuple[TorchFunctionMode, ...]  # that traced code had entered around the call
@@ -85,24 +96,43 @@ class OpaqueKernel:
 
     def as_op(self) -> Callable[..., Any]:
         def opaque_call(tensors: Sequence[Tensor], sizes: Sequence[int], shapes: Any, parameters: Any) -> Any:
-            """The parameters are operands only for the graph's sake. The user's code finds them in the model."""
-            return self._run(tensors, sizes, shapes)
+            """The parameters are operands for the graph's sake. The user's code finds them in the model."""
+            return self._run(tensors, sizes, shapes, any(each.requires_grad for each in parameters))
 
         vars(opaque_call)["kernel"] = self
         return opaque_call
 
-    def _run(self, given: Sequence[Tensor], sizes: Sequence[int], shapes: Sequence[Sequence[int]]) -> Any:
-        tensors = [
-            tensor.clone() if at in self.overwritten else tensor for at, tensor in enumerate(self._watched(given))
-        ]
+    def _run(self, given: Sequence[Tensor], sizes: Sequence[int], shapes: Sequence[Sequence[int]], trains: bool) -> Any:
+        tensors = list(self._watched(given))
+        # Reentrant checkpointing trains its weights only if an argument requires a gradient, needed or not.
+        for at in self.requiring_grad if trains and torch.is_grad_enabled() else ():
+            tensors[at] = tensors[at] if tensors[at].requires_grad else tensors[at].detach().requires_grad_()
+        for at in self.overwritten:
+            tensors[at] = tensors[at].clone()
+        returned = self._returned(filled(self.arguments, tensors, sizes))
+        if blanked(returned) != self.returned:
+            returned = self._with_numbers_as_tensors(returned)
+        results = [*returned.tensors, *(tensors[at] for at in self.overwritten)]
+        return tuple(self._checked(*each, given) for each in zip(results, self.results, shapes, strict=True))
+
+    def _returned(self, arguments: Arguments) -> Arguments:
         with ExitStack() as modes, without_cache(self.configs):
             for mode in self.modes:
                 modes.enter_context(mode)
-            leaves, tree = tree_flatten(filled(self.arguments, tensors, sizes).call(self.function))
-        if blanked(Arguments(leaves, tree)) != self.returned:
-            raise self._unexpected("other values, or more or fewer tensors")
-        results = [*Arguments(leaves, tree).tensors, *(tensors[at] for at in self.overwritten)]
-        return tuple(self._checked(*each, given) for each in zip(results, self.results, shapes, strict=True))
+            try:
+                return Arguments(*tree_flatten(arguments.call(self.function)))
+            except ChangedContainerError:
+                raise self._unexpected("changed a list or a dict that it was given") from None
+
+    def _with_numbers_as_tensors(self, returned: Arguments) -> Arguments:
+        """A term of the loss is often a plain 0 for a batch that has nothing to contribute."""
+        leaves, expected = list(returned.leaves), iter(self.results)
+        for at, blank in enumerate(self.returned.leaves if returned.tree == self.returned.tree else ()):
+            if blank is Blank.TENSOR and (like := next(expected)) and type(leaves[at]) in (int, float):
+                leaves[at] = torch.tensor(leaves[at], dtype=like.dtype, device=like.device)
+        if blanked(returned := returned._replace(leaves=leaves)) != self.returned:
+            raise self._unexpected("returned other values, or more or fewer tensors")
+        return returned
 
     def _watched(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
         """Views that tell when they get a gradient. The graph cannot, since a backward pass may run autograd again."""
@@ -121,7 +151,8 @@ class OpaqueKernel:
         fits = all(size in (ANY_SIZE, actual) for size, actual in zip(shape, tensor.shape, strict=False))
         if not fits or tensor.ndim != len(shape) or tensor.dtype != expected.dtype:
             raise self._unexpected(
-                f"a {tensor.dtype} tensor of shape {list(tensor.shape)} in place of {expected.dtype} and {list(shape)}"
+                f"returned a {tensor.dtype} tensor of shape {list(tensor.shape)} in place of {expected.dtype} and "
+                f"{list(shape)}"
             )
         if expected.mean_over is None:
             return tensor.contiguous()
@@ -131,8 +162,8 @@ class OpaqueKernel:
 
     def _unexpected(self, what: str) -> CaptureError:
         return CaptureError(
-            f"{self.name} runs as an opaque call, and for this batch it returned {what}. The code after it was "
-            "captured for what it returned before. Move that code into the same function or module."
+            f"{self.name} runs as an opaque call, and for this batch it {what}. The code after it was "
+            "captured for what it did before. Move that code into the same function or module."
         )
 
 

@@ -183,6 +183,7 @@ class Agreement:
             for name, device in pipeline.updaters.items():
                 updated.setdefault(device, set()).add(name)
         random = any(pipeline.program.random for pipeline in pipelines)
+        opaque_calls = [call for pipeline in pipelines for call in pipeline.program.opaque_calls]
         metadata = StepMetadata(
             batch.digest(SAMPLED_VALUES),
             sum(pipeline.digest for pipeline in pipelines),
@@ -200,9 +201,11 @@ class Agreement:
             cut.whole.digest_of_settings() if cut.row_times_s else None,
             pipelines[0].program.mixing is not None,
             bool(pipelines[0].program.outputs),
-            any(pipeline.program.opaque_calls for pipeline in pipelines),
+            bool(opaque_calls),
             as_bits(frozenset().union(*(pipeline.opaque_only for pipeline in pipelines)), slots),
             exchanges=frozenset(pipeline.exchanges for pipeline in pipelines),
+            keeps_state=not all(call.replayable for call in opaque_calls),
+            communicates=any(call.communicates for call in opaque_calls),
         )
         if not self.weights.plan.fully_sharded:
             return metadata

@@ -40,6 +40,7 @@ class LocalSegment(NamedTuple):
     recomputed: bool  # as a whole. A selective segment's function does its own recomputing
     block: int  # of the plan's, under FSDP
     opaque_parameters: tuple[str, ...]  # those that its opaque calls look for in the model
+    keeps_state: bool  # one of those calls does, and so may do in one step what it does not in another
 
 
 class LocalStage(NamedTuple):
@@ -148,9 +149,10 @@ class LocalPipeline:
         unread = self._recomputable.unread_layers(segment.ops) if segment.recomputed_whole else ()
         defers = stage.pace.deferred > 0
         function = self._functions.build(segment.ops, received, made, defers, segment.selection, unread)
-        ops = (self._graph.ops[op] for op in segment.ops)
+        ops = [self._graph.ops[op] for op in segment.ops]
         looked_for = tuple(dict.fromkeys(name for op in ops if op.opaque for name in op.parameters))
-        return LocalSegment(function, received, made, segment.recomputed_whole, block, looked_for)
+        keeps_state = not all(op.replayable for op in ops)
+        return LocalSegment(function, received, made, segment.recomputed_whole, block, looked_for, keeps_state)
 
     def _crossing(self, op: int) -> Crossing:
         spec = facts(self.program.nodes[op]).spec

@@ -8,9 +8,10 @@ from operator import or_
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from shardwright.core.errors import CaptureError
+from shardwright.core.errors import CaptureError, InputError
 from shardwright.core.names import abridge
 from shardwright.torch.internals import members_of
 from shardwright.torch.model_state import Slot
@@ -18,6 +19,7 @@ from shardwright.torch.program import facts
 from shardwright.torch.runtime.local_stages import LocalPipeline
 from shardwright.torch.runtime.local_weights import Weights
 from shardwright.torch.runtime.step_metadata import StepMetadata, as_bits, from_bits
+from shardwright.torch.runtime.unforeseen_writes import stamp_buffers
 from shardwright.torch.source_lines import source_line
 
 
@@ -56,6 +58,7 @@ class _Outcome(NamedTuple):
     ignored: set[_Argument]  # by the opaque calls that it has run
     changed: str | None  # a value that captured code had taken for a constant
     generators: Any  # their states, if it has drawn from them
+    buffers: dict[str, torch.Size]  # that have changed, unforeseen, with their shapes now
 
 
 class OpaqueStep:
@@ -67,6 +70,11 @@ class OpaqueStep:
         self.doubtful = set(weights.local).difference(from_bits(certain, weights.slots)) if trained else set()
         self.without_gradient = [name for name in weights.local if weights.slots[name].get().grad is None]
         self.reached: set[str] = set()
+        self.first_replica = next(replica for replica, share in enumerate(shares) if share.rows)
+        foreseen = from_bits(reduce(or_, (bits for _, bits in shares[self.first_replica].updated), 0), weights.slots)
+        self.stamps = stamp_buffers(weights.slots, foreseen) if any(share.keeps_state for share in shares) else {}
+        if any(share.communicates for share in shares):
+            _require_lockstep(shares, weights.ranks.size)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -86,7 +94,11 @@ class OpaqueStep:
         states = (random.getstate(), np.random.get_state()) if any(each.draws for each in pipelines) else None
         changed = read and f"{read.name}, which {source_line(read.line)} reads"
         ignored = {argument for pipeline in pipelines for argument in _take_ignored(pipeline)}
-        outcomes = ranks.share(_Outcome(as_bits(self.reached, slots), ignored, changed, states))
+        buffers = {
+            name: slots[name].get().shape for name, old in self.stamps.items() if not old.holds_for(slots[name].get())
+        }
+        outcomes = ranks.share(_Outcome(as_bits(self.reached, slots), ignored, changed, states, buffers))
+        self._spread_buffers([each.buffers for each in outcomes])
         reached = set(from_bits(reduce(or_, (each.reached for each in outcomes)), slots))
         if unforeseen := sorted(reached.difference(self.trained)):
             raise _unforeseen(f"used {abridge(unforeseen)}, outside its own module")
@@ -103,8 +115,26 @@ class OpaqueStep:
             random.setstate(states[0])  # so that the pipeline's data loaders stay in step
             np.random.set_state(states[1])
 
+    def _spread_buffers(self, changed: Sequence[Mapping[str, torch.Size]]) -> None:
+        """`changed` is by rank. The first replica's values count, as with those that the capture has seen change."""
+        for name in self.stamps:
+            shapes = {rank: own[name] for rank, own in enumerate(changed) if name in own}
+            if shapes and set(shapes.values()) == {
+                self.stamps[name].shape
+            }:  # a table that grows stays where it is used
+                self.weights.spread(name, self.weights.ranks.mesh.coordinate(min(shapes), "pp"), self.first_replica)
+
     def _reach(self, name: str, weight: Tensor) -> None:
         self.reached.add(name)
+
+
+def _require_lockstep(shares: Sequence[StepMetadata], ranks: int) -> None:
+    """A collective in the user's code is written for DDP, where every rank calls it, and all weigh the same."""
+    if len(shares) < ranks or len({(share.rows, share.microbatches, share.communicates) for share in shares}) > 1:
+        raise InputError(
+            "The forward pass calls a collective of its own, so every rank must run all of it, on equally many "
+            f"examples. Plan with dp={ranks}, and give each replica an equal share."
+        )
 
 
 def _take_ignored(pipeline: LocalPipeline) -> Iterator[_Argument]:

@@ -20,6 +20,7 @@ from shardwright.torch.runtime.local_stages import LocalSegment
 from shardwright.torch.runtime.microbatches import Microbatch
 from shardwright.torch.runtime.opaque_calls import lending
 from shardwright.torch.runtime.stage_codegen import Function
+from shardwright.torch.runtime.unforeseen_writes import refusing_writes
 
 Tensors = dict[int, Tensor]  # by the op that made them
 
@@ -72,7 +73,7 @@ class StagePasses:
             for segment in self.stage.within(block):
                 uses.subtract(segment.received)
                 leaves = {op: _leaf(values[op] if uses[op] else values.pop(op)) for op in segment.received}
-                with self._lending(segment.opaque_parameters):
+                with self._lending(segment.opaque_parameters), self._refusing_lost_writes(segment):
                     values |= self._run(segment, context, leaves)
         return {op: values[op].detach() for op in results}
 
@@ -96,6 +97,11 @@ class StagePasses:
 
     def _lending(self, parameters: Sequence[str]) -> AbstractContextManager[None]:
         return lending(parameters, self.microbatch.slots, self.microbatch.tensor_of)
+
+    def _refusing_lost_writes(self, segment: LocalSegment) -> AbstractContextManager[None]:
+        gathered = segment.opaque_parameters if self.stage.frees_weights else ()
+        unwritten = [name for name in gathered if name not in self.microbatch.pipeline.updaters]
+        return refusing_writes(unwritten, self.microbatch.tensor_of, by_values=segment.keeps_state)
 
     def _run(self, segment: LocalSegment, context: Context, leaves: Tensors) -> Tensors:
         microbatch, function, trains = self.microbatch, segment.function, torch.is_grad_enabled()

@@ -36,6 +36,8 @@ class StepMetadata(NamedTuple):
     weight_use: tuple[int, ...] = ()  # under FSDP: each field of a `WeightUse`, as a bit for each slot
     edges: tuple[tuple[int, int, bool], ...] = ()  # under FSDP, where all replicas take one schedule
     exchanges: frozenset[int] = frozenset()  # for each program, a digest of its all-to-alls with other replicas
+    keeps_state: bool = False  # an opaque call does
+    communicates: bool = False  # an opaque call has a collective of its own
 
 
 def as_bits(chosen: Collection[str], names: Iterable[str]) -> int:

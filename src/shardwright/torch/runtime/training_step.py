@@ -54,14 +54,14 @@ class Stepper:
         """The whole batch's loss, and its other outputs as the request joins them."""
         step = self.prepare(request)
         assert step is not None
+        has_opaque_calls = any(share.has_opaque_calls for share in step.shares)
+        opaque = OpaqueStep(self.weights, step.shares, step.trained) if has_opaque_calls else None
         with self.ranks.connected():
             counts = [len(step.executor.microbatches), *sorted({share.microbatches for share in step.shares})]
             # Under FSDP, a replica with fewer microbatches still takes part in the collectives of all.
             use = step.executor.gatherer.use if step.executor.gatherer else None
             distinct, overlap = (max(counts),) if use else tuple(dict.fromkeys(counts)), take_same_actions(step.shares)
             actions = self._actions(step.edges, distinct, request.backward, step.trained, overlap, use)
-            has_opaque_calls = any(share.has_opaque_calls for share in step.shares)
-            opaque = OpaqueStep(self.weights, step.shares, step.trained) if has_opaque_calls else None
             with ParameterCollectives(self.weights, step.trained, actions) as collectives:
                 with opaque.watching() if opaque else nullcontext():
                     self._execute(step.executor, actions, self.spanning(), collectives)

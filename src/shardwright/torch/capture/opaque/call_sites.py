@@ -1,7 +1,8 @@
 """Which calls are opaque: finds the functions around a line of the user's code, and intercepts calls to them.
 
 A call takes in its caller if it returns a Python number or an object other than tensors and their containers, if it is
-given an object that the pass has made, or if it shares a value with traced code in any other way.
+given an object that the pass has made, if it changes a list or a dict that the pass has made, or if it shares a value
+with traced code in any other way.
 """
 
 import gc
@@ -20,7 +21,7 @@ from torch import nn
 from shardwright.core.errors import CaptureError
 from shardwright.torch.capture.python.trace_rules import kind_of_module
 from shardwright.torch.capture.untraceable import UntraceableError
-from shardwright.torch.internals import MODULE_CALL, has_backward_hooks
+from shardwright.torch.internals import MODULE_CALL, has_backward_hooks, tree_map
 from shardwright.torch.kernels.opaque_call import DeferredCall
 from shardwright.torch.program import LossFunction, Output, with_metrics
 
@@ -33,7 +34,8 @@ def call_loss(
     loss: LossFunction, model: nn.Module, keywords: Mapping[str, Any]
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The loss and its metrics. This is the outermost call that can be opaque."""
-    value, metrics = with_metrics(loss(model, **keywords))
+    own = tree_map(lambda leaf: leaf, keywords)  # it may take items out of the batch's lists and dicts
+    value, metrics = with_metrics(loss(model, **own))
     if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() == 1):
         what = f"{value.dtype} tensor of {value.ndim} dimensions" if torch.is_tensor(value) else type(value).__name__
         raise CaptureError(f"The loss must be a tensor that holds one floating-point number, not a {what}.")

@@ -3,6 +3,7 @@
 The same trial shows whether a loss in the call is a sum, a mean over examples or a mean over labels. No trial takes
 every branch, so a call also fails if Python sees a float from its inputs, or which side of a threshold one is on. A
 loss fails if it branches on any value, has class weights, or masks its terms in a way that no count of labels explains.
+Results with rows must also agree on `unusual_arguments`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,12 +16,15 @@ from torch import Tensor
 from shardwright.torch.capture.opaque.kernel_log import KernelLog
 from shardwright.torch.capture.opaque.made_up_values import wider
 from shardwright.torch.capture.opaque.probe_batches import PROBE_ROWS
+from shardwright.torch.capture.opaque.unusual_arguments import unusual_arguments
 from shardwright.torch.internals import has_values
 from shardwright.torch.kernels.opaque_call import Arguments, LabelCount
 
 _MOST_IGNORED = 6  # values that are tried in one argument
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 3e-2
 _GRADIENT_SLACK = 10  # their sums are longer
+_UNUSUAL_SLACK = 10  # a norm over equal positions magnifies rounding
+_NEARLY_A_SUM = 1e-2
 _FLOOR = 1e-3  # of the largest gradient, for those that are zero but for rounding
 
 Reduction = Literal["sum", "mean", "same"] | LabelCount
@@ -76,6 +80,28 @@ class Trial:
         is_sure = all(_holds_for_any_values(rule, log) for rule, _ in fits.values())
         return Finding(is_sure and max(errors, default=0) < self.tolerance, {at: fit[0] for at, fit in fits.items()})
 
+    def holds_for_unusual_arguments(self, log: KernelLog) -> bool:
+        """Only results with rows are compared, and without their gradients."""
+        whole, one = self.run(self.together), self.run(self._parts(self.together.tensors)[0])
+        dims = {at: dim for at, pair in enumerate(zip(whole, one, strict=True)) if (dim := _row_dim(*pair)) is not None}
+        for tensors in unusual_arguments(self.together.tensors, self.row_dims, log) if dims else ():
+            try:
+                together, *parts = map(self.run, (self.together.with_tensors(tensors), *self._parts(tensors)))
+            except Exception:  # it does not take such values
+                continue
+            for at, dim in dims.items():
+                usual = float(
+                    whole[at].detach().double().clamp(-1, 1).norm()
+                )  # now a result may be zero but for rounding
+                for own, alone in zip(together[at].chunk(PROBE_ROWS, dim), parts, strict=True):
+                    actual, expected = (each.detach().nan_to_num() for each in (own, alone[at]))
+                    if (
+                        own.shape != alone[at].shape
+                        or _error(actual, expected, usual) > _UNUSUAL_SLACK * self.tolerance
+                    ):
+                        return False
+        return True
+
     def _error_by_row(self, dims: Mapping[int, int]) -> float:
         """An entry's gradient is made to depend on that entry alone."""
         whole, parts = self._outcomes(self.together.tensors, dims, torch.tanh)
@@ -101,6 +127,10 @@ class Trial:
         totals = {rule: sum(min(error, 1.0) for error in own) for rule, own in errors.items()}
         if all(max(own, default=0.0) >= self.tolerance for own in errors.values()):  # then a count may fit by chance
             totals = {rule: total for rule, total in totals.items() if is_looked_for(rule, log)}
+            if (
+                max(errors["sum"], default=1.0) > _NEARLY_A_SUM
+            ):  # a mean may grow with the batch, as a contrastive one does
+                del totals["sum"]
         plainest = next(rule for rule, total in totals.items() if total <= 1.01 * min(totals.values()) + 1e-5)
         return plainest, max(errors[plainest], default=float("inf"))
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -31,13 +31,18 @@ class KernelLog:
         self.branches = False  # Python learns a truth value
         self.draws = self.makes_masks = self.finds_nan = self.weighs_classes = False
         self.scatters_by_mask = False  # and so takes one example's values from wherever the one before left off
+        self.communicates = False
+        self.arguments_read: set[int] = set()  # of integers or truth values, which Python learns something of
         self.hides_integers = False  # they go to code whose kernels we do not see
         self.ignored: dict[int, list[int]] = defaultdict(list)  # by argument: what its integers are compared with
         self.counts: list[int] = []  # numbers that a loss may divide by
         self._thresholded, self._origins = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._varying = WeakSet(_storages(each for each in given if not isinstance(each, nn.Parameter)))
+        self._found = WeakSet[torch.UntypedStorage]()  # results of `nonzero`
+        self._sources = WeakKeyDictionary[torch.UntypedStorage, set[int]]()  # through integers and truth values alone
         for at, tensor in enumerate(given):
             self._origins.setdefault(tensor, set()).add(at)
+            self._note_sources([tensor], {at})
 
     def note(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
         name, operands = op.__name__.partition(".")[0].removesuffix("_"), tensors_in((args, kwargs))
@@ -54,7 +59,13 @@ class KernelLog:
         self.scatters_by_mask |= name == "masked_scatter"
         self.makes_masks |= any(each.dtype == torch.bool for each in tensors_in((operands, result)))
         self.finds_nan |= name in ("isnan", "nansum") or (name in _EQUALITY and args[0] is args[1])
-        self.reads_values |= _has_size_by_values(op, name, operands)
+        self._note_sources(tensors_in(result), sources := self._sources_of(operands))
+        if _has_size_by_values(op, name, operands):
+            self.reads_values = True
+            self.arguments_read |= sources
+            self._found.update(_storages([result] if name == "nonzero" else ()))
+        if name == "slice" and _keeps_only_the_first(*args[1:4]):  # as an expert with a capacity does
+            self.reads_statistic |= any(storage in self._found for storage in _storages(operands))
         if op is READ_NUMBER or name in ("equal", "allclose"):
             self.note_read(next((each for each in operands if self._varies([each])), operands[0]))
             self.counts += [result] if type(result) is int else []
@@ -72,8 +83,16 @@ class KernelLog:
         """Whether any comes from the arguments or from a draw, and not from weights and constants alone."""
         return any(storage in self._varying for storage in _storages(tensors))
 
+    def _sources_of(self, tensors: Sequence[Tensor]) -> set[int]:
+        return set().union(*(self._sources.get(storage, ()) for storage in _storages(tensors)))
+
+    def _note_sources(self, tensors: Sequence[Tensor], sources: set[int]) -> None:
+        for storage in _storages(each for each in tensors if sources and not each.is_floating_point()):
+            self._sources.setdefault(storage, set()).update(sources)
+
     def note_read(self, tensor: Tensor) -> None:
         self.reads_values = True
+        self.arguments_read |= self._sources_of([tensor])
         if not self._varies([tensor]):
             return
         self.hides_integers |= _is_integer(tensor) and tensor.numel() > 1
@@ -110,6 +129,11 @@ def written_tensors(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
 
 def _is_integer(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
+
+
+def _keeps_only_the_first(dim: int = 0, start: int | None = None, end: int | None = None) -> bool:
+    """For the arguments of `slice`. An open end comes as the largest integer."""
+    return dim == 0 and not start and end is not None and 0 < end < 2**62
 
 
 def _has_size_by_values(op: Any, name: str, operands: list[Tensor]) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.torch.internals import fake_mode_without_pointers, has_values, tree_leaves, tree_map, written_arguments
+from shardwright.torch.internals import (
+    fake_mode_without_pointers,
+    has_values,
+    silenced_if_group,
+    tree_leaves,
+    tree_map,
+    written_arguments,
+)
 from shardwright.torch.model_state import Slot
 
 aten = torch.ops.aten
@@ -60,6 +67,12 @@ class MadeUpValues:
         except Exception:  # it needs values, if only for its result's size
             return self._computed(op, args, kwargs)
         return self._computed(op, args, kwargs) if self._has_values(result, lacking, len(tensors)) else result
+
+    def without_peers(self, collective: Any, args: tuple, kwargs: dict) -> Any:
+        """Runs it without sending anything."""
+        if any(isinstance(each, torch.ScriptObject) for each in args):
+            return self._computed(collective, tuple(map(silenced_if_group, args)), kwargs)
+        return self._sketched(collective, args, kwargs)  # a functional one, which knows its group by name
 
     def _has_values(self, result: Any, lacking: int, operands: int) -> bool:
         if self.computes:

@@ -37,10 +37,11 @@ from shardwright.torch.internals import (
     has_gradient_hooks,
     has_values,
     in_place_version,
+    is_collective,
     tree_flatten,
     tree_unflatten,
 )
-from shardwright.torch.kernels.opaque_call import Arguments, blanked
+from shardwright.torch.kernels.opaque_call import Arguments, ChangedContainerError, blanked
 from shardwright.torch.model_state import Slot
 from shardwright.torch.program import LossFunction, ProbedCost
 from shardwright.torch.randomness import FixedRandomness, seeded
@@ -99,7 +100,9 @@ class ProbeRun:
         measures: bool,
         widened: bool = False,
         experiment: Experiment | None = None,
+        seed: int = 0,
     ) -> None:
+        self.seed = seed
         self.subject, self.measures, self.widened, self.experiment = subject, measures, widened, experiment
         self.values, self.cuda = MadeUpValues(subject.device, computes), CudaMeaning(subject.device)
         self.calls: list[ProbedCall] = []
@@ -119,7 +122,11 @@ class ProbeRun:
         model, slots, loss, device, sites = self.subject
         tensors = [self._own_copy(tensor) for tensor in batch.tensors]
         stand_in = partial(self.values.stand_in, widened=self.widened)
-        with standing_in(model, slots, stand_in), sites.intercepted(self._call), seeded(device.type == "cuda"):
+        with (
+            standing_in(model, slots, stand_in),
+            sites.intercepted(self._call),
+            seeded(device.type == "cuda", self.seed),
+        ):
             self.stand_ins = {name: slot.get() for name, slot in slots.items()}
             self._names.update((tensor.untyped_storage(), name) for name, tensor in self.stand_ins.items())
             self._trained = {name for name, tensor in self.stand_ins.items() if tensor.requires_grad}
@@ -159,6 +166,8 @@ class ProbeRun:
         if (generator := kwargs.get("generator")) is not None and self.running:
             kwargs = kwargs | {"generator": None}
             self.running.generators.append(generator)
+        if is_collective(op):
+            return self._collective(op, args, kwargs)
         for tensor in (written := written_tensors(op, args, kwargs)):
             self._back_up(tensor)
             if (
@@ -174,6 +183,13 @@ class ProbeRun:
         for observe in self._observers:
             observe(op, args, kwargs, result)
         return result
+
+    def _collective(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        """No other rank is making this run, so nothing is sent. In a step, all must come to it at the same point."""
+        if not self.running or self.running.site != WHOLE_LOSS:
+            raise WidenError(next(iter(self.subject.sites.reasons)), [WHOLE_LOSS])
+        self.running.log.communicates = True
+        return self.values.without_peers(op, args, kwargs)
 
     def _back_up(self, tensor: Tensor) -> None:
         """A tensor of the user's that is not the model's has no stand-in."""
@@ -223,7 +239,10 @@ class ProbeRun:
         states = [(in_place_version(tensor), tensor.untyped_storage()) for tensor in given.tensors]
         self._observers = [call.log.note, (forward := PassMeter(self._names)).observe]
         with _noting_saved(saved), LoggingReads(call.log), call.tracer.following():
-            result = given.call(invocation.original)
+            try:
+                result = given.call(invocation.original)
+            except ChangedContainerError:
+                raise call.widened() from None
         self._observers = []
         call.writes, reads = list(call.tracer.reads.snapshots.writes()), call.tracer.reads
         call.generators += reads.drawn_from()
@@ -259,10 +278,13 @@ class ProbeRun:
         if any(weight.grad is not None for weight in weights if weight.is_leaf):
             raise CaptureError("The forward pass calls backward(). Leave that to forward_backward.")
         seeds = [torch.ones_like(root) for root in roots]
-        self._observers = [(backward := PassMeter(self._names)).observe]
+        # The gradient of a loss is the same whatever the examples. Fused losses ask whether it is 1.
+        backward_log = KernelLog(self._names, [*saved, *(seed for seed in seeds if seed.numel() > 1)])
+        self._observers = [(backward := PassMeter(self._names)).observe, backward_log.note]
         with torch.autocast(self.subject.device.type, enabled=False), _noting_saved([]):
             torch.autograd.backward(roots, seeds)
         self._observers = []
+        call.log.reads_statistic |= backward_log.reads_statistic
         call.cost = probed_cost(forward, backward, call.given.tensors, saved, weights)
         self._drop_gradients()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from shardwright.core.errors import ShardwrightError
 from shardwright.torch.batch import Batch
 from shardwright.torch.capture.fake_tensors import refusal
-from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, WidenError
+from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, Site, WidenError
 from shardwright.torch.capture.opaque.independence import Finding, counts_in, is_looked_for
 from shardwright.torch.capture.opaque.made_up_values import LARGE, tensors_in, wider
 from shardwright.torch.capture.opaque.optional_results import sites_to_defer
@@ -100,7 +101,7 @@ def _on_variants(
     def calls_on(variant: Batch, **options: Any) -> list[ProbedCall] | None:
         is_short = max(map(Tensor.numel, variant.tensors)) <= LARGE and _longest(variant) ** 2 <= LARGE // 16
         for computes in [True] if is_short else [False, True]:
-            run = ProbeRun(subject, computes, measures=False, **options)
+            run = ProbeRun(subject, computes, measures=False, seed=variant.rows, **options)  # a draw may set a size
             with suppress(Exception, WidenError), run.having_run(variant):
                 return run.calls if [call.site for call in run.calls] == [call.site for call in expected] else None
         return None
@@ -119,11 +120,19 @@ def _longest(batch: Batch) -> int:
 
 
 def _trial_against(alone: Sequence[ProbedCall]) -> Any:
+    explored: set[tuple[Site, frozenset[CodeType]]] = (
+        set()
+    )  # of the calls that run the same functions, one stands for all
+
     def experiment(run: ProbeRun, call: ProbedCall, run_again: Any) -> None:
-        other = alone[len(run.calls) - 1]
-        if run.values.computes and other.given.tree == call.given.tree:
+        other, kind = alone[len(run.calls) - 1], (call.site, frozenset(call.tracer.frames))
+        if run.values.computes and other.given.tree == call.given.tree and not call.log.communicates:
             with suppress(Exception):  # then nothing is known
-                call.finding = run.trial(call, other, run_again).finding(call.log)
+                finding = (trial := run.trial(call, other, run_again)).finding(call.log)
+                if finding.independent and kind not in explored:
+                    finding = finding._replace(independent=trial.holds_for_unusual_arguments(call.log))
+                    explored.add(kind)
+                call.finding = finding
 
     return experiment
 
@@ -133,7 +142,7 @@ def _without_trial(call: ProbedCall) -> Finding:
     given = call.given.tensors
     marked = (each for each in counts_in(given, call.log) if is_looked_for(each, call.log))
     counted = (each for each in marked if each.of(given) in call.log.counts)
-    rule = next(counted, "mean")
+    rule = "mean" if call.log.communicates else next(counted, "mean")  # then it has its own way to pool counts
     return Finding(False, {at: rule for at, result in enumerate(call.results) if result.numel() == 1})  # type: ignore[misc]
 
 

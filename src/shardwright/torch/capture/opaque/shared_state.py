@@ -29,6 +29,10 @@ class State(NamedTuple):
     has_effects: bool  # it writes to Python's objects, if only to log
     settings: list[Read]  # the other Python values that it reads
 
+    @property
+    def draws(self) -> bool:
+        return GLOBAL_GENERATORS in self.names
+
 
 def states_of(run: ProbeRun, writes: Sequence[Write]) -> list[State]:
     """For each of the run's calls. `writes` has all that the run had written, and that is undone by now."""

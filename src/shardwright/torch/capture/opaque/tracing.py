@@ -19,7 +19,6 @@ from shardwright.torch.capture.opaque.call_sites import Invocation, WidenError
 from shardwright.torch.capture.opaque.probe_run import Subject
 from shardwright.torch.capture.opaque.probing import KnownCall
 from shardwright.torch.capture.opaque.result_shapes import result_shapes
-from shardwright.torch.capture.opaque.shared_state import GLOBAL_GENERATORS
 from shardwright.torch.capture.python.bytecode_tracer import Tracer
 from shardwright.torch.device_redirection import CudaMeaning
 from shardwright.torch.internals import assume_equal, example_value, function_modes, tree_leaves, tree_unflatten
@@ -106,13 +105,14 @@ class OpaqueTracer:
     ) -> tuple[OpaqueKernel, Opaque, str | None]:
         call, rules, sites = known.probed, known.finding.reductions, self.subject.sites
         counts = {at: rule for at, rule in rules.items() if isinstance(rule, LabelCount)}
-        results = tuple(Result(result.dtype, counts.get(at)) for at, result in enumerate(call.results))
+        results = tuple(Result(result.dtype, result.device, counts.get(at)) for at, result in enumerate(call.results))
         modes = [CudaMeaning(self.subject.device), *modes] if known.names_cuda else modes
         kernel = OpaqueKernel(
             call.site.name,
             invocation.function,
             blanked(given),
             call.overwritten,
+            tuple(at for at, each in enumerate(call.given.tensors) if each.requires_grad and not each.is_leaf),
             call.returned,
             results,
             tuple(modes),
@@ -134,9 +134,10 @@ class OpaqueTracer:
             shared=frozenset(
                 at for at, rule in rules.items() if rule == "same" and results[at].dtype.is_floating_point
             ),
-            replayable=not (known.state.names or known.state.has_effects or may_change),
+            replayable=not (known.state.names or known.state.has_effects or may_change or call.log.communicates),
             has_own_backward=call.has_own_backward,
-            draws=GLOBAL_GENERATORS in known.state.names,
+            draws=known.state.draws,
+            communicates=call.log.communicates,
         )
         return kernel, opaque, sites.paths.get(id(invocation.args[0])) if call.site.calls_module else None
 
@@ -145,14 +146,14 @@ class OpaqueTracer:
         call = known.probed
         if call.log.reads_values or len(known.runs) == 1:
             _fix_list_lengths(sizes, known)
-        shapes = result_shapes(sizes, known.runs, call.log.reads_values, known.rows_varied)
+        shapes = result_shapes(sizes, known.runs, call.log.reads_values or known.state.draws, known.rows_varied)
         symbolic = [leaf for leaf in given.leaves if isinstance(leaf, torch.SymInt)]
         parameters = [self.subject.slots[name].get() for name in known.parameters]
         handle = _traced_call(number, given.tensors, symbolic, tree_leaves(shapes), parameters)
         results = []
-        for at, (shape, like, (dtype, mean_over)) in enumerate(zip(shapes, call.results, kernel.results, strict=True)):
+        for at, (shape, (dtype, device, mean_over)) in enumerate(zip(shapes, kernel.results, strict=True)):
             wide = torch.promote_types(dtype, torch.float32) if mean_over else dtype
-            result = _traced_result(handle, at, shape, wide, like.device)
+            result = _traced_result(handle, at, shape, wide, device)
             results.append((result / mean_over.of(given.tensors).clamp(min=1e-12)).to(dtype) if mean_over else result)
         returned = len(results) - len(call.overwritten)
         for at, result in zip(call.overwritten, results[returned:], strict=True):
