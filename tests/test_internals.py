@@ -28,6 +28,25 @@ def test_only_a_conversion_that_changes_nothing_is_skipped():
         assert real.double().weight.dtype == torch.float64
 
 
+def test_a_silenced_collective_acts_as_if_all_ranks_had_the_same():
+    def handle(op, args, kwargs):
+        seen.append(internals.is_collective(op))
+        return op(*map(internals.silenced_if_group, args), **kwargs)
+
+    seen, own, gathered = [], torch.ones(2), torch.zeros(6)
+    with internals.fake_job(1, 3), internals.KernelHandler(handle):
+        torch.distributed.all_reduce(own)
+        torch.distributed.all_gather(list(gathered.chunk(3)), own)
+    assert seen.count(True) == 2 and gathered.tolist() == [1.0] * 6
+
+
+def test_which_buffers_a_checkpoint_has():
+    module = torch.nn.BatchNorm1d(2)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    persistent = {name for name, _ in module.named_buffers() if internals.is_persistent(module, name)}
+    assert persistent == module.state_dict().keys() - {"weight", "bias"}
+
+
 def test_what_a_trace_tells_of_itself():
     seen = []
 

@@ -126,10 +126,11 @@ class OpaqueKernel:
 
     def _with_numbers_as_tensors(self, returned: Arguments) -> Arguments:
         """A term of the loss is often a plain 0 for a batch that has nothing to contribute."""
-        leaves, expected = list(returned.leaves), iter(self.results)
-        for at, blank in enumerate(self.returned.leaves if returned.tree == self.returned.tree else ()):
-            if blank is Blank.TENSOR and (like := next(expected)) and type(leaves[at]) in (int, float):
-                leaves[at] = torch.tensor(leaves[at], dtype=like.dtype, device=like.device)
+        leaves = list(returned.leaves)
+        places = [at for at, each in enumerate(self.returned.leaves) if each is Blank.TENSOR]
+        for at, expected in zip(places, self.results, strict=False) if returned.tree == self.returned.tree else ():
+            if type(leaves[at]) in (int, float):
+                leaves[at] = torch.tensor(leaves[at], dtype=expected.dtype, device=expected.device)
         if blanked(returned := returned._replace(leaves=leaves)) != self.returned:
             raise self._unexpected("returned other values, or more or fewer tensors")
         return returned

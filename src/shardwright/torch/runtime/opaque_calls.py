@@ -119,9 +119,7 @@ class OpaqueStep:
         """`changed` is by rank. The first replica's values count, as with those that the capture has seen change."""
         for name in self.stamps:
             shapes = {rank: own[name] for rank, own in enumerate(changed) if name in own}
-            if shapes and set(shapes.values()) == {
-                self.stamps[name].shape
-            }:  # a table that grows stays where it is used
+            if set(shapes.values()) == {self.stamps[name].shape}:  # a table that grows stays where it is used
                 self.weights.spread(name, self.weights.ranks.mesh.coordinate(min(shapes), "pp"), self.first_replica)
 
     def _reach(self, name: str, weight: Tensor) -> None:

@@ -71,9 +71,7 @@ class Trial:
 
     def finding(self, log: KernelLog) -> Finding:
         """`log` is of a run on the examples together."""
-        given = self.together.tensors
-        whole, one = self.run(self.together), self.run(self._parts(given)[0])
-        dims = {at: _row_dim(*pair) for at, pair in enumerate(zip(whole, one, strict=True))}
+        _, dims = self._results_and_row_dims()
         by_row = {at: dim for at, dim in dims.items() if dim is not None}
         fits = {at: self._reduction(at, log) for at in dims.keys() - by_row.keys()}
         errors = [error for _, error in fits.values()] + ([self._error_by_row(by_row)] if by_row else [])
@@ -82,25 +80,27 @@ class Trial:
 
     def holds_for_unusual_arguments(self, log: KernelLog) -> bool:
         """Only results with rows are compared, and without their gradients."""
-        whole, one = self.run(self.together), self.run(self._parts(self.together.tensors)[0])
-        dims = {at: dim for at, pair in enumerate(zip(whole, one, strict=True)) if (dim := _row_dim(*pair)) is not None}
-        for tensors in unusual_arguments(self.together.tensors, self.row_dims, log) if dims else ():
+        usual, dims = self._results_and_row_dims()
+        by_row = {at: dim for at, dim in dims.items() if dim is not None}
+        # A result may now be zero but for rounding.
+        floors = {at: float(usual[at].detach().double().clamp(-1, 1).norm()) for at in by_row}
+        for tensors in unusual_arguments(self.together.tensors, self.row_dims, log) if by_row else ():
             try:
-                together, *parts = map(self.run, (self.together.with_tensors(tensors), *self._parts(tensors)))
+                whole, *parts = map(self.run, (self.together.with_tensors(tensors), *self._parts(tensors)))
             except Exception:  # it does not take such values
                 continue
-            for at, dim in dims.items():
-                usual = float(
-                    whole[at].detach().double().clamp(-1, 1).norm()
-                )  # now a result may be zero but for rounding
-                for own, alone in zip(together[at].chunk(PROBE_ROWS, dim), parts, strict=True):
-                    actual, expected = (each.detach().nan_to_num() for each in (own, alone[at]))
-                    if (
-                        own.shape != alone[at].shape
-                        or _error(actual, expected, usual) > _UNUSUAL_SLACK * self.tolerance
-                    ):
-                        return False
+            errors = (
+                _error_but_for_nan(own, part[at], floors[at])
+                for at, dim in by_row.items()
+                for own, part in zip(whole[at].chunk(PROBE_ROWS, dim), parts, strict=True)
+            )
+            if max(errors) > _UNUSUAL_SLACK * self.tolerance:
+                return False
         return True
+
+    def _results_and_row_dims(self) -> tuple[list[Tensor], dict[int, int | None]]:
+        whole, one = self.run(self.together), self.run(self._parts(self.together.tensors)[0])
+        return whole, {at: _row_dim(*pair) for at, pair in enumerate(zip(whole, one, strict=True))}
 
     def _error_by_row(self, dims: Mapping[int, int]) -> float:
         """An entry's gradient is made to depend on that entry alone."""
@@ -127,9 +127,8 @@ class Trial:
         totals = {rule: sum(min(error, 1.0) for error in own) for rule, own in errors.items()}
         if all(max(own, default=0.0) >= self.tolerance for own in errors.values()):  # then a count may fit by chance
             totals = {rule: total for rule, total in totals.items() if is_looked_for(rule, log)}
-            if (
-                max(errors["sum"], default=1.0) > _NEARLY_A_SUM
-            ):  # a mean may grow with the batch, as a contrastive one does
+            # A mean may grow with the batch, as a contrastive one does, and so be nearest to a sum.
+            if max(errors["sum"], default=1.0) > _NEARLY_A_SUM:
                 del totals["sum"]
         plainest = next(rule for rule, total in totals.items() if total <= 1.01 * min(totals.values()) + 1e-5)
         return plainest, max(errors[plainest], default=float("inf"))
@@ -209,6 +208,12 @@ def _gradient_error(whole: _Outcome, parts: Sequence[_Outcome], weights: Sequenc
     joined = (_weighted(own, weights) for own in zip(*(part.gradients for part in parts), strict=True))
     errors = (_error(*pair, floor) for pair in zip(joined, whole.gradients, strict=True))
     return max(errors, default=0.0) / _GRADIENT_SLACK
+
+
+def _error_but_for_nan(actual: Tensor, expected: Tensor, floor: float) -> float:
+    if actual.shape != expected.shape:
+        return float("inf")
+    return _error(actual.detach().nan_to_num(), expected.detach().nan_to_num(), floor)
 
 
 def _error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
