@@ -6,7 +6,7 @@ The estimate takes the performance model's terms for the whole model, and gives 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -122,16 +122,10 @@ class ClosedFormEstimator:
         if pp > self.blocks:  # a stage that has only part of a block still keeps a whole input
             least = max(least, in_flight * pp * min(saved, kept) / self.blocks)
         room = capacity - resident - passing
-        replayed = float(self.model.recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
-        recomputed = replayed * self._replayed_share if replayed else 0.0
+        recomputed = float(self.model.recomputed_share(in_flight * saved, in_flight * kept, room, pins.recompute))
         peak_bytes = resident + max(least + passing, whole.update_scratch_bytes / pp)
         spare_bytes = room - (1 - SPARE_SHARE) * capacity - (least if pins.recompute == "full" else in_flight * saved)
         return _Memory(max(peak_bytes / capacity, 1.0), recomputed, in_flight * saved <= room, spare_bytes)
-
-    @cached_property
-    def _replayed_share(self) -> float:
-        """Of the forward pass, if all the blocks are recomputed. A layer whose result none of them reads is skipped."""
-        return sum(self.model.replays_s(self.device)) / (sum(self.model.times(self.device).forward_s) or 1.0)
 
     def _state(self, mesh: Mesh, sharding: StateSharding, rows: int) -> _StateTerms:
         model = PerformanceModel.on_mesh(self.graph, self.cluster, self.workload, rows, mesh, sharding)
