@@ -181,6 +181,18 @@ def test_a_draw_may_set_a_size():
     assert_same_seeded_step(split, twin, given)
 
 
+def test_a_forward_pass_may_replace_a_module():
+    def loss(model, features):
+        if isinstance(model[1], nn.ReLU) and features.isfinite().all():
+            model[1] = nn.Tanh()
+        return model(features).square().mean()
+
+    given = {"features": torch.randn(4, WIDTH)}
+    split, twin = split_and_twin(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU()), given, loss)
+    for _ in range(2):
+        assert_same_step(split, twin, given, loss)
+
+
 def test_sparse_tensors():
     class OnAGraph(nn.Linear):
         def forward(self, features):

@@ -113,7 +113,8 @@ class Opaque(NamedTuple):
     replayable: bool  # activation checkpointing may run it again
     has_own_backward: bool  # which may add to a weight's gradient more than once
     draws: bool  # from Python's or NumPy's global generator
-    communicates: bool  # it calls a collective of its own, and is then the whole forward pass
+    is_whole_pass: bool  # so none of the user's code is traced
+    communicates: bool  # it calls a collective of its own, and is then the whole pass
 
 
 class TokenAxis(NamedTuple):

@@ -90,7 +90,10 @@ class OpaqueStep:
     def conclude(self, pipelines: Sequence[LocalPipeline]) -> None:
         """As under plain autograd, a parameter that no rank has used gets no gradient. An optimizer can tell."""
         ranks, slots = self.weights.ranks, self.weights.slots
-        read = next(filter(None, (each.program.guards.changed() for each in pipelines)), None)
+        traced = (
+            each.program for each in pipelines if not any(call.is_whole_pass for call in each.program.opaque_calls)
+        )
+        read = next(filter(None, (program.guards.changed() for program in traced)), None)
         states = (random.getstate(), np.random.get_state()) if any(each.draws for each in pipelines) else None
         changed = read and f"{read.name}, which {source_line(read.line)} reads"
         ignored = {argument for pipeline in pipelines for argument in _take_ignored(pipeline)}

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from shardwright.core.graph import Call
 from shardwright.torch.capture.opaque.arguments import Existed, arguments_of, can_be_kept, sizes_of
-from shardwright.torch.capture.opaque.call_sites import Invocation, WidenError
+from shardwright.torch.capture.opaque.call_sites import WHOLE_LOSS, Invocation, WidenError
 from shardwright.torch.capture.opaque.probe_run import Subject
 from shardwright.torch.capture.opaque.probing import KnownCall
 from shardwright.torch.capture.opaque.result_shapes import result_shapes
@@ -137,6 +137,7 @@ class OpaqueTracer:
             replayable=not (known.state.names or known.state.has_effects or may_change or call.log.communicates),
             has_own_backward=call.has_own_backward,
             draws=known.state.draws,
+            is_whole_pass=call.site == WHOLE_LOSS,
             communicates=call.log.communicates,
         )
         return kernel, opaque, sites.paths.get(id(invocation.args[0])) if call.site.calls_module else None
